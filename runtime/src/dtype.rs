@@ -1,0 +1,116 @@
+//! The element types of tensors.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+/// The element type of a tensor, as a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// `f32`.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper 16 bits of an `f32`.
+    Bf16,
+    /// `i32`.
+    I32,
+    /// `u32`.
+    U32,
+    /// `i64`.
+    I64,
+    /// `u8`.
+    U8,
+    /// `bool`, stored as a byte.
+    Bool,
+}
+
+impl DType {
+    /// The bytes that one element takes.
+    pub const fn bytes(self) -> usize {
+        match self {
+            Self::I64 => 8,
+            Self::F32 | Self::I32 | Self::U32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+            Self::U8 | Self::Bool => 1,
+        }
+    }
+
+    /// Whether this is a floating-point type.
+    pub const fn is_float(self) -> bool {
+        !self.is_integer() && !matches!(self, Self::Bool)
+    }
+
+    /// Whether this is an integer type. `bool` is not.
+    pub const fn is_integer(self) -> bool {
+        matches!(self, Self::I32 | Self::U32 | Self::I64 | Self::U8)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A Rust type that tensors can hold.
+#[diagnostic::on_unimplemented(
+    message = "a tensor cannot hold `{Self}`",
+    note = "write f32, f16, bf16, i32, u32, i64, u8 or bool"
+)]
+pub trait Element:
+    sealed::Sealed + bytemuck::NoUninit + bytemuck::CheckedBitPattern + Default + PartialEq + fmt::Debug + Send + Sync
+{
+    /// This type as a value.
+    const DTYPE: DType;
+}
+
+/// An element type that has arithmetic in floating point, and gradients.
+#[diagnostic::on_unimplemented(
+    message = "this operation needs a tensor of f32, f16 or bf16, not of `{Self}`",
+    note = "convert it with `.cast::<f32>()`"
+)]
+pub trait Float: Element {
+    /// The nearest value, with ties to even.
+    fn from_f32(value: f32) -> Self;
+    /// The exact value.
+    fn to_f32(self) -> f32;
+}
+
+macro_rules! elements {
+    ($($rust:ty => $dtype:ident),*) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+elements!(f32 => F32, f16 => F16, bf16 => Bf16, i32 => I32, u32 => U32, i64 => I64, u8 => U8, bool => Bool);
+
+impl Float for f32 {
+    fn from_f32(value: f32) -> Self {
+        value
+    }
+    fn to_f32(self) -> f32 {
+        self
+    }
+}
+
+macro_rules! narrow_floats {
+    ($($rust:ty),*) => {$(
+        impl Float for $rust {
+            fn from_f32(value: f32) -> Self {
+                <$rust>::from_f32(value)
+            }
+            fn to_f32(self) -> f32 {
+                <$rust>::to_f32(self)
+            }
+        }
+    )*};
+}
+narrow_floats!(f16, bf16);

@@ -1,0 +1,247 @@
+//! The threads of one engine, walking through phases together.
+//!
+//! A phase ends when its tiles are done, not when every thread has arrived. Each thread runs its own tiles and then
+//! claims unstarted ones, and whichever finishes the last tile opens the next phase. So a thread without a core
+//! delays nobody, unless it loses the core inside a tile.
+
+use std::{
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{
+            AtomicBool, AtomicU64, AtomicUsize,
+            Ordering::{AcqRel, Acquire, Relaxed, Release},
+        },
+    },
+    time::{Duration, Instant},
+};
+
+use super::{Timings, signal::Signal};
+use crate::{ALIGNMENT, Cpu, Error, ErrorKind, Executable, Operands, Region, Result, Space, TileWork, memory::Memory};
+
+/// Published in place of a phase when the leader's phases have ended.
+const IDLE: usize = usize::MAX;
+/// Published when the workers are to exit.
+const DISMISSED: usize = usize::MAX - 1;
+
+#[derive(Default)]
+#[repr(align(128))]
+struct OwnCacheLine<T>(T);
+
+pub(super) struct Team {
+    pub(super) executable: Executable,
+    pub(super) memory: Memory,
+    cpu: Cpu,
+    threads: usize,
+    /// The open phase.
+    signal: Signal,
+    /// The phase at which the workers hand back to the leader.
+    end: AtomicUsize,
+    unfinished_tiles: OwnCacheLine<AtomicUsize>,
+    /// For each position in a phase's tile list, the sequence number at which it was last claimed.
+    claims: Vec<OwnCacheLine<AtomicU64>>,
+    started_workers: AtomicUsize,
+    failed: AtomicBool,
+    /// The error of the lowest tile that failed, so that it does not depend on timing.
+    fault: Mutex<Option<(usize, Error)>>,
+    clocks: Option<Clocks>,
+}
+
+/// Nanoseconds.
+struct Clocks {
+    epoch: Instant,
+    phase_start: AtomicU64,
+    phases: Vec<AtomicU64>,
+    sets: Vec<Vec<AtomicU64>>,
+}
+
+impl Clocks {
+    fn now(&self) -> u64 {
+        self.epoch.elapsed().as_nanos() as u64
+    }
+}
+
+fn defaults<T: Default>(count: usize) -> Vec<T> {
+    std::iter::repeat_with(T::default).take(count).collect()
+}
+
+impl Team {
+    /// `executable` must have been verified.
+    pub(super) fn new(executable: Executable, cpu: Cpu, threads: usize, timed: bool) -> Result<Self> {
+        let clocks = timed.then(|| Clocks {
+            epoch: Instant::now(),
+            phase_start: AtomicU64::new(0),
+            phases: defaults(executable.phases.len()),
+            sets: executable.sets.iter().map(|_| defaults(executable.tiles)).collect(),
+        });
+        let team = Self {
+            memory: Memory::zeroed(local_arena(&executable, threads))?,
+            cpu,
+            threads,
+            signal: Signal::default(),
+            end: AtomicUsize::new(0),
+            unfinished_tiles: OwnCacheLine::default(),
+            claims: defaults(executable.phases.iter().map(|phase| phase.tiles.len()).max().unwrap_or(0)),
+            started_workers: AtomicUsize::new(0),
+            failed: AtomicBool::new(false),
+            fault: Mutex::new(None),
+            clocks,
+            executable,
+        };
+        team.signal.publish(IDLE);
+        Ok(team)
+    }
+
+    /// A thread allocates while it starts, which must not happen during a run.
+    pub(super) fn wait_for_workers(&self) {
+        while self.started_workers.load(Acquire) + 1 < self.threads {
+            std::thread::yield_now();
+        }
+    }
+
+    /// The life of a worker.
+    pub(super) fn serve(&self, thread: usize) {
+        self.started_workers.fetch_add(1, Release);
+        self.follow(thread, DISMISSED);
+    }
+
+    pub(super) fn dismiss(&self) {
+        self.signal.publish(DISMISSED);
+    }
+
+    /// Runs `phases`, as thread 0, and returns when they have ended.
+    ///
+    /// # Safety
+    /// No other thread may lead, and no slice of the arenas may be in use, until this returns.
+    pub(super) unsafe fn lead(&self, phases: Range<usize>) -> Result {
+        let is_shared = |phase: &usize| self.threads > 1 && self.executable.phases[*phase].tiles.len() > 1;
+        let mut phase = phases.start;
+        if let Some(clocks) = &self.clocks {
+            clocks.phase_start.store(clocks.now(), Relaxed);
+        }
+        while phase < phases.end && !self.failed.load(Relaxed) {
+            let shared = (phase..phases.end).take_while(is_shared).count();
+            if shared == 0 {
+                self.executable.phases[phase].tiles.iter().for_each(|work| self.run_tile(work, 0));
+                self.close(phase);
+            } else {
+                self.end.store(phase + shared, Relaxed);
+                self.open(phase);
+                self.follow(0, IDLE);
+            }
+            phase += shared.max(1);
+        }
+        if !self.failed.load(Relaxed) {
+            return Ok(());
+        }
+        self.failed.store(false, Relaxed);
+        self.fault().take().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    fn follow(&self, thread: usize, until: usize) {
+        loop {
+            let (sequence, phase) = self.signal.current();
+            if phase == until {
+                return;
+            }
+            if phase != IDLE {
+                self.work(thread, sequence, phase);
+            }
+            self.signal.wait_past(sequence);
+        }
+    }
+
+    fn open(&self, phase: usize) {
+        self.unfinished_tiles.0.store(self.executable.phases[phase].tiles.len(), Relaxed);
+        self.signal.publish(phase);
+    }
+
+    fn close(&self, phase: usize) {
+        if let Some(clocks) = &self.clocks {
+            let now = clocks.now();
+            clocks.phases[phase].fetch_add(now.saturating_sub(clocks.phase_start.swap(now, Relaxed)), Relaxed);
+        }
+    }
+
+    fn work(&self, thread: usize, sequence: u64, phase: usize) {
+        let tiles = &self.executable.phases[phase].tiles;
+        let first_of = |thread| tiles.partition_point(|work| work.tile * self.threads / self.executable.tiles < thread);
+        let own = first_of(thread)..first_of(thread + 1);
+        // Others' tiles are taken from the far end, which their owners reach last.
+        let others = (0..own.start).rev().chain((own.end..tiles.len()).rev());
+        if !self.run_unclaimed(thread, sequence, phase, own) {
+            self.run_unclaimed(thread, sequence, phase, others);
+        }
+    }
+
+    /// Returns whether this ended the phase.
+    fn run_unclaimed(&self, thread: usize, sequence: u64, phase: usize, tiles: impl Iterator<Item = usize>) -> bool {
+        let mut finished = 0;
+        for position in tiles {
+            // A thread that comes late to a phase finds each of its tiles claimed at `sequence` or later.
+            let claim = &self.claims[position].0;
+            if claim.load(Relaxed) < sequence && claim.fetch_max(sequence, Relaxed) < sequence {
+                self.run_tile(&self.executable.phases[phase].tiles[position], thread);
+                finished += 1;
+            }
+        }
+        if finished == 0 || self.unfinished_tiles.0.fetch_sub(finished, AcqRel) != finished {
+            return false;
+        }
+        self.close(phase);
+        if phase + 1 < self.end.load(Relaxed) && !self.failed.load(Relaxed) {
+            self.open(phase + 1);
+        } else {
+            self.signal.publish(IDLE);
+        }
+        true
+    }
+
+    fn run_tile(&self, work: &TileWork, thread: usize) {
+        let local = local_arena(&self.executable, thread);
+        let address = |region: &Region| {
+            let buffer = &self.executable.buffers[region.buffer.0];
+            self.memory.at(if buffer.space == Space::Local { local } else { 0 } + buffer.offset + region.offset)
+        };
+        for vertex in &work.vertices {
+            // SAFETY: the verifier proved the operands in bounds, well formed and free of conflicts in this phase.
+            // Only this thread has claimed the tile, and only it uses this local arena.
+            let operands = unsafe { Operands::new(&vertex.operands, &address) };
+            let start = self.clocks.as_ref().map(|clocks| (clocks, clocks.now()));
+            let outcome = catch_unwind(AssertUnwindSafe(|| vertex.kernel.run(self.cpu, &operands)));
+            if let Some((clocks, start)) = start {
+                clocks.sets[vertex.set][work.tile].fetch_add(clocks.now() - start, Relaxed);
+            }
+            let outcome = outcome.unwrap_or_else(|panic| {
+                let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+                let (name, text) = (&self.executable.sets[vertex.set].name, text.unwrap_or("no message"));
+                Err(Error::new(ErrorKind::Codelet, format!("`{name}` panicked on tile {}: {text}", work.tile)))
+            });
+            if let Err(error) = outcome {
+                let mut fault = self.fault();
+                if fault.as_ref().is_none_or(|(tile, _)| work.tile < *tile) {
+                    *fault = Some((work.tile, error));
+                }
+                return self.failed.store(true, Relaxed);
+            }
+        }
+    }
+
+    fn fault(&self) -> MutexGuard<'_, Option<(usize, Error)>> {
+        self.fault.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn take_timings(&self) -> Option<Timings> {
+        let take =
+            |clocks: &Vec<AtomicU64>| clocks.iter().map(|ns| Duration::from_nanos(ns.swap(0, Relaxed))).collect();
+        let clocks = self.clocks.as_ref()?;
+        Some(Timings { sets: clocks.sets.iter().map(take).collect(), phases: take(&clocks.phases) })
+    }
+}
+
+/// Where a thread's local arena starts. It saturates, and a saturated size cannot be mapped.
+fn local_arena(executable: &Executable, thread: usize) -> usize {
+    let padded = |bytes: usize| bytes.checked_next_multiple_of(2 * ALIGNMENT).unwrap_or(usize::MAX);
+    padded(executable.shared_bytes).saturating_add(padded(executable.local_bytes).saturating_mul(thread))
+}

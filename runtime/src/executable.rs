@@ -1,0 +1,155 @@
+//! A compiled graph: buffers, phases and programs, with nothing left to decide.
+
+use std::{collections::BTreeMap, fmt, ops::Range};
+
+use crate::{BufferId, Target, Vertex};
+
+/// Where a buffer lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Space {
+    /// In the arena that every tile can read in place.
+    Shared,
+    /// In the arena of whichever tile uses it, for the length of one phase. Tiles that run one after another on a
+    /// thread reuse the same bytes, which therefore stay in that core's cache.
+    Local,
+}
+
+/// A named range of an arena.
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    /// What it holds.
+    pub name: String,
+    /// Its arena.
+    pub space: Space,
+    /// Its start in that arena.
+    pub offset: usize,
+    /// Its length.
+    pub bytes: usize,
+}
+
+/// Whether a set of vertices computes or only moves data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SetKind {
+    /// Arithmetic.
+    Compute,
+    /// Copies, layout changes and casts.
+    Exchange,
+}
+
+/// A compute set or an exchange: vertices that were made for one operation.
+#[derive(Clone, Debug)]
+pub struct SetInfo {
+    /// The operation.
+    pub name: String,
+    /// The step that it belongs to, such as `fwd`.
+    pub step: String,
+    /// What it does.
+    pub kind: SetKind,
+}
+
+/// The vertices that one tile runs, in order, in one phase.
+#[derive(Clone, Debug)]
+pub struct TileWork {
+    /// The tile.
+    pub tile: usize,
+    /// Its vertices.
+    pub vertices: Vec<Vertex>,
+}
+
+/// The work between two barriers. Sets between which every tile reads only its own data share a phase.
+#[derive(Clone, Debug, Default)]
+pub struct Phase {
+    /// The tiles that have work, in rising order.
+    pub tiles: Vec<TileWork>,
+}
+
+/// A node of a program.
+#[derive(Clone, Debug)]
+pub enum Step {
+    /// Steps in order.
+    Sequence(Vec<Step>),
+    /// A step, so many times.
+    Repeat(usize, Box<Step>),
+    /// Consecutive phases of the executable.
+    Phases(Range<usize>),
+    /// Fills a buffer from the host's stream of this number.
+    Upload(usize, BufferId),
+    /// Hands a buffer to the host's stream of this number.
+    Download(usize, BufferId),
+}
+
+/// An entry point.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// The user's name for it.
+    pub name: String,
+    /// What it does.
+    pub body: Step,
+}
+
+/// Everything that the engine needs.
+#[derive(Clone, Debug)]
+pub struct Executable {
+    /// What the kernels' parameters assume.
+    pub target: Target,
+    /// How many tiles there are.
+    pub tiles: usize,
+    /// The size of the shared arena.
+    pub shared_bytes: usize,
+    /// The size of a local arena.
+    pub local_bytes: usize,
+    /// The memory plan.
+    pub buffers: Vec<Buffer>,
+    /// What the vertices are for.
+    pub sets: Vec<SetInfo>,
+    /// All phases of all programs.
+    pub phases: Vec<Phase>,
+    /// The entry points.
+    pub programs: Vec<Program>,
+}
+
+impl Executable {
+    fn print_step(&self, f: &mut fmt::Formatter<'_>, step: &Step, indent: usize) -> fmt::Result {
+        match step {
+            Step::Sequence(steps) => steps.iter().try_for_each(|step| self.print_step(f, step, indent)),
+            Step::Repeat(count, body) => {
+                writeln!(f, "{:indent$}repeat {count}", "")?;
+                self.print_step(f, body, indent + 2)
+            }
+            Step::Phases(phases) => phases.clone().try_for_each(|phase| self.print_phase(f, phase, indent)),
+            Step::Upload(_, buffer) => writeln!(f, "{:indent$}upload {}", "", self.buffers[buffer.0].name),
+            Step::Download(_, buffer) => writeln!(f, "{:indent$}download {}", "", self.buffers[buffer.0].name),
+        }
+    }
+
+    fn print_phase(&self, f: &mut fmt::Formatter<'_>, phase: usize, indent: usize) -> fmt::Result {
+        let mut tiles_of_set = BTreeMap::<usize, Vec<usize>>::new();
+        for work in &self.phases[phase].tiles {
+            work.vertices.iter().for_each(|vertex| tiles_of_set.entry(vertex.set).or_default().push(work.tile));
+        }
+        writeln!(f, "{:indent$}phase {phase}", "")?;
+        for (set, mut tiles) in tiles_of_set {
+            tiles.dedup();
+            let SetInfo { name, step, kind } = &self.sets[set];
+            let kind = if *kind == SetKind::Compute { "compute" } else { "exchange" };
+            let place = match tiles[..] {
+                [tile] => format!("tile {tile}"),
+                _ => format!("{} tiles", tiles.len()),
+            };
+            writeln!(f, "{:indent$}  {kind:8} {step}: {name}, on {place}", "")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Executable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { tiles, shared_bytes, local_bytes, .. } = self;
+        writeln!(f, "{tiles} tiles, {}, {shared_bytes} shared bytes, {local_bytes} local bytes", self.target.isa)?;
+        for program in self.programs.iter().filter(|p| !matches!(&p.body, Step::Phases(phases) if phases.is_empty())) {
+            writeln!(f, "program {}", program.name)?;
+            self.print_step(f, &program.body, 2)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,28 @@
+//! The tile runtime: number types, vector instructions, executables and the engine that runs them.
+//!
+//! This crate knows no operator. It is internal: programs depend on `tilewright`.
+#![allow(unsafe_code)]
+
+mod cpu;
+mod dtype;
+mod engine;
+mod error;
+mod executable;
+pub mod machine;
+mod memory;
+mod region;
+pub mod simd;
+mod verify;
+mod vertex;
+
+pub use cpu::{Cpu, Isa, Target};
+pub use dtype::{DType, Element, Float};
+pub use engine::{Engine, Host, Timings};
+pub use error::{Error, ErrorKind, Result};
+pub use executable::{Buffer, Executable, Phase, Program, SetInfo, SetKind, Space, Step, TileWork};
+pub use region::{BufferId, Region};
+pub use verify::verify;
+pub use vertex::{Kernel, MAX_OPERANDS, Operand, Operands, Output, Vertex};
+
+/// The alignment of every buffer: one cache line, and the widest vector.
+pub const ALIGNMENT: usize = 64;

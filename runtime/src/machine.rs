@@ -1,0 +1,28 @@
+//! What the process may use of the machine.
+
+use once_cell::sync::Lazy;
+
+/// The cores that the process may use. The standard library honours the affinity mask and the cgroup's CPU quota.
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// The bytes of memory and swap, or the cgroup's limit if that is lower. `None` where the system does not say.
+pub fn memory_bytes() -> Option<usize> {
+    static BYTES: Lazy<Option<usize>> = Lazy::new(read_memory_bytes);
+    *BYTES
+}
+
+#[cfg(target_os = "linux")]
+fn read_memory_bytes() -> Option<usize> {
+    let info = rustix::system::sysinfo();
+    let installed = (info.totalram as usize + info.totalswap as usize).saturating_mul(info.mem_unit as usize);
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits = limits.into_iter().filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok());
+    limits.chain([installed]).min()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn read_memory_bytes() -> Option<usize> {
+    None
+}

@@ -1,0 +1,207 @@
+//! Vector instructions behind one trait, with a file for each instruction set.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+#[cfg_attr(feature = "simulate-avx512", path = "simulated.rs")]
+mod avx512;
+pub mod math;
+mod portable;
+mod storage;
+
+#[cfg(target_arch = "x86_64")]
+pub use avx2::Avx2;
+#[cfg(target_arch = "x86_64")]
+pub use avx512::{Avx512, Avx512Bf16};
+pub use portable::Portable;
+pub use storage::{Stored, pair_bf16};
+
+/// The most lanes that any instruction set has.
+pub const MAX_LANES: usize = 16;
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A handle to the CPU's vector instructions. Having one proves that the CPU has them.
+///
+/// A helper that takes the handle must be `#[inline(always)]`. Otherwise it is compiled without the instructions,
+/// and is many times slower.
+pub trait Simd: sealed::Sealed + Copy + Send + Sync + 'static {
+    /// [`Self::LANES`] values of `f32`.
+    type Vector: Copy;
+    /// One truth value for each lane.
+    type Mask: Copy;
+    /// How many `f32` a vector holds: 16, 8 or 4.
+    const LANES: usize;
+    /// Whether [`Self::mul_add`] rounds only once.
+    const FUSED: bool;
+
+    /// `value` in every lane.
+    fn splat(self, value: f32) -> Self::Vector;
+    /// The first elements of `source`, with zeros in the lanes that a short slice does not fill.
+    fn load(self, source: &[f32]) -> Self::Vector;
+    /// Writes as many lanes as fit to the start of `target`.
+    fn store(self, vector: Self::Vector, target: &mut [f32]);
+
+    /// `a + b`.
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a - b`.
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b`.
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a / b`.
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// The correctly rounded square root.
+    fn sqrt(self, a: Self::Vector) -> Self::Vector;
+    /// `if a > b { a } else { b }`, so `b` where either is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `if a < b { a } else { b }`, so `b` where either is NaN.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The nearest whole number, with ties to even.
+    fn round(self, a: Self::Vector) -> Self::Vector;
+    /// The largest whole number that is not above `a`.
+    fn floor(self, a: Self::Vector) -> Self::Vector;
+
+    /// `a < b`.
+    fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    /// `a <= b`.
+    fn less_equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    /// `a == b`.
+    fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    /// True where both are.
+    fn both(self, a: Self::Mask, b: Self::Mask) -> Self::Mask;
+    /// True where either is.
+    fn either(self, a: Self::Mask, b: Self::Mask) -> Self::Mask;
+    /// True where `a` is false.
+    fn not(self, a: Self::Mask) -> Self::Mask;
+    /// Whether any lane is true.
+    fn any(self, a: Self::Mask) -> bool;
+    /// `if mask { a } else { b }`.
+    fn select(self, mask: Self::Mask, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// The sum of the lanes, in every lane.
+    #[inline(always)]
+    fn sum_lanes(self, mut a: Self::Vector) -> Self::Vector {
+        for _ in 0..Self::LANES.ilog2() {
+            let (low, high) = self.interleave(a, a);
+            a = self.add(low, high);
+        }
+        a
+    }
+
+    /// The value in lane 0.
+    #[inline(always)]
+    fn first(self, a: Self::Vector) -> f32 {
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(a, &mut lanes);
+        lanes[0]
+    }
+
+    /// Runs `work`, which must be `#[inline(always)]`, in a function that is compiled with these instructions.
+    #[doc(hidden)]
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R;
+    /// `a0 b0 a1 b1 …`, over two vectors.
+    #[doc(hidden)]
+    fn interleave(self, a: Self::Vector, b: Self::Vector) -> (Self::Vector, Self::Vector);
+
+    // The rest treat each lane as 32 bits.
+    #[doc(hidden)]
+    fn bits_and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    #[doc(hidden)]
+    fn bits_or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    #[doc(hidden)]
+    fn bits_xor(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    #[doc(hidden)]
+    fn bits_add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    #[doc(hidden)]
+    fn shift_left(self, a: Self::Vector, count: u32) -> Self::Vector;
+    #[doc(hidden)]
+    fn shift_right(self, a: Self::Vector, count: u32) -> Self::Vector;
+    /// The bits of the nearest `i32`. Unspecified outside its range.
+    #[doc(hidden)]
+    fn float_to_int(self, a: Self::Vector) -> Self::Vector;
+    #[doc(hidden)]
+    fn int_to_float(self, a: Self::Vector) -> Self::Vector;
+    #[doc(hidden)]
+    fn load_u16(self, source: &[u16]) -> Self::Vector;
+    /// Each lane must fit.
+    #[doc(hidden)]
+    fn store_u16(self, vector: Self::Vector, target: &mut [u16]);
+    #[doc(hidden)]
+    fn load_u8(self, source: &[u8]) -> Self::Vector;
+    /// Each lane must fit.
+    #[doc(hidden)]
+    fn store_u8(self, vector: Self::Vector, target: &mut [u8]);
+    #[doc(hidden)]
+    fn load_f16(self, source: &[u16]) -> Self::Vector;
+    #[doc(hidden)]
+    fn store_f16(self, vector: Self::Vector, target: &mut [u16]);
+
+    #[doc(hidden)]
+    #[inline(always)]
+    fn splat_bits(self, bits: u32) -> Self::Vector {
+        self.splat(f32::from_bits(bits))
+    }
+
+    /// `a * 2^power`, for `a` near 1 and a whole `power` within ±250.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn scale(self, a: Self::Vector, power: Self::Vector) -> Self::Vector {
+        // Two factors, because one cannot be subnormal or reach 2^128.
+        let half = self.round(self.mul(power, self.splat(0.5)));
+        let first = self.shift_left(self.float_to_int(self.add(half, self.splat(127.0))), 23);
+        let second = self.shift_left(self.float_to_int(self.add(self.sub(power, half), self.splat(127.0))), 23);
+        self.mul(self.mul(a, first), second)
+    }
+}
+
+/// Transposes the square of the first [`Simd::LANES`] vectors.
+#[inline(always)]
+pub fn transpose<S: Simd>(simd: S, rows: &mut [S::Vector; MAX_LANES]) {
+    for _ in 0..S::LANES.ilog2() {
+        let old = *rows;
+        for row in 0..S::LANES / 2 {
+            (rows[2 * row], rows[2 * row + 1]) = simd.interleave(old[row], old[row + S::LANES / 2]);
+        }
+    }
+}
+
+/// The first `N` elements, with zeros behind a short slice.
+#[inline(always)]
+fn padded<T: Copy + Default, const N: usize>(source: &[T]) -> [T; N] {
+    #[cold]
+    #[inline(never)]
+    fn short<T: Copy + Default, const N: usize>(source: &[T]) -> [T; N] {
+        std::array::from_fn(|lane| source.get(lane).copied().unwrap_or_default())
+    }
+    match source.first_chunk() {
+        Some(whole) => *whole,
+        None => short(source),
+    }
+}
+
+/// Writes as many of `lanes` as fit.
+#[inline(always)]
+fn truncated<T: Copy, const N: usize>(lanes: [T; N], target: &mut [T]) {
+    match target.first_chunk_mut() {
+        Some(whole) => *whole = lanes,
+        None => target.copy_from_slice(&lanes[..target.len()]),
+    }
+}
+
+/// Defines methods whose bodies are intrinsics on registers.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves that the CPU has the instructions, and they touch no memory.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

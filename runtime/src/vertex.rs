@@ -1,0 +1,121 @@
+//! A vertex is a kernel with the regions that it may touch.
+//!
+//! A kernel reaches memory only through [`Operands`], so its footprint is what the verifier saw, whatever its
+//! parameters are. Parameters that do not fit the operands cause a panic, which the engine turns into an error.
+
+use std::{cell::Cell, fmt, sync::Arc};
+
+use bytemuck::Pod;
+
+use crate::{Cpu, Region, Result};
+
+/// The most operands that one vertex can have.
+pub const MAX_OPERANDS: usize = u64::BITS as usize;
+
+/// The code of a vertex, with its parameters.
+pub trait Kernel: fmt::Debug + Send + Sync {
+    /// Does the work. It must not allocate, except to report an error.
+    fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result;
+}
+
+/// A region, and whether the vertex may change it.
+#[derive(Clone, Copy, Debug)]
+pub struct Operand {
+    /// The bytes.
+    pub region: Region,
+    /// Whether the vertex writes them. It may then read them too.
+    pub writes: bool,
+}
+
+/// One piece of work for one tile.
+#[derive(Clone, Debug)]
+pub struct Vertex {
+    /// What it runs.
+    pub kernel: Arc<dyn Kernel>,
+    /// What it touches, in the order that the kernel expects.
+    pub operands: Vec<Operand>,
+    /// The index of its compute set or exchange in the executable.
+    pub set: usize,
+}
+
+/// The memory of a running vertex.
+pub struct Operands<'a> {
+    operands: &'a [Operand],
+    address: &'a dyn Fn(&Region) -> *mut u8,
+    borrowed: Cell<u64>,
+}
+
+impl<'a> Operands<'a> {
+    /// # Safety
+    /// For `'a`, `address` must give valid, initialised memory for each operand's rows. Nothing else may write what
+    /// is read or touch what is written, other operands included. Operands that are only read must be contiguous,
+    /// rows must not overlap, and there are at most [`MAX_OPERANDS`].
+    pub(crate) unsafe fn new(operands: &'a [Operand], address: &'a dyn Fn(&Region) -> *mut u8) -> Self {
+        Self { operands, address, borrowed: Cell::new(0) }
+    }
+
+    /// The elements of an operand that the vertex only reads.
+    #[inline]
+    pub fn read<T: Pod>(&self, index: usize) -> &'a [T] {
+        let Operand { region, writes } = &self.operands[index];
+        assert!(!writes, "operand {index} is an output");
+        // SAFETY: by the contract of `new`, the region is contiguous and valid, and nobody writes it.
+        cast(unsafe { std::slice::from_raw_parts((self.address)(region), region.hull().len()) })
+    }
+
+    /// Borrows an operand that the vertex writes, until the result is dropped.
+    #[inline]
+    pub fn output(&self, index: usize) -> Output<'_> {
+        let Operand { region, writes } = &self.operands[index];
+        let bit = 1 << index;
+        assert!(*writes && self.borrowed.get() & bit == 0, "operand {index} is an input, or already borrowed");
+        self.borrowed.set(self.borrowed.get() | bit);
+        Output { start: (self.address)(region), region: *region, borrowed: &self.borrowed, bit }
+    }
+
+    /// The elements of a contiguous operand that the vertex writes. It can be taken once.
+    #[inline]
+    #[allow(clippy::mut_from_ref)] // The borrow flag stays set, as in `RefMut::leak`.
+    pub fn write<T: Pod>(&self, index: usize) -> &mut [T] {
+        let output = std::mem::ManuallyDrop::new(self.output(index));
+        assert!(output.region.is_contiguous(), "operand {index} has gaps");
+        // SAFETY: the region is valid and ours by the contract of `new`, and its flag is never cleared.
+        cast_mut(unsafe { std::slice::from_raw_parts_mut(output.start, output.region.hull().len()) })
+    }
+}
+
+/// An exclusive borrow of the rows of an operand.
+pub struct Output<'a> {
+    start: *mut u8,
+    region: Region,
+    borrowed: &'a Cell<u64>,
+    bit: u64,
+}
+
+impl Output<'_> {
+    /// The elements of one row. A contiguous region has one row.
+    #[inline(always)]
+    pub fn row<T: Pod>(&mut self, row: usize) -> &mut [T] {
+        assert!(row < self.region.rows);
+        let start = self.start.wrapping_add(row * self.region.pitch);
+        // SAFETY: the row lies in the region, which this value borrows exclusively.
+        cast_mut(unsafe { std::slice::from_raw_parts_mut(start, self.region.row_bytes) })
+    }
+}
+
+impl Drop for Output<'_> {
+    fn drop(&mut self) {
+        self.borrowed.set(self.borrowed.get() & !self.bit);
+    }
+}
+
+// An empty region may start anywhere, so it is spared the alignment check.
+#[inline(always)]
+fn cast<T: Pod>(bytes: &[u8]) -> &[T] {
+    if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
+}
+
+#[inline(always)]
+fn cast_mut<T: Pod>(bytes: &mut [u8]) -> &mut [T] {
+    if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
+}
