@@ -1,1 +1,31 @@
-//! x
+//! The kernels, and the machinery behind `#[codelet]`.
+//!
+//! This crate is internal: programs depend on `tilewright`.
+
+// `#[codelet]` names `::tilewright`, and the built-in codelets use it as everyone does.
+extern crate self as tilewright;
+
+pub mod element;
+pub mod expr;
+pub mod gemm;
+pub mod index;
+pub mod library;
+pub mod map;
+pub mod max_pool;
+pub mod pack;
+pub mod reduce;
+pub mod rows;
+pub mod slice;
+pub mod softmax;
+pub mod strip;
+
+/// What the code that `#[codelet]` generates refers to.
+#[doc(hidden)]
+pub mod __private {
+    pub use tilewright_runtime::{Cpu, with_simd};
+
+    pub use crate::element::*;
+    pub use crate::expr::{Function, Native};
+    pub use crate::slice::{SliceCodelet, SliceParameter, Slices};
+    pub use crate::strip::Register;
+}

@@ -1,0 +1,217 @@
+//! Calling an element codelet on plain numbers, inside another codelet, or (in the `dsl` crate) on tensors.
+
+use std::cell::RefCell;
+
+use tilewright_runtime::simd::{MAX_LANES, Portable, Simd};
+use tilewright_runtime::{Cpu, with_simd};
+
+use super::real::{Lanes, Tracer};
+use super::{Lift, Number, Real};
+use crate::expr::{Builder, Function, Native, Op};
+use crate::strip::{Register, STRIP};
+
+/// The body of an element codelet with `I` inputs and `O` outputs.
+pub trait Codelet<const I: usize, const O: usize> {
+    /// The user's name for it.
+    const NAME: &'static str;
+    /// See [`Function::native`].
+    const NATIVE: Option<Native>;
+    /// See [`Function::derivative`].
+    const DERIVATIVE: Option<fn() -> Function> = None;
+
+    /// Computes it.
+    fn evaluate<R: Real>(real: R, inputs: [Number<R>; I]) -> [Number<R>; O];
+}
+
+/// The codelet as data.
+pub fn trace<C: Codelet<I, O>, const I: usize, const O: usize>() -> Function {
+    let builder = RefCell::new(Builder::default());
+    let real = Tracer(&builder);
+    let inputs = std::array::from_fn(|index| Number { real, value: builder.borrow_mut().push(Op::Input(index), &[]) });
+    let outputs = C::evaluate(real, inputs).map(|output| output.value);
+    Function { name: C::NAME, body: builder.borrow().finish(&outputs), native: C::NATIVE, derivative: C::DERIVATIVE }
+}
+
+/// The codelet as a [`Native`].
+#[inline(always)]
+pub fn run_native<C: Codelet<I, O>, const I: usize, const O: usize>(
+    cpu: Cpu,
+    registers: &mut [Register],
+    inputs: &[usize],
+    outputs: &[usize],
+    length: usize,
+) {
+    let inputs: [usize; I] = std::array::from_fn(|index| inputs[index]);
+    let outputs: [usize; O] = std::array::from_fn(|index| outputs[index]);
+    with_simd!(cpu, |simd| run_lanes::<_, C, I, O>(simd, registers, inputs, outputs, length))
+}
+
+#[inline(always)]
+fn run_lanes<S: Simd, C: Codelet<I, O>, const I: usize, const O: usize>(
+    simd: S,
+    registers: &mut [Register],
+    inputs: [usize; I],
+    outputs: [usize; O],
+    length: usize,
+) {
+    let real = Lanes(simd);
+    for vector in 0..length.min(STRIP).div_ceil(S::LANES) {
+        let at = vector * S::LANES;
+        let mut numbers = [0f32.lift(real); I];
+        for index in 0..I {
+            numbers[index].value = simd.load(&registers[inputs[index]][at..at + S::LANES]);
+        }
+        let results = C::evaluate(real, numbers);
+        for index in 0..O {
+            simd.store(results[index].value, &mut registers[outputs[index]][at..at + S::LANES]);
+        }
+    }
+}
+
+/// An argument, where the codelet's results are of a richer kind than plain numbers.
+#[derive(Clone, Copy)]
+pub enum Argument<T> {
+    /// The same for every element.
+    Plain(f32),
+    /// One that differs between elements.
+    Varying(T),
+}
+
+/// What a codelet can give.
+pub trait Value: Copy {
+    /// What its arguments have in common.
+    type Handle: Copy;
+    /// Runs or records `C`.
+    #[track_caller]
+    fn apply<C: Codelet<I, O>, const I: usize, const O: usize>(arguments: [Argument<Self::Handle>; I]) -> [Self; O];
+}
+
+/// What can be passed to a codelet whose results are `V`.
+#[diagnostic::on_unimplemented(
+    message = "a codelet cannot take `{Self}` here",
+    note = "pass `f32` numbers, or float tensors of one element type"
+)]
+pub trait Operand<V: Value> {
+    /// Forgets the type.
+    fn into_argument(self) -> Argument<V::Handle>;
+}
+
+/// The kind of result that two arguments lead to.
+#[diagnostic::on_unimplemented(
+    message = "a codelet cannot take `{Self}` together with `{Other}`",
+    note = "pass `f32` numbers, or float tensors of one element type whose trailing dimensions agree"
+)]
+pub trait Join<Other> {
+    /// The richer of the two.
+    type Output: Value;
+}
+
+/// The argument types of a call, as nested pairs.
+pub trait Arguments {
+    /// The type of each result.
+    type Value: Value;
+}
+
+impl Arguments for () {
+    type Value = f32;
+}
+
+impl<First: Join<Rest::Value>, Rest: Arguments> Arguments for (First, Rest) {
+    type Value = First::Output;
+}
+
+impl<V: Value> Join<V> for f32 {
+    type Output = V;
+}
+
+impl<R: Real> Join<f32> for Number<R> {
+    type Output = Self;
+}
+
+impl<R: Real> Join<Self> for Number<R> {
+    type Output = Self;
+}
+
+impl<V: Value> Operand<V> for f32 {
+    #[inline(always)]
+    fn into_argument(self) -> Argument<V::Handle> {
+        Argument::Plain(self)
+    }
+}
+
+impl<R: Real> Operand<Self> for Number<R> {
+    #[inline(always)]
+    fn into_argument(self) -> Argument<Self> {
+        Argument::Varying(self)
+    }
+}
+
+impl Value for f32 {
+    type Handle = Self;
+
+    fn apply<C: Codelet<I, O>, const I: usize, const O: usize>(arguments: [Argument<Self>; I]) -> [Self; O] {
+        let real = Lanes(Portable);
+        let inputs = arguments.map(|(Argument::Plain(value) | Argument::Varying(value))| value.lift(real));
+        C::evaluate(real, inputs).map(|output| Portable.first(output.value))
+    }
+}
+
+impl<R: Real> Value for Number<R> {
+    type Handle = Self;
+
+    #[inline(always)]
+    fn apply<C: Codelet<I, O>, const I: usize, const O: usize>(arguments: [Argument<Self>; I]) -> [Self; O] {
+        let mut varying = None;
+        for argument in arguments {
+            if let Argument::Varying(number) = argument {
+                varying = Some(number);
+            }
+        }
+        let Some(varying) = varying else { unreachable!("`Join` gives `f32` when every argument is plain") };
+        let mut inputs = [varying; I];
+        for index in 0..I {
+            inputs[index] = match arguments[index] {
+                Argument::Plain(value) => value.lift(varying.real),
+                Argument::Varying(number) => number,
+            };
+        }
+        varying.real.call::<C, I, O>(inputs)
+    }
+}
+
+/// A function that a codelet may call with these arguments.
+#[diagnostic::on_unimplemented(
+    message = "a codelet can pass its numbers only to another codelet, with as many `f32` as that takes",
+    label = "this is not such a codelet",
+    note = "put `#[codelet]` on the function, or use a method such as `x.exp()`"
+)]
+pub trait Callable<Passed> {
+    /// `Passed` again. Where the check fails this is an error type, which silences the call's own error.
+    type Checked;
+    /// Gives the arguments back.
+    fn check(arguments: Passed) -> Self::Checked;
+}
+
+macro_rules! callables {
+    ($first:ident $($rest:ident)*) => {
+        #[diagnostic::do_not_recommend]
+        impl<Callee: Fn($first, $($rest),*) -> Out, Out, $first, $($rest),*> Callable<($first, $($rest),*)> for Callee {
+            type Checked = ($first, $($rest),*);
+            #[inline(always)]
+            fn check(arguments: Self::Checked) -> Self::Checked {
+                arguments
+            }
+        }
+        callables!($($rest)*);
+    };
+    () => {};
+}
+callables!(A B C D E F G H I J K L M N O P);
+
+/// Checks the arguments of a call inside a codelet. The call itself stays direct, so that it is surely inlined.
+#[inline(always)]
+pub fn nested<Callee: Callable<Passed>, Passed>(_: Callee, arguments: Passed) -> Callee::Checked {
+    Callee::check(arguments)
+}
+
+const _: () = assert!(STRIP.is_multiple_of(MAX_LANES));

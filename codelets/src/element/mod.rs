@@ -1,0 +1,11 @@
+//! Element codelets: one body that runs on vectors, on symbols and on plain numbers.
+
+mod call;
+mod control;
+mod number;
+mod real;
+
+pub use call::{Argument, Arguments, Codelet, Join, Operand, Value, nested, run_native, trace};
+pub use control::{Lift, Select};
+pub use number::{Mask, Number};
+pub use real::Real;

@@ -1,0 +1,135 @@
+//! Kernels that pick rows: by indices from data, or from several tensors in turn.
+
+use std::{ops::Range, sync::Arc};
+
+use bytemuck::cast_slice;
+use tilewright_runtime::simd::{Simd, Stored};
+use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, fail, with_simd, with_stored};
+
+use crate::strip::with_integer;
+
+/// Indices that come from data, and so are checked.
+#[derive(Clone, Debug)]
+pub struct Indices {
+    /// Their type.
+    pub dtype: DType,
+    /// Each must be below this.
+    pub limit: usize,
+    /// The position in the tensor of the operand's first element.
+    pub first: usize,
+    /// The operation and the tensor, for the error.
+    pub place: Arc<str>,
+    /// What there are `limit` of.
+    pub counted: &'static str,
+}
+
+impl Indices {
+    #[inline]
+    pub(crate) fn get(&self, bytes: &[u8], position: usize) -> Result<usize> {
+        #[allow(clippy::useless_conversion)]
+        let value: i64 = with_integer!(self.dtype, |T| cast_slice::<u8, T>(bytes)[position].into());
+        let Self { limit, first, place, counted, .. } = self;
+        match usize::try_from(value) {
+            Ok(index) if index < *limit => Ok(index),
+            _ => {
+                fail!(Input, "{place} holds {value} at position {}, but there are {limit} {counted}", first + position)
+            }
+        }
+    }
+}
+
+/// Operands: the table, the indices, and a row of the result for each.
+#[derive(Debug)]
+pub struct Gather {
+    /// Which rows.
+    pub indices: Indices,
+    /// The size of a row.
+    pub row_bytes: usize,
+}
+
+impl Kernel for Gather {
+    fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
+        let (table, indices, output) = (operands.read::<u8>(0), operands.read::<u8>(1), operands.write::<u8>(2));
+        for position in 0..indices.len() / self.indices.dtype.bytes() {
+            let row = &table[self.indices.get(indices, position)? * self.row_bytes..][..self.row_bytes];
+            output[position * self.row_bytes..][..self.row_bytes].copy_from_slice(row);
+        }
+        Ok(())
+    }
+}
+
+/// Operands: all updates, all indices, and some rows of the sums as `f32` or `i64`. Updates are added in order.
+#[derive(Debug)]
+pub struct ScatterSum {
+    /// The row that each update goes to.
+    pub indices: Indices,
+    /// The type of the updates.
+    pub dtype: DType,
+    /// The elements in a row.
+    pub width: usize,
+    /// The rows of this vertex.
+    pub rows: Range<usize>,
+}
+
+impl Kernel for ScatterSum {
+    fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
+        let indices = operands.read::<u8>(1);
+        let mut output = operands.output(2);
+        output.row::<u8>(0).fill(0);
+        for position in 0..indices.len() / self.indices.dtype.bytes() {
+            let row = self.indices.get(indices, position)?;
+            if !self.rows.contains(&row) || self.width == 0 {
+                continue;
+            }
+            let [update, sums] = [position, row - self.rows.start].map(|row| row * self.width..(row + 1) * self.width);
+            if self.dtype.is_integer() {
+                with_integer!(self.dtype, |T| for (sum, &value) in
+                    output.row::<i64>(0)[sums].iter_mut().zip(&operands.read::<T>(0)[update])
+                {
+                    *sum = sum.wrapping_add(value.into());
+                });
+            } else {
+                let sums = &mut output.row::<f32>(0)[sums];
+                with_stored!(self.dtype, |T| with_simd!(cpu, |simd| add_row(
+                    simd,
+                    &operands.read::<T>(0)[update],
+                    sums
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn add_row<S: Simd, T: Stored>(simd: S, update: &[T], sums: &mut [f32]) {
+    for (update, sums) in update.chunks(S::LANES).zip(sums.chunks_mut(S::LANES)) {
+        simd.store(simd.add(simd.load(sums), T::load(simd, update)), sums);
+    }
+}
+
+/// Operands: part of the result, then whole rows of each input. A row of the result is a row of each input in turn.
+#[derive(Debug)]
+pub struct Concat {
+    /// The size of a row of each input.
+    pub row_bytes: Vec<usize>,
+    /// Where the part starts in its first row.
+    pub skipped: usize,
+}
+
+impl Kernel for Concat {
+    fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
+        let (mut output, mut skipped, mut row) = (operands.write::<u8>(0), self.skipped, 0);
+        while !output.is_empty() {
+            for (input, &bytes) in self.row_bytes.iter().enumerate() {
+                let source = &operands.read::<u8>(1 + input)[row * bytes..][skipped.min(bytes)..bytes];
+                skipped = skipped.saturating_sub(bytes);
+                let (piece, rest) = output.split_at_mut(source.len().min(output.len()));
+                piece.copy_from_slice(&source[..piece.len()]);
+                output = rest;
+            }
+            row += 1;
+        }
+        Ok(())
+    }
+}

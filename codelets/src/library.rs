@@ -1,0 +1,67 @@
+//! Fixed chains that are hot enough to deserve code of their own.
+
+use std::f32::consts::FRAC_1_SQRT_2;
+
+use tilewright_macros::codelet;
+
+/// Zero in place of a value that is about to turn subnormal, which would slow every later step.
+#[codelet]
+fn flushed(x: f32) -> f32 {
+    if x.abs() < 1e-36 { 0.0 } else { x }
+}
+
+/// One step of Adam: the new parameter and its two moments.
+///
+/// `shrink` is the decoupled weight decay's factor, and `pull` the coupled one's. `step_size` and `correction`
+/// include the bias corrections.
+#[codelet]
+#[allow(clippy::too_many_arguments)]
+pub fn adam(
+    parameter: f32,
+    mean: f32,
+    square: f32,
+    gradient: f32,
+    step_size: f32,
+    correction: f32,
+    shrink: f32,
+    pull: f32,
+    mean_rate: f32,
+    square_rate: f32,
+    epsilon: f32,
+) -> (f32, f32, f32) {
+    let gradient = pull.mul_add(parameter, gradient);
+    let mean = flushed((gradient - mean).mul_add(mean_rate, mean));
+    let square = flushed(gradient.mul_add(gradient, -square).mul_add(square_rate, square));
+    (parameter * shrink - step_size * mean / square.sqrt().mul_add(correction, epsilon), mean, square)
+}
+
+/// One step of SGD with momentum: the new parameter and its velocity.
+#[codelet]
+pub fn momentum_sgd(parameter: f32, velocity: f32, gradient: f32, rate: f32, momentum: f32, decay: f32) -> (f32, f32) {
+    let velocity = flushed(velocity.mul_add(momentum, decay.mul_add(parameter, gradient)));
+    (parameter - rate * velocity, velocity)
+}
+
+/// `x` times the normal distribution's cumulative probability at `x`.
+#[codelet(derivative = gelu_slope)]
+pub fn gelu(x: f32) -> f32 {
+    x * (x * FRAC_1_SQRT_2).erf().mul_add(0.5, 0.5)
+}
+
+#[codelet]
+fn gelu_slope(x: f32, gradient: f32) -> f32 {
+    const DENSITY_AT_ZERO: f32 = 0.398_942_3;
+    gradient * (x * DENSITY_AT_ZERO).mul_add((x * x * -0.5).exp(), (x * FRAC_1_SQRT_2).erf().mul_add(0.5, 0.5))
+}
+
+/// `x * sigmoid(x)`.
+#[codelet(derivative = silu_slope)]
+pub fn silu(x: f32) -> f32 {
+    x * x.sigmoid()
+}
+
+#[codelet]
+fn silu_slope(x: f32, gradient: f32) -> f32 {
+    let gate = x.sigmoid();
+    gradient * gate * x.mul_add(1.0 - gate, 1.0)
+}

@@ -1,0 +1,155 @@
+//! An expression over the elements of strided tensors. With no operations in it, it is a copy or a cast.
+
+use std::{ops::Range, sync::Arc};
+
+use tilewright_runtime::simd::MAX_LANES;
+use tilewright_runtime::{Cpu, DType, Kernel, MAX_OPERANDS, Operands, Result};
+
+use crate::strip::{self, Program, STRIP, Slot, Source};
+
+/// How an input is read.
+#[derive(Debug)]
+pub struct MapInput {
+    /// Its type.
+    pub dtype: DType,
+    /// In elements, for each of the plan's dimensions.
+    pub strides: Vec<usize>,
+    /// The output that it is, if it is updated in place. It then has no operand of its own.
+    pub in_place: Option<usize>,
+}
+
+/// What all vertices of a map share.
+#[derive(Debug)]
+pub struct MapPlan {
+    /// The arithmetic.
+    pub program: Program,
+    /// At least two dimensions. Outputs are dense in this order.
+    pub shape: Vec<usize>,
+    /// The expression's inputs.
+    pub inputs: Vec<MapInput>,
+    /// The types of its outputs.
+    pub outputs: Vec<DType>,
+}
+
+/// Operands: scratch, the outputs, then the inputs.
+#[derive(Debug)]
+pub struct Map {
+    /// What is computed.
+    pub plan: Arc<MapPlan>,
+    /// The elements of the outputs that this vertex computes.
+    pub elements: Range<usize>,
+    /// For each input, the offset of its operand from its first element.
+    pub origins: Vec<usize>,
+}
+
+impl MapPlan {
+    fn columns(&self) -> usize {
+        self.shape[self.shape.len() - 1]
+    }
+
+    /// Writes the offset of `column` in each row from `first` on.
+    fn row_offsets(&self, strides: &[usize], first: usize, start: isize, offsets: &mut [usize]) {
+        let inner = self.shape.len() - 2;
+        let mut done = 0;
+        while done < offsets.len() {
+            let (mut rest, mut offset) = (first + done, 0);
+            let count = (self.shape[inner] - rest % self.shape[inner]).min(offsets.len() - done);
+            for axis in (0..=inner).rev() {
+                offset += rest % self.shape[axis] * strides[axis];
+                rest /= self.shape[axis];
+            }
+            for (row, target) in offsets[done..done + count].iter_mut().enumerate() {
+                *target = (offset + row * strides[inner]).wrapping_add_signed(start);
+            }
+            done += count;
+        }
+    }
+
+    fn is_dense(&self, input: &MapInput) -> bool {
+        let mut size = 1;
+        self.shape.iter().zip(&input.strides).rev().all(|(&length, &stride)| {
+            let matches = length == 1 || stride == size;
+            size *= length;
+            matches
+        })
+    }
+}
+
+impl Kernel for Map {
+    fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
+        let (plan, columns) = (&*self.plan, self.plan.columns());
+        let mut bytes: [&[u8]; MAX_OPERANDS] = [&[]; MAX_OPERANDS];
+        let (mut dense, mut transposed) = ([false; MAX_OPERANDS], false);
+        let mut operand = plan.outputs.len();
+        for (index, input) in plan.inputs.iter().enumerate() {
+            if input.in_place.is_none() {
+                operand += 1;
+                bytes[index] = operands.read(operand);
+            }
+            dense[index] = plan.is_dense(input);
+            transposed |= matches!(input.strides[..], [.., 1, step] if step > 1);
+        }
+        let mut machine = plan.program.start(cpu, operands.write(0), &mut |input, slot| {
+            Source { bytes: bytes[input], dtype: plan.inputs[input].dtype, step: 0 }.load(cpu, &[0], STRIP, slot);
+        })?;
+
+        // A transposed input is read in squares, so that whole cache lines are used.
+        let block_rows =
+            if transposed { (STRIP / columns / MAX_LANES).max(1) * MAX_LANES } else { (STRIP / columns).max(1) };
+        let mut offsets = [0; STRIP];
+        let mut at = self.elements.start;
+        while at < self.elements.end {
+            let (row, first_column, left) = (at / columns, at % columns, self.elements.end - at);
+            let rows = if first_column == 0 { block_rows.min(left / columns).max(1) } else { 1 };
+            let end_column = columns.min(first_column + left);
+            for column in (first_column..end_column).step_by(STRIP / rows) {
+                let width = (STRIP / rows).min(end_column - column);
+                // Whole rows follow one another in the outputs, and in dense inputs.
+                let (runs, run_length) = if width == columns { (1, rows * width) } else { (rows, width) };
+                let start = row * columns + column;
+                machine.run(rows * width, &mut |index, slot: Slot<'_>| {
+                    let (input, origin) = (&plan.inputs[index], self.origins[index]);
+                    let source = Source { bytes: bytes[index], dtype: input.dtype, step: 1 };
+                    if !dense[index] {
+                        let step = input.strides[input.strides.len() - 1];
+                        plan.row_offsets(
+                            &input.strides,
+                            row,
+                            (column * step) as isize - origin as isize,
+                            &mut offsets[..rows],
+                        );
+                        return Source { step, ..source }.load(cpu, &offsets[..rows], width, slot);
+                    }
+                    offsets[..runs]
+                        .iter_mut()
+                        .enumerate()
+                        .for_each(|(run, offset)| *offset = start + run * columns - origin);
+                    match input.in_place {
+                        Some(output) => Source { bytes: operands.output(1 + output).row(0), ..source }.load(
+                            cpu,
+                            &offsets[..runs],
+                            run_length,
+                            slot,
+                        ),
+                        None => source.load(cpu, &offsets[..runs], run_length, slot),
+                    }
+                })?;
+                for (index, &dtype) in plan.outputs.iter().enumerate() {
+                    let (slot, mut output) = (machine.output(index), operands.output(1 + index));
+                    for run in 0..runs {
+                        let first = (start + run * columns - self.elements.start) * dtype.bytes();
+                        strip::store(
+                            cpu,
+                            &slot,
+                            run * width,
+                            dtype,
+                            &mut output.row(0)[first..][..run_length * dtype.bytes()],
+                        );
+                    }
+                }
+            }
+            at += rows * (end_column - first_column);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! Copies matrices into panels of words, as the micro-kernels read them.
+
+use half::{bf16, f16};
+use tilewright_runtime::simd::{MAX_LANES, Simd, Stored, pair_bf16};
+use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, with_float, with_simd};
+
+use crate::strip::{gather, transposed_square};
+
+/// One matrix.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    /// Its first element.
+    pub source: usize,
+    /// Its first word.
+    pub target: usize,
+    /// Its rows of words.
+    pub rows: usize,
+    /// Its columns.
+    pub columns: usize,
+}
+
+/// Operands: the source, then the words. A panel's last vector is padded with zeros, as far as its width allows.
+#[derive(Clone, Debug)]
+pub struct Pack {
+    /// The source's type.
+    pub dtype: DType,
+    /// The type that values are rounded to.
+    pub round: DType,
+    /// If words are pairs of bf16, the distance in the source between the two.
+    pub pair: Option<usize>,
+    /// The distance in the source between rows of words.
+    pub row_step: usize,
+    /// The distance in the source between columns.
+    pub column_step: usize,
+    /// The words in a row of a panel.
+    pub width: usize,
+    /// From one panel to the next, in words.
+    pub panel_pitch: usize,
+    /// What is copied.
+    pub pieces: Vec<Piece>,
+}
+
+impl Kernel for Pack {
+    fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
+        let words = operands.write::<f32>(1);
+        with_float!(self.dtype, |T| {
+            let source = operands.read::<T>(0);
+            for piece in self.pieces.iter().filter(|piece| piece.rows > 0 && piece.columns > 0) {
+                let (source, words) = (&source[piece.source..], &mut words[piece.target..]);
+                if self.column_step != 1 && matches!((self.row_step, self.pair), (1, None) | (2, Some(1))) {
+                    with_simd!(cpu, |simd| self.by_columns(simd, piece, source, words));
+                } else {
+                    with_simd!(cpu, |simd| self.by_rows(simd, piece, 0, source, words));
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Pack {
+    #[inline(always)]
+    fn rounded<S: Simd>(&self, simd: S, vector: S::Vector) -> S::Vector {
+        match self.round {
+            round if round == self.dtype => vector,
+            DType::Bf16 => bf16::round(simd, vector),
+            DType::F16 => f16::round(simd, vector),
+            _ => vector,
+        }
+    }
+
+    /// Copies the rows from `first_row` on, a few at a time across all panels, so that the source is read in order.
+    #[inline(always)]
+    fn by_rows<S: Simd, T: Stored>(&self, simd: S, piece: &Piece, first_row: usize, source: &[T], words: &mut [f32]) {
+        const ROWS_AT_ONCE: usize = 8;
+        let is_copy = self.pair.is_none() && self.column_step == 1;
+        for block in (first_row..piece.rows).step_by(ROWS_AT_ONCE) {
+            for (panel, first) in (0..piece.columns).step_by(self.width).enumerate() {
+                let columns = self.width.min(piece.columns - first);
+                for row in block..piece.rows.min(block + ROWS_AT_ONCE) {
+                    let source = &source[row * self.row_step + first * self.column_step..];
+                    let target = &mut words[panel * self.panel_pitch + row * self.width..][..self.width];
+                    let whole = if is_copy { columns / S::LANES * S::LANES } else { 0 };
+                    for (target, source) in
+                        target.chunks_exact_mut(S::LANES).zip(source[..whole].chunks_exact(S::LANES))
+                    {
+                        simd.store(self.rounded(simd, T::load(simd, source)), target);
+                    }
+                    for column in (whole..columns).step_by(S::LANES) {
+                        let source = &source[column * self.column_step..];
+                        let lower = gather(simd, source, self.column_step, columns - column);
+                        let vector = match self.pair {
+                            Some(pair) => pair_bf16(
+                                simd,
+                                lower,
+                                gather(simd, &source[pair..], self.column_step, columns - column),
+                            ),
+                            None => self.rounded(simd, lower),
+                        };
+                        simd.store(vector, &mut target[column..]);
+                    }
+                }
+            }
+        }
+    }
+
+    /// For a source whose columns are contiguous.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    fn by_columns<S: Simd, T: Stored>(&self, simd: S, piece: &Piece, source: &[T], words: &mut [f32]) {
+        let square_rows = S::LANES / self.row_step;
+        for (panel, first) in (0..piece.columns).step_by(self.width).enumerate() {
+            let columns = self.width.min(piece.columns - first);
+            for first_row in (0..piece.rows / square_rows).map(|square| square * square_rows) {
+                for column in (0..columns).step_by(S::LANES) {
+                    let source = &source[(first + column) * self.column_step + first_row * self.row_step..];
+                    let square: [_; MAX_LANES] = transposed_square(simd, source, self.column_step, columns - column);
+                    let target = &mut words[panel * self.panel_pitch + first_row * self.width..];
+                    if self.pair.is_some() {
+                        for row in 0..S::LANES / 2 {
+                            let pairs = pair_bf16(simd, square[2 * row], square[2 * row + 1]);
+                            simd.store(pairs, &mut target[row * self.width + column..(row + 1) * self.width]);
+                        }
+                    } else {
+                        for row in 0..S::LANES {
+                            simd.store(
+                                self.rounded(simd, square[row]),
+                                &mut target[row * self.width + column..(row + 1) * self.width],
+                            );
+                        }
+                    }
+                }
+            }
+        }
+        self.by_rows(simd, piece, piece.rows / square_rows * square_rows, source, words);
+    }
+}

@@ -1,0 +1,190 @@
+//! Gives each node of an expression a register, and steps through them.
+
+use bytemuck::cast_slice_mut;
+use tilewright_runtime::{Cpu, DType, Result};
+
+use super::{IntegerRegister, Register, STRIP, float, integer};
+use crate::expr::{Builder, Callee, Expr, Id, IntegerOp, Op};
+
+#[derive(Debug)]
+struct Instruction {
+    op: Op,
+    arguments: Vec<usize>,
+    results: Vec<usize>,
+}
+
+/// An expression, ready to run.
+#[derive(Debug)]
+pub struct Program {
+    /// What is the same for every strip.
+    setup: Vec<Instruction>,
+    body: Vec<Instruction>,
+    /// The register of each output, and whether it holds integers.
+    outputs: Vec<(usize, bool)>,
+    floats: usize,
+    integers: usize,
+}
+
+/// One register.
+pub enum Slot<'a> {
+    /// Of floats or truth values.
+    Float(&'a mut Register),
+    /// Of integers.
+    Integer(&'a mut IntegerRegister),
+}
+
+#[derive(Default)]
+struct RegisterFile {
+    count: usize,
+    free: Vec<usize>,
+}
+
+impl RegisterFile {
+    fn take(&mut self, unused: bool) -> usize {
+        let reused = if unused { None } else { self.free.pop() };
+        reused.unwrap_or_else(|| {
+            self.count += 1;
+            self.count - 1
+        })
+    }
+}
+
+impl Program {
+    /// Each input has a type, and says whether all its elements are the same one.
+    pub fn new(expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Self {
+        let expr = simplified(expr, inputs, outputs);
+        let mut last_use = vec![0; expr.nodes.len()];
+        for (index, node) in expr.nodes.iter().enumerate() {
+            node.arguments.iter().for_each(|argument| last_use[argument.0] = index);
+        }
+        expr.outputs.iter().for_each(|output| last_use[output.0] = usize::MAX);
+
+        let mut files = [RegisterFile::default(), RegisterFile::default()];
+        let (mut setup, mut body) = (Vec::new(), Vec::new());
+        let (mut registers, mut uniform) = (Vec::<Vec<usize>>::new(), Vec::<bool>::new());
+        for (index, node) in expr.nodes.iter().enumerate() {
+            let from_arguments = || node.arguments.iter().all(|argument| uniform[argument.0]);
+            uniform.push(node.op.input().map_or_else(from_arguments, |input| inputs[input].1));
+            if let Op::Result(output) = node.op {
+                registers.push(vec![registers[node.arguments[0].0][output]]);
+                continue;
+            }
+            // The setup runs first, so its registers cannot be ones that an earlier instruction of the body uses.
+            let file = &mut files[usize::from(node.op.gives_integer())];
+            let count = if let Op::Call(Callee(function)) = &node.op { function.body.outputs.len() } else { 1 };
+            let results: Vec<usize> = (0..count).map(|_| file.take(uniform[index])).collect();
+            let arguments = node.arguments.iter().map(|argument| registers[argument.0][0]).collect();
+            registers.push(results.clone());
+            if uniform[index] { &mut setup } else { &mut body }.push(Instruction {
+                op: node.op.clone(),
+                arguments,
+                results,
+            });
+            for argument in &node.arguments {
+                if last_use[argument.0] == index && !uniform[argument.0] {
+                    last_use[argument.0] = 0;
+                    files[usize::from(expr.nodes[argument.0].op.gives_integer())].free.push(registers[argument.0][0]);
+                }
+            }
+        }
+        let output = |output: &Id| (registers[output.0][0], expr.nodes[output.0].op.gives_integer());
+        Self {
+            setup,
+            body,
+            outputs: expr.outputs.iter().map(output).collect(),
+            floats: files[0].count,
+            integers: files[1].count,
+        }
+    }
+
+    /// The memory that its registers take.
+    pub fn scratch_bytes(&self) -> usize {
+        self.floats * size_of::<Register>() + self.integers * size_of::<IntegerRegister>()
+    }
+
+    /// Prepares to run. `load` fills a whole register with an input whose elements are all the same.
+    pub fn start<'a>(
+        &'a self,
+        cpu: Cpu,
+        scratch: &'a mut [u8],
+        load: &mut dyn FnMut(usize, Slot<'_>),
+    ) -> Result<Machine<'a>> {
+        let (floats, integers) = scratch[..self.scratch_bytes()].split_at_mut(self.floats * size_of::<Register>());
+        let floats = cast_slice_mut::<u8, f32>(floats).as_chunks_mut().0;
+        let integers = cast_slice_mut::<u8, i64>(integers).as_chunks_mut().0;
+        let mut machine = Machine { cpu, program: self, floats, integers };
+        machine.execute(&self.setup, STRIP, load)?;
+        Ok(machine)
+    }
+}
+
+/// Expands the codelets that have no compiled code, and drops what loading and storing do anyway.
+fn simplified(expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Expr {
+    let dtypes: Vec<DType> = inputs.iter().map(|(dtype, _)| *dtype).collect();
+    let flat =
+        Expr::new(&dtypes, |builder, inputs| builder.inline_calls(expr, inputs, &|function| function.native.is_none()));
+    let (mut builder, mut copies) = (Builder::default(), Vec::<Id>::new());
+    for node in &flat.nodes {
+        let arguments: Vec<Id> = node.arguments.iter().map(|argument| copies[argument.0]).collect();
+        let loaded = node.arguments.first().and_then(|argument| flat.nodes[argument.0].op.input());
+        copies.push(match (&node.op, loaded) {
+            (Op::Detach, _) => arguments[0],
+            (Op::Round(dtype), Some(input)) if dtypes[input] == *dtype => arguments[0],
+            (Op::Integer(IntegerOp::ToFloat(_)), Some(input)) if dtypes[input] == DType::U8 => {
+                builder.push(Op::Input(input), &[])
+            }
+            (op, _) => builder.push(op.clone(), &arguments),
+        });
+    }
+    let stored = |(index, dtype): (usize, &DType)| match flat.output(index) {
+        node if node.op == Op::Round(*dtype) => copies[node.arguments[0].0],
+        _ => copies[flat.outputs[index].0],
+    };
+    builder.finish(&outputs.iter().enumerate().map(stored).collect::<Vec<_>>())
+}
+
+/// A program with its registers.
+pub struct Machine<'a> {
+    cpu: Cpu,
+    program: &'a Program,
+    floats: &'a mut [Register],
+    integers: &'a mut [IntegerRegister],
+}
+
+impl Machine<'_> {
+    /// Computes one strip. `load` fills a register with that many elements of an input.
+    pub fn run(&mut self, length: usize, load: &mut dyn FnMut(usize, Slot<'_>)) -> Result {
+        self.execute(&self.program.body, length, load)
+    }
+
+    /// A result of the last strip.
+    pub fn output(&mut self, index: usize) -> Slot<'_> {
+        let (register, is_integer) = self.program.outputs[index];
+        self.slot(register, is_integer)
+    }
+
+    fn slot(&mut self, register: usize, is_integer: bool) -> Slot<'_> {
+        if is_integer { Slot::Integer(&mut self.integers[register]) } else { Slot::Float(&mut self.floats[register]) }
+    }
+
+    fn execute(
+        &mut self,
+        instructions: &[Instruction],
+        length: usize,
+        load: &mut dyn FnMut(usize, Slot<'_>),
+    ) -> Result {
+        for Instruction { op, arguments, results } in instructions {
+            match op {
+                Op::Input(input) | Op::Integer(IntegerOp::Input(input)) => {
+                    load(*input, self.slot(results[0], op.gives_integer()))
+                }
+                Op::Call(Callee(function)) if let Some(native) = function.native => {
+                    native(self.cpu, self.floats, arguments, results, length);
+                }
+                Op::Integer(op) => integer::execute(*op, self.floats, self.integers, arguments, results[0], length)?,
+                op => float::execute(self.cpu, op, self.floats, arguments, results[0], length),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! Moves blocks of rows between tensors and registers, where they lie without gaps.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use tilewright_runtime::simd::{MAX_LANES, Simd, Stored, transpose};
+use tilewright_runtime::{Cpu, DType, with_simd, with_stored};
+
+use super::{Register, Slot};
+
+/// Stored elements, and the distance between those of a row.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    /// The elements.
+    pub bytes: &'a [u8],
+    /// Their type.
+    pub dtype: DType,
+    /// From one column to the next.
+    pub step: usize,
+}
+
+/// Runs `$body` with `$T` standing for an integer type.
+macro_rules! with_integer {
+    ($dtype:expr, |$T:ident| $body:expr) => {
+        tilewright_runtime::with_stored!(@match $dtype, $T, $body, I32 => i32, U32 => u32, I64 => i64, U8 => u8)
+    };
+}
+pub(crate) use with_integer;
+
+impl Source<'_> {
+    /// Loads `columns` elements from each of the offsets in `rows`.
+    pub fn load(self, cpu: Cpu, rows: &[usize], columns: usize, slot: Slot<'_>) {
+        let Self { bytes, dtype, step } = self;
+        match slot {
+            Slot::Float(register) => with_stored!(dtype, |T| {
+                with_simd!(cpu, |simd| load_floats::<_, T>(simd, cast_slice(bytes), step, rows, columns, register))
+            }),
+            Slot::Integer(register) => {
+                with_integer!(dtype, |T| load_integers::<T>(cast_slice(bytes), step, rows, columns, register))
+            }
+        }
+    }
+}
+
+fn load_integers<T: Pod + Into<i64>>(source: &[T], step: usize, rows: &[usize], columns: usize, register: &mut [i64]) {
+    for (&start, row) in rows.iter().zip(register.chunks_mut(columns)) {
+        row.iter_mut().enumerate().for_each(|(column, value)| *value = source[start + column * step].into());
+    }
+}
+
+#[inline(always)]
+fn load_floats<S: Simd, T: Stored>(
+    simd: S,
+    source: &[T],
+    step: usize,
+    rows: &[usize],
+    columns: usize,
+    register: &mut Register,
+) {
+    let mut row = 0;
+    while row < rows.len() {
+        let (start, target) = (rows[row], &mut register[row * columns..]);
+        if step > 1 && rows.get(row..row + S::LANES).is_some_and(|next| next.is_sorted_by(|a, b| a + 1 == *b)) {
+            load_transposed(simd, &source[start..], step, columns, target);
+            row += S::LANES;
+            continue;
+        }
+        // Whole vectors are stored, and the next row overwrites the overhang.
+        let target = target[..columns.next_multiple_of(S::LANES)].chunks_exact_mut(S::LANES);
+        if step == 0 {
+            let value = simd.splat(source[start].widen(simd));
+            for target in target {
+                simd.store(value, target);
+            }
+        } else if let (1, Some(source)) = (step, source.get(start..start + target.len() * S::LANES)) {
+            for (target, source) in target.zip(source.chunks_exact(S::LANES)) {
+                simd.store(T::load(simd, source), target);
+            }
+        } else {
+            for (vector, target) in target.enumerate() {
+                let first = vector * S::LANES;
+                simd.store(gather(simd, &source[start + first * step..], step, columns - first), target);
+            }
+        }
+        row += 1;
+    }
+}
+
+/// Up to `count` elements that lie `step` apart, with zeros behind them.
+#[inline(always)]
+pub(crate) fn gather<S: Simd, T: Stored>(simd: S, source: &[T], step: usize, count: usize) -> S::Vector {
+    let count = count.min(S::LANES);
+    if step == 1 {
+        return T::load(simd, &source[..count]);
+    }
+    let mut lanes = [T::zeroed(); MAX_LANES];
+    for lane in 0..count {
+        lanes[lane] = source[lane * step];
+    }
+    T::load(simd, &lanes)
+}
+
+/// The first [`Simd::LANES`] rows of up to as many columns, where a column is contiguous. Missing columns are zero.
+#[inline(always)]
+pub(crate) fn transposed_square<S: Simd, T: Stored>(
+    simd: S,
+    source: &[T],
+    step: usize,
+    columns: usize,
+) -> [S::Vector; MAX_LANES] {
+    let mut square = [simd.splat(0.0); MAX_LANES];
+    for column in 0..S::LANES {
+        if column < columns {
+            square[column] = T::load(simd, &source[column * step..][..S::LANES]);
+        }
+    }
+    transpose(simd, &mut square);
+    square
+}
+
+#[inline(always)]
+fn load_transposed<S: Simd, T: Stored>(simd: S, source: &[T], step: usize, columns: usize, target: &mut [f32]) {
+    for first in (0..columns).step_by(S::LANES) {
+        let square = transposed_square(simd, &source[first * step..], step, columns - first);
+        for row in 0..S::LANES {
+            simd.store(square[row], &mut target[row * columns + first..(row + 1) * columns]);
+        }
+    }
+}
+
+/// Fills `target`, which holds elements of `dtype`, from the register's elements at `start` and after.
+pub fn store(cpu: Cpu, slot: &Slot<'_>, start: usize, dtype: DType, target: &mut [u8]) {
+    match slot {
+        Slot::Float(register) => with_stored!(dtype, |T| {
+            with_simd!(cpu, |simd| store_floats::<_, T>(simd, &register[start..], cast_slice_mut(target)))
+        }),
+        #[allow(clippy::unnecessary_cast)]
+        Slot::Integer(register) => with_integer!(dtype, |T| {
+            cast_slice_mut(target).iter_mut().zip(&register[start..]).for_each(|(target, &value)| *target = value as T);
+        }),
+    }
+}
+
+#[inline(always)]
+fn store_floats<S: Simd, T: Stored>(simd: S, source: &[f32], target: &mut [T]) {
+    let (whole, tail) = target.split_at_mut(target.len() / S::LANES * S::LANES);
+    if !tail.is_empty() {
+        T::store(simd, simd.load(&source[whole.len()..]), tail);
+    }
+    for (target, source) in whole.chunks_exact_mut(S::LANES).zip(source.chunks_exact(S::LANES)) {
+        T::store(simd, simd.load(source), target);
+    }
+}

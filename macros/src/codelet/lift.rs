@@ -1,0 +1,417 @@
+//! Rewrites an element codelet's body to work on any number type, with `if` as a select.
+//!
+//! A local is *varying* if it may depend on the arguments. An expression that mentions none stays ordinary Rust.
+
+use proc_macro2::{Span, TokenStream, TokenTree};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::visit::Visit;
+use syn::visit_mut::{self, VisitMut};
+use syn::{
+    BinOp, Block, Error, Expr, ExprBinary, ExprIf, Ident, Lit, Local, Pat, Result, Stmt, Type, UnOp, spanned::Spanned,
+};
+
+const METHODS: &str = "abs ceil clamp cos detach erf exp exp2 floor fract is_finite is_infinite is_nan ln ln_1p log10 log2 \
+    max maximum min minimum mul_add powf powi recip relu round_ties_even sigmoid signum sin sqrt tan tanh to_f32 trunc";
+
+pub struct Lifter<'a> {
+    real: &'a Ident,
+    floats: &'a [Ident],
+    /// Every local in scope, and whether it varies. Later ones shadow earlier ones.
+    locals: Vec<(Ident, bool)>,
+    /// The mask of the elements that reach this point, inside an `if` that varies.
+    guard: Option<Ident>,
+    conditions: usize,
+}
+
+fn refuse<T>(tokens: impl ToTokens, message: &str) -> Result<T> {
+    Err(Error::new_spanned(tokens, message))
+}
+
+impl<'a> Lifter<'a> {
+    pub fn new(real: &'a Ident, floats: &'a [Ident], arguments: &[&Pat]) -> Self {
+        let mut lifter = Self { real, floats, locals: Vec::new(), guard: None, conditions: 0 };
+        arguments.iter().for_each(|pattern| lifter.declare(pattern, true));
+        lifter
+    }
+
+    pub fn body(mut self, block: &Block) -> Result<TokenStream> {
+        let mut block = block.clone();
+        ToF32(self.floats).visit_block_mut(&mut block);
+        let mut exit = FirstReturn(None);
+        exit.visit_block(&block);
+        match exit.0 {
+            Some(token) => refuse(token, "a codelet cannot `return` early: end with `if condition { a } else { b }`"),
+            None => self.block(&block),
+        }
+    }
+
+    fn declare(&mut self, pattern: &Pat, varies: bool) {
+        struct Names<'a>(&'a mut Vec<(Ident, bool)>, bool);
+        impl Visit<'_> for Names<'_> {
+            fn visit_pat_ident(&mut self, pattern: &syn::PatIdent) {
+                self.0.push((pattern.ident.clone(), self.1));
+            }
+        }
+        Names(&mut self.locals, varies).visit_pat(pattern);
+    }
+
+    fn varies(&self, code: &impl ToTokens) -> bool {
+        let mut dots = 0;
+        code.to_token_stream().into_iter().any(|token| {
+            // One dot starts a field or a method, and two a range.
+            let is_member = dots == 1;
+            dots = if matches!(&token, TokenTree::Punct(punct) if punct.as_char() == '.') { dots + 1 } else { 0 };
+            match token {
+                TokenTree::Ident(name) => {
+                    !is_member && self.locals.iter().rfind(|local| local.0 == name).is_some_and(|local| local.1)
+                }
+                TokenTree::Group(group) => self.varies(&group.stream()),
+                _ => false,
+            }
+        })
+    }
+
+    /// A block whose value is lifted.
+    fn block(&mut self, block: &Block) -> Result<TokenStream> {
+        let outer_locals = self.locals.len();
+        let mut statements = TokenStream::new();
+        for (index, statement) in block.stmts.iter().enumerate() {
+            statements.extend(match statement {
+                Stmt::Local(local) => self.local(local)?,
+                Stmt::Expr(value, None) if index + 1 == block.stmts.len() && !self.is_effect(value) => {
+                    self.lifted(value)?
+                }
+                Stmt::Expr(effect, _) if self.guard.is_some() && !self.varies(effect) => {
+                    return refuse(
+                        effect,
+                        "both branches of this `if` always run, so only `f32` and `bool` locals may change in them",
+                    );
+                }
+                Stmt::Expr(effect, _) => self.expr(effect).map(|effect| quote!(#effect;))?,
+                Stmt::Macro(invocation) if self.guard.is_some() || self.varies(invocation) => {
+                    return refuse(&invocation.mac.path, MACROS);
+                }
+                other => other.to_token_stream(),
+            });
+        }
+        self.locals.truncate(outer_locals);
+        Ok(quote_spanned!(block.span()=> { #statements }))
+    }
+
+    fn is_effect(&self, expr: &Expr) -> bool {
+        match expr {
+            Expr::Assign(_) | Expr::ForLoop(_) | Expr::Break(_) | Expr::Continue(_) => true,
+            Expr::Binary(binary) => without_assignment(binary.op).is_some(),
+            _ => false,
+        }
+    }
+
+    fn local(&mut self, local: &Local) -> Result<TokenStream> {
+        let Some(init) = local.init.as_ref().filter(|init| init.diverge.is_none()) else {
+            return refuse(
+                local,
+                "a codelet's `let` needs a plain value: write `let y = if condition { a } else { b };`",
+            );
+        };
+        let (pattern, annotation) = match &local.pat {
+            Pat::Type(typed) => (&*typed.pat, Some(&*typed.ty)),
+            pattern => (pattern, None),
+        };
+        // A mutable float may be given a varying value later.
+        let is_counter = annotation
+            .map_or(matches!(&*init.expr, Expr::Lit(literal) if matches!(literal.lit, Lit::Int(_))), is_integer);
+        let is_mutable = pattern
+            .to_token_stream()
+            .to_string()
+            .split(|c: char| !c.is_alphanumeric() && c != '_')
+            .any(|word| word == "mut");
+        let varies = self.varies(&init.expr) || is_mutable && !is_counter;
+        let attributes = &local.attrs;
+        let statement = if varies {
+            self.lifted(&init.expr).map(|value| quote!(#(#attributes)* let #pattern = #value;))?
+        } else {
+            quote!(#local)
+        };
+        self.declare(pattern, varies);
+        Ok(statement)
+    }
+
+    /// `expr` as a varying value, even if it is a constant.
+    fn lifted(&mut self, expr: &Expr) -> Result<TokenStream> {
+        let (real, value) = (self.real, self.expr(expr)?);
+        Ok(quote_spanned!(expr.span()=> ::tilewright::__private::Lift::lift(#value, #real)))
+    }
+
+    fn list<'e>(&mut self, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<Vec<TokenStream>> {
+        exprs.into_iter().map(|expr| self.lifted(expr)).collect()
+    }
+
+    fn constant<'e>(&self, expr: &'e Expr, message: &str) -> Result<&'e Expr> {
+        if self.varies(expr) { refuse(expr, message) } else { Ok(expr) }
+    }
+
+    fn expr(&mut self, expr: &Expr) -> Result<TokenStream> {
+        if !self.varies(expr) {
+            return Ok(expr.to_token_stream());
+        }
+        let span = expr.span();
+        Ok(match expr {
+            Expr::Path(_) => expr.to_token_stream(),
+            Expr::Paren(syn::ExprParen { expr, .. }) | Expr::Group(syn::ExprGroup { expr, .. }) => {
+                self.expr(expr).map(|inner| quote_spanned!(span=> (#inner)))?
+            }
+            Expr::Block(block) if block.label.is_none() => self.block(&block.block).map(|block| quote!((#block)))?,
+            Expr::Tuple(tuple) => self.list(&tuple.elems).map(|parts| quote_spanned!(span=> (#(#parts,)*)))?,
+            Expr::Array(array) => self.list(&array.elems).map(|parts| quote_spanned!(span=> [#(#parts),*]))?,
+            Expr::Repeat(syn::ExprRepeat { expr, len, .. }) => {
+                self.lifted(expr).map(|part| quote_spanned!(span=> [#part; #len]))?
+            }
+            Expr::Field(syn::ExprField { base, member, .. }) => self.expr(base).map(|base| quote!(#base.#member))?,
+            Expr::Index(indexing) => {
+                let index = self.constant(
+                    &indexing.index,
+                    "an index cannot depend on a codelet's arguments: use `gather`, or a slice codelet",
+                )?;
+                self.expr(&indexing.expr).map(|base| quote_spanned!(span=> #base[#index]))?
+            }
+            Expr::Unary(syn::ExprUnary { op: op @ (UnOp::Neg(_) | UnOp::Not(_)), expr, .. }) => {
+                self.expr(expr).map(|value| quote!((#op #value)))?
+            }
+            Expr::Binary(binary) => self.binary(binary)?,
+            Expr::Assign(assignment) => {
+                let value = self.lifted(&assignment.right)?;
+                self.assign(&assignment.left, value)?
+            }
+            Expr::If(branch) => self.branch(branch)?,
+            Expr::ForLoop(syn::ExprForLoop { label, pat, expr: range, body, .. }) => {
+                let over_values = matches!(**range, Expr::Array(_) | Expr::Path(_)) && self.varies(range);
+                let range = match over_values {
+                    true => self.expr(range)?,
+                    false => self
+                        .constant(range, "a loop's bounds cannot depend on a codelet's arguments: use constants")?
+                        .to_token_stream(),
+                };
+                let outer_locals = self.locals.len();
+                self.declare(pat, over_values);
+                let body = self.block(body)?;
+                self.locals.truncate(outer_locals);
+                quote_spanned!(span=> #label for #pat in #range #body)
+            }
+            Expr::MethodCall(call) => {
+                let method = &call.method;
+                if !METHODS.split_whitespace().any(|known| method == known) {
+                    let known = METHODS.split_whitespace().collect::<Vec<_>>().join(", ");
+                    return refuse(
+                        method,
+                        &format!("a codelet has no vector code for `{method}`; build it from: {known}"),
+                    );
+                }
+                let receiver = self.lifted(&call.receiver)?;
+                let arguments = match call.args.first() {
+                    Some(exponent) if method == "powi" => {
+                        vec![self.constant(exponent, "`powi` needs a constant: use `powf`")?.to_token_stream()]
+                    }
+                    _ => self.list(&call.args)?,
+                };
+                quote_spanned!(span=> #receiver.#method(#(#arguments),*))
+            }
+            Expr::Call(call) => {
+                let (callee, arguments) = (&call.func, self.list(&call.args)?);
+                let names: Vec<Ident> = (0..arguments.len())
+                    .map(|index| format_ident!("passed_{index}", span = Span::mixed_site()))
+                    .collect();
+                quote_spanned!(span=> ({
+                    let (#(#names,)*) = ::tilewright::__private::nested(#callee, (#(#arguments,)*));
+                    #callee(#(#names),*)
+                }))
+            }
+            Expr::Cast(cast) if super::is_named(&cast.ty, |name| name == "f32") => {
+                self.expr(&cast.expr).map(|value| quote!((#value).to_f32()))?
+            }
+            Expr::Cast(cast) => {
+                return refuse(
+                    &cast.ty,
+                    "a codelet computes only in `f32`: for a whole number write `.trunc()` or `.floor()`",
+                );
+            }
+            Expr::While(repeat) => return refuse(repeat.while_token, LOOPS),
+            Expr::Loop(repeat) => return refuse(repeat.loop_token, LOOPS),
+            Expr::Match(choice) => {
+                return refuse(choice.match_token, "a codelet cannot `match` on its numbers: write `if` and `else`");
+            }
+            Expr::Closure(_) => {
+                return refuse(
+                    expr,
+                    "a codelet cannot hold a closure over its numbers: write another `#[codelet]` function",
+                );
+            }
+            Expr::Macro(invocation) => return refuse(&invocation.mac.path, MACROS),
+            _ => {
+                return refuse(
+                    expr,
+                    "an element codelet has `let`, `if`, `for`, arithmetic, tuples, arrays and calls; for more, write a slice codelet",
+                );
+            }
+        })
+    }
+
+    fn binary(&mut self, ExprBinary { left, op, right, .. }: &ExprBinary) -> Result<TokenStream> {
+        let (a, b, span) = (self.lifted(left)?, self.lifted(right)?, op.span());
+        let plain = without_assignment(*op);
+        let value = match plain.unwrap_or(*op) {
+            op @ (BinOp::Add(_)
+            | BinOp::Sub(_)
+            | BinOp::Mul(_)
+            | BinOp::Div(_)
+            | BinOp::BitAnd(_)
+            | BinOp::BitOr(_)) => quote!((#a #op #b)),
+            BinOp::And(_) | BinOp::Or(_) if assigns(right) => {
+                return refuse(right, "both sides always run here, so assign in an `if` instead");
+            }
+            BinOp::And(_) => quote_spanned!(span=> (#a & #b)),
+            BinOp::Or(_) => quote_spanned!(span=> (#a | #b)),
+            BinOp::Lt(_) => quote_spanned!(span=> #a.less(#b)),
+            BinOp::Le(_) => quote_spanned!(span=> #a.less_equal(#b)),
+            BinOp::Gt(_) => quote_spanned!(span=> #b.less(#a)),
+            BinOp::Ge(_) => quote_spanned!(span=> #b.less_equal(#a)),
+            BinOp::Eq(_) => quote_spanned!(span=> #a.equal(#b)),
+            BinOp::Ne(_) => quote_spanned!(span=> (!#a.equal(#b))),
+            BinOp::Rem(_) => return refuse(op, "a codelet has no exact remainder: write `x - (x / y).trunc() * y`"),
+            _ => return refuse(op, "a codelet has no such operator for its numbers"),
+        };
+        if plain.is_some() { self.assign(left, value) } else { Ok(value) }
+    }
+
+    fn assign(&mut self, place: &Expr, value: TokenStream) -> Result<TokenStream> {
+        if !self.varies(place) {
+            return refuse(
+                place,
+                "this cannot take a value that depends on the arguments: declare it with `let mut` as an `f32`",
+            );
+        }
+        let place = match place {
+            Expr::Tuple(_) | Expr::Array(_) => place.to_token_stream(),
+            _ => self.expr(place)?,
+        };
+        Ok(match &self.guard {
+            Some(guard) => quote!(#place = ::tilewright::__private::Select::select(#guard, #value, #place)),
+            None => quote!(#place = #value),
+        })
+    }
+
+    fn branch(&mut self, branch: &ExprIf) -> Result<TokenStream> {
+        let condition = &branch.cond;
+        let otherwise = |lifter: &mut Self| match branch.else_branch.as_ref().map(|(_, otherwise)| &**otherwise) {
+            Some(Expr::Block(block)) => lifter.block(&block.block),
+            Some(chained) => lifter.block(&syn::parse_quote!({ #chained })),
+            None => Ok(quote!({})),
+        };
+        if !self.varies(condition) {
+            let (then, otherwise) = (self.block(&branch.then_branch)?, otherwise(self)?);
+            return Ok(quote!((if #condition #then else #otherwise)));
+        }
+        if let Some(jump) = first_jump(branch) {
+            return Err(Error::new(
+                jump,
+                "elements cannot leave a loop one by one: put the rest of the loop's body in an `if`",
+            ));
+        }
+        let condition = self.lifted(condition)?;
+        let [test, taken, skipped] = ["test", "taken", "skipped"]
+            .map(|name| format_ident!("{name}_{}", self.conditions, span = Span::mixed_site()));
+        self.conditions += 1;
+        let outer = self.guard.replace(taken.clone());
+        let then = self.block(&branch.then_branch)?;
+        self.guard = Some(skipped.clone());
+        let otherwise = otherwise(self)?;
+        let reached = outer.as_ref().map(|outer| quote!(#outer &));
+        self.guard = outer;
+        Ok(quote!(({
+            let #test = #condition;
+            #[allow(unused_variables)]
+            let (#taken, #skipped) = (#reached #test, #reached !#test);
+            ::tilewright::__private::Select::select(#test, #then, #otherwise)
+        })))
+    }
+}
+
+const LOOPS: &str = "a codelet's loops need constant bounds: write `for _ in 0..N`, with an `if` inside";
+const MACROS: &str = "a codelet cannot use a macro on its numbers: write the expression out, or use a slice codelet";
+
+/// `+` for `+=`, and so on.
+fn without_assignment(op: BinOp) -> Option<BinOp> {
+    let text = op.to_token_stream().to_string();
+    let plain = text.strip_suffix('=').filter(|plain| !["<", ">", "=", "!"].contains(plain))?;
+    let tokens = plain.parse::<TokenStream>().ok()?.into_iter().map(|mut token| {
+        token.set_span(op.span());
+        token
+    });
+    syn::parse2(tokens.collect()).ok()
+}
+
+fn is_integer(annotation: &Type) -> bool {
+    super::is_named(annotation, |name| name.to_string().starts_with(['i', 'u']))
+}
+
+fn assigns(expr: &Expr) -> bool {
+    struct Search(bool);
+    impl Visit<'_> for Search {
+        fn visit_expr(&mut self, expr: &Expr) {
+            self.0 |= matches!(expr, Expr::Assign(_))
+                || matches!(expr, Expr::Binary(binary) if without_assignment(binary.op).is_some());
+            syn::visit::visit_expr(self, expr);
+        }
+    }
+    let mut search = Search(false);
+    search.visit_expr(expr);
+    search.0
+}
+
+fn first_jump(branch: &ExprIf) -> Option<Span> {
+    struct Search(Option<Span>);
+    impl Visit<'_> for Search {
+        fn visit_expr(&mut self, expr: &Expr) {
+            if matches!(expr, Expr::Break(_) | Expr::Continue(_)) {
+                self.0.get_or_insert(expr.span());
+            }
+            syn::visit::visit_expr(self, expr);
+        }
+    }
+    let mut search = Search(None);
+    search.visit_expr_if(branch);
+    search.0
+}
+
+struct FirstReturn(Option<syn::Token![return]>);
+
+impl Visit<'_> for FirstReturn {
+    fn visit_item(&mut self, _: &syn::Item) {}
+    fn visit_expr_closure(&mut self, _: &syn::ExprClosure) {}
+    fn visit_expr_return(&mut self, exit: &syn::ExprReturn) {
+        self.0.get_or_insert(exit.return_token);
+    }
+}
+
+/// Every float type computes as `f32`, so a type parameter becomes that, and `T::from_f32(x)` becomes `x`.
+struct ToF32<'a>(&'a [Ident]);
+
+impl VisitMut for ToF32<'_> {
+    fn visit_item_mut(&mut self, _: &mut syn::Item) {}
+
+    fn visit_path_mut(&mut self, path: &mut syn::Path) {
+        visit_mut::visit_path_mut(self, path);
+        if let Some(first) = path.segments.first_mut().filter(|first| self.0.contains(&first.ident)) {
+            first.ident = Ident::new("f32", first.ident.span());
+        }
+    }
+
+    fn visit_expr_mut(&mut self, expr: &mut Expr) {
+        visit_mut::visit_expr_mut(self, expr);
+        if let Expr::Call(call) = expr
+            && let (1, Some(argument)) = (call.args.len(), call.args.first())
+            && call.func.to_token_stream().to_string().replace(' ', "") == "f32::from_f32"
+        {
+            *expr = syn::parse_quote_spanned!(call.span()=> (#argument));
+        }
+    }
+}
