@@ -19,6 +19,9 @@ pub mod slice;
 pub mod softmax;
 pub mod strip;
 
+/// Whether the kernels were compiled without optimisation, which makes them hundreds of times slower.
+pub const IS_UNOPTIMISED: bool = matches!(env!("KERNEL_OPT_LEVEL").as_bytes(), b"0");
+
 /// What the code that `#[codelet]` generates refers to.
 #[doc(hidden)]
 pub mod __private {

@@ -79,7 +79,9 @@ impl Pack {
                 let columns = self.width.min(piece.columns - first);
                 for row in block..piece.rows.min(block + ROWS_AT_ONCE) {
                     let source = &source[row * self.row_step + first * self.column_step..];
-                    let target = &mut words[panel * self.panel_pitch + row * self.width..][..self.width];
+                    let start = panel * self.panel_pitch + row * self.width;
+                    let end = words.len().min(start + self.width);
+                    let target = &mut words[start..end];
                     let whole = if is_copy { columns / S::LANES * S::LANES } else { 0 };
                     for (target, source) in
                         target.chunks_exact_mut(S::LANES).zip(source[..whole].chunks_exact(S::LANES))

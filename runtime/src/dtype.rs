@@ -68,14 +68,30 @@ pub trait Element:
 {
     /// This type as a value.
     const DTYPE: DType;
+    /// The type of a sum: `i64` for integers and `bool`.
+    type Sum: Element;
 }
+
+/// An element type that has arithmetic.
+#[diagnostic::on_unimplemented(
+    message = "this operation needs a tensor of numbers, not of `{Self}`",
+    note = "convert it with `.cast::<f32>()`"
+)]
+pub trait Number: Element {}
+
+/// An element type that can serve as an index or a label.
+#[diagnostic::on_unimplemented(
+    message = "indices and labels must be u32, i32, i64 or u8, not `{Self}`",
+    note = "convert them with `.cast::<u32>()`"
+)]
+pub trait Integer: Number + Into<i64> {}
 
 /// An element type that has arithmetic in floating point, and gradients.
 #[diagnostic::on_unimplemented(
     message = "this operation needs a tensor of f32, f16 or bf16, not of `{Self}`",
     note = "convert it with `.cast::<f32>()`"
 )]
-pub trait Float: Element {
+pub trait Float: Number + Element<Sum = Self> {
     /// The nearest value, with ties to even.
     fn from_f32(value: f32) -> Self;
     /// The exact value.
@@ -83,14 +99,25 @@ pub trait Float: Element {
 }
 
 macro_rules! elements {
-    ($($rust:ty => $dtype:ident),*) => {$(
+    ($($rust:ty => $dtype:ident, $sum:ty $(, $kind:ident)*;)*) => {$(
         impl sealed::Sealed for $rust {}
         impl Element for $rust {
             const DTYPE: DType = DType::$dtype;
+            type Sum = $sum;
         }
+        $(impl $kind for $rust {})*
     )*};
 }
-elements!(f32 => F32, f16 => F16, bf16 => Bf16, i32 => I32, u32 => U32, i64 => I64, u8 => U8, bool => Bool);
+elements! {
+    f32 => F32, f32, Number;
+    f16 => F16, f16, Number;
+    bf16 => Bf16, bf16, Number;
+    i32 => I32, i64, Number, Integer;
+    u32 => U32, i64, Number, Integer;
+    i64 => I64, i64, Number, Integer;
+    u8 => U8, i64, Number, Integer;
+    bool => Bool, i64;
+}
 
 impl Float for f32 {
     fn from_f32(value: f32) -> Self {

@@ -16,7 +16,7 @@ mod verify;
 mod vertex;
 
 pub use cpu::{Cpu, Isa, Target};
-pub use dtype::{DType, Element, Float};
+pub use dtype::{DType, Element, Float, Integer, Number};
 pub use engine::{Engine, Host, Timings};
 pub use error::{Error, ErrorKind, Result};
 pub use executable::{Buffer, Executable, Phase, Program, SetInfo, SetKind, Space, Step, TileWork};

@@ -7,6 +7,19 @@ pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// The sizes of one core's first-level and second-level data caches, or common ones where the system does not say.
+pub fn cache_bytes() -> [usize; 2] {
+    static BYTES: Lazy<[usize; 2]> =
+        Lazy::new(|| [read_cache_bytes(0).unwrap_or(32 << 10), read_cache_bytes(2).unwrap_or(512 << 10)]);
+    *BYTES
+}
+
+fn read_cache_bytes(index: usize) -> Option<usize> {
+    let text = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size")).ok()?;
+    let kibibytes: usize = text.trim().strip_suffix('K')?.parse().ok()?;
+    Some(kibibytes.clamp(16, 4096) << 10)
+}
+
 /// The bytes of memory and swap, or the cgroup's limit if that is lower. `None` where the system does not say.
 pub fn memory_bytes() -> Option<usize> {
     static BYTES: Lazy<Option<usize>> = Lazy::new(read_memory_bytes);

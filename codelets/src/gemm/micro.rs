@@ -14,7 +14,7 @@ use crate::rows::Run;
 pub const TILE_ROWS: usize = 6;
 
 /// How a word of A meets a vector of B.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Product {
     /// One `f32` of A times each of B.
     Float,

@@ -1,0 +1,193 @@
+//! The pipeline from a graph to an executable.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use tilewright_runtime::{self as runtime, Executable, Phase, Program, Result, TileWork, fail};
+
+use crate::graph::{Graph, Node, Origin, Step, Value};
+use crate::lower::{Lowering, Strided, Task};
+use crate::passes::{allocate::Allocator, fuse::fuse, layout, prune::prune, schedule::schedule};
+use crate::Machine;
+
+/// An executable, and what a session needs to know of it.
+#[derive(Debug)]
+pub struct Compiled {
+    /// Its stream numbers are the indices of values.
+    pub executable: Executable,
+    /// For each program of the graph.
+    pub programs: Vec<ProgramInfo>,
+    /// For each leaf that has memory, where that is.
+    pub places: Vec<Option<Strided>>,
+}
+
+/// What running a program involves.
+#[derive(Debug, Default)]
+pub struct ProgramInfo {
+    /// Its index in the executable.
+    pub run: usize,
+    /// The executable's program that must have run since a variable last changed, other than by this program.
+    pub prepare: usize,
+    /// What it takes from the host.
+    pub uploads: BTreeSet<Value>,
+    /// What it gives to the host.
+    pub downloads: BTreeSet<Value>,
+    /// The inputs and computed tensors that an earlier run must have left.
+    pub needs: BTreeSet<Value>,
+    /// Those that it leaves.
+    pub leaves: BTreeSet<Value>,
+    /// The variables that it changes.
+    pub assigns: BTreeSet<Value>,
+    blocks: BTreeSet<usize>,
+}
+
+/// Compiles every program of `graph`.
+pub fn compile(graph: &Graph, machine: Machine) -> Result<Compiled> {
+    let blocks = prune(graph)?;
+    check_sizes(graph, &blocks.live)?;
+    let mut programs: Vec<ProgramInfo> = graph.programs.iter().map(|(_, body)| survey(graph, &blocks.nodes, body)).collect();
+    let orders = layout::choose(graph, &blocks);
+    let blocks = fuse(graph, blocks);
+    let mut lowering = Lowering::new(graph, machine, &blocks, orders);
+
+    let mut units: BTreeMap<Unit, Vec<Task>> = BTreeMap::new();
+    for (block, nodes) in blocks.nodes.iter().enumerate() {
+        let is_steady = |leaf: &Value| match graph.values()[leaf.0].origin {
+            Origin::Variable(_) => !programs.iter().any(|info| info.blocks.contains(&block) && info.assigns.contains(leaf)),
+            Origin::Constant(_) => true,
+            _ => false,
+        };
+        let tasks = lowering.block(nodes, nodes.iter().flat_map(Node::reads).filter(is_steady))?;
+        units.extend([(Unit::Ahead(block), tasks.ahead), (Unit::Block(block), tasks.each_run)]);
+    }
+    let mut host_buffers = HashMap::new();
+    for (_, body) in &graph.programs {
+        body.visit(&mut |step| {
+            let unit = match *step {
+                Step::Upload(value) => Unit::Transfer(value, true),
+                Step::Download(_, value) => Unit::Transfer(value, false),
+                _ => return,
+            };
+            if let (Unit::Transfer(value, is_upload), false) = (unit, units.contains_key(&unit)) {
+                let (buffer, tasks) = lowering.transfer(value, is_upload);
+                host_buffers.insert(unit, buffer);
+                units.insert(unit, tasks);
+            }
+        });
+    }
+
+    let mut allocator = Allocator::new(&lowering.storage);
+    let mut linker = Linker { host_buffers, ..Linker::default() };
+    for (unit, tasks) in units {
+        let mut phases = schedule(tasks, &lowering.storage);
+        allocator.place(&mut phases);
+        linker.add(unit, phases);
+    }
+    let mut entries = Vec::new();
+    for ((name, body), info) in graph.programs.iter().zip(&mut programs) {
+        (info.prepare, info.run) = (entries.len(), entries.len() + 1);
+        let ahead = info.blocks.iter().map(|&block| linker.phases_of(Unit::Ahead(block))).collect();
+        entries.push(Program { name: format!("{name}, after its weights change"), body: runtime::Step::Sequence(ahead) });
+        entries.push(Program { name: name.clone(), body: linker.step(body) });
+    }
+    let Allocator { buffers, shared_bytes, local_bytes, .. } = allocator;
+    let (Machine { target, tiles, .. }, Linker { sets, phases, .. }) = (machine, linker);
+    let executable = Executable { target, tiles, shared_bytes, local_bytes, buffers, sets, phases, programs: entries };
+    let mut places = lowering.places;
+    (0..places.len()).filter(|&index| graph.producer(Value(index)).is_some()).for_each(|index| places[index] = None);
+    Ok(Compiled { executable, programs, places })
+}
+
+/// Refuses a tensor that cannot fit, before any time or memory goes into planning it.
+fn check_sizes(graph: &Graph, live: &HashSet<Value>) -> Result {
+    let stored = (0..graph.values().len()).map(Value).filter(|&value| live.contains(&value) && graph.root(value) == value);
+    match (stored.max_by_key(|&value| graph.ty(value).bytes()), runtime::machine::memory_bytes()) {
+        (Some(largest), Some(limit)) if graph.ty(largest).bytes() > limit => {
+            let (name, ty) = (graph.describe(largest), graph.ty(largest));
+            fail!(OutOfMemory, "{name} is {ty}, which takes {} bytes, but this machine has {limit}", ty.bytes());
+        }
+        _ => Ok(()),
+    }
+}
+
+fn survey(graph: &Graph, blocks: &[Vec<Node>], body: &Step) -> ProgramInfo {
+    let mut info = ProgramInfo::default();
+    let read = |info: &mut ProgramInfo, value: Value| {
+        if matches!(graph.values()[value.0].origin, Origin::Input | Origin::Node(_)) && !info.leaves.contains(&value) {
+            info.needs.insert(value);
+        }
+    };
+    body.visit(&mut |step| match *step {
+        Step::Upload(value) => {
+            info.uploads.insert(value);
+            info.leaves.insert(value);
+        }
+        Step::Download(handle, value) => {
+            info.downloads.insert(handle);
+            read(&mut info, value);
+        }
+        Step::Block(block) if info.blocks.insert(block) => {
+            for node in &blocks[block] {
+                node.inputs.iter().for_each(|&input| read(&mut info, input));
+                info.leaves.extend(&node.outputs);
+                info.assigns.extend(&node.writes);
+            }
+        }
+        _ => {}
+    });
+    info
+}
+
+/// Phases whose temporary buffers die with them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Unit {
+    Ahead(usize),
+    Block(usize),
+    /// An upload if the flag is set, and otherwise a download.
+    Transfer(Value, bool),
+}
+
+#[derive(Default)]
+struct Linker {
+    sets: Vec<runtime::SetInfo>,
+    phases: Vec<Phase>,
+    ranges: HashMap<Unit, std::ops::Range<usize>>,
+    host_buffers: HashMap<Unit, runtime::BufferId>,
+}
+
+impl Linker {
+    fn add(&mut self, unit: Unit, phases: Vec<Vec<Task>>) {
+        self.ranges.insert(unit, self.phases.len()..self.phases.len() + phases.len());
+        for tasks in phases {
+            let mut tiles = BTreeMap::<usize, Vec<runtime::Vertex>>::new();
+            for task in tasks {
+                for (tile, vertex) in task.vertices {
+                    tiles.entry(tile).or_default().push(runtime::Vertex { set: self.sets.len(), ..vertex });
+                }
+                self.sets.push(task.set);
+            }
+            self.phases.push(Phase { tiles: tiles.into_iter().map(|(tile, vertices)| TileWork { tile, vertices }).collect() });
+        }
+    }
+
+    fn phases_of(&self, unit: Unit) -> runtime::Step {
+        runtime::Step::Phases(self.ranges[&unit].clone())
+    }
+
+    fn step(&self, step: &Step) -> runtime::Step {
+        use runtime::Step::{Download, Repeat, Sequence, Upload};
+        match *step {
+            Step::Sequence(ref steps) => Sequence(steps.iter().map(|step| self.step(step)).collect()),
+            Step::Repeat(0, _) => Sequence(Vec::new()),
+            Step::Repeat(count, ref body) => Repeat(count, Box::new(self.step(body))),
+            Step::Block(block) => self.phases_of(Unit::Block(block)),
+            Step::Upload(value) => {
+                let unit = Unit::Transfer(value, true);
+                Sequence(vec![Upload(value.0, self.host_buffers[&unit]), self.phases_of(unit)])
+            }
+            Step::Download(handle, value) => {
+                let unit = Unit::Transfer(value, false);
+                Sequence(vec![self.phases_of(unit), Download(handle.0, self.host_buffers[&unit])])
+            }
+        }
+    }
+}

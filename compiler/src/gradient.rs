@@ -1,0 +1,172 @@
+//! Reverse-mode differentiation.
+
+use std::collections::{HashMap, HashSet};
+
+use tilewright_codelets::expr::Binary;
+use tilewright_runtime::{DType, Result, fail};
+
+use crate::graph::{Graph, Node, Value};
+
+/// What an operator's gradient rule works with.
+pub(crate) struct Backward<'a> {
+    pub graph: &'a mut Graph,
+    pub node: &'a Node,
+    /// The gradient of each output. Its type is any float type, whatever the output's is.
+    pub seeds: Vec<Option<Value>>,
+    /// The inputs whose gradients are needed.
+    pub wanted: Vec<bool>,
+}
+
+impl Backward<'_> {
+    /// The gradient of the first output, for an operator that has no other differentiable one.
+    pub fn seed(&self) -> Value {
+        self.seeds[0].expect("a rule runs only when an output has a gradient")
+    }
+
+    /// An input. A view is taken again here, so that no step has to keep a copy of it for another.
+    pub fn input(&mut self, index: usize) -> Result<Value> {
+        let (mut value, mut views) = (self.node.inputs[index], Vec::new());
+        while let Some(node) = self.graph.producer(value).filter(|node| node.op.is_view()) {
+            views.push((node.op.clone(), self.graph.ty(value).clone()));
+            value = node.inputs[0];
+        }
+        views.into_iter().rev().try_fold(value, |value, (op, ty)| Ok(self.graph.add(op, &[value], vec![ty], &[])?[0]))
+    }
+
+    /// The gradients that `rule` gives for the wanted inputs.
+    pub fn each(&mut self, mut rule: impl FnMut(&mut Self, usize) -> Result<Value>) -> Result<Vec<Option<Value>>> {
+        (0..self.wanted.len()).map(|index| self.wanted[index].then(|| rule(self, index)).transpose()).collect()
+    }
+}
+
+impl Graph {
+    /// The gradient of `sum(output * seed)` for each of `leaves`, or `None` for one that `output` does not depend on.
+    pub fn gradients(&mut self, output: Value, seed: Value, leaves: &[Value]) -> Result<Vec<Option<Value>>> {
+        if self.shape(seed) != self.shape(output) {
+            let (output, seed) = (self.shape(output), self.shape(seed));
+            fail!(Graph, "the tensor has the shape {output:?}, but its gradient has the shape {seed:?}");
+        }
+        if let Some(&leaf) = leaves.iter().find(|&&leaf| self.producer(leaf).is_some()) {
+            let leaf = self.describe(leaf);
+            fail!(Graph, "gradients are taken for parameters, variables and inputs, but {leaf} is computed");
+        }
+        let step = std::mem::replace(&mut self.step, "bwd");
+        let output = self.adopt(output);
+        let gradients = self.sweep(output, seed, leaves);
+        self.step = step;
+        let gradients = gradients?;
+        if gradients.iter().all(Option::is_none) {
+            let output = self.describe(output);
+            fail!(Graph, "{output} depends on none of the {} tensors whose gradients were asked for", leaves.len());
+        }
+        Ok(gradients)
+    }
+
+    fn sweep(&mut self, output: Value, seed: Value, leaves: &[Value]) -> Result<Vec<Option<Value>>> {
+        let flow = Flow::new(self, leaves);
+        let place = self.place;
+        let mut sums = HashMap::from([(output, seed)]);
+        for index in (0..self.nodes.len()).rev() {
+            let seeds: Vec<Option<Value>> = self.nodes[index].outputs.iter().map(|value| sums.remove(value)).collect();
+            if seeds.iter().all(Option::is_none) {
+                continue;
+            }
+            let node = self.nodes[index].clone();
+            if let Some(&variable) = flow.cut_reads.get(&index) {
+                let variable = self.describe(variable);
+                fail!(
+                    Graph,
+                    "the gradient would stop at {variable}, which was assigned earlier in this step: use the assigned \
+                     tensor itself, or assign its `.detach()`"
+                );
+            }
+            let wanted: Vec<bool> = node.inputs.iter().map(|input| flow.varying.contains(input)).collect();
+            if !wanted.contains(&true) {
+                continue;
+            }
+            let first_new = self.nodes.len();
+            self.place = node.place;
+            let gradients = node.op.gradient(&mut Backward { graph: self, node: &node, seeds, wanted })?;
+            flow.check_unchanged(self, index, first_new)?;
+            for (&input, gradient) in node.inputs.iter().zip(gradients) {
+                let sum = match (sums.get(&input), gradient) {
+                    (_, None) => continue,
+                    (None, Some(gradient)) => gradient,
+                    (Some(&sum), Some(gradient)) => self.accumulate(sum, gradient)?,
+                };
+                sums.insert(input, sum);
+            }
+        }
+        self.place = place;
+        leaves.iter().map(|&leaf| sums.get(&leaf).map(|&sum| self.cast(sum, self.dtype(leaf))).transpose()).collect()
+    }
+
+    fn accumulate(&mut self, sum: Value, gradient: Value) -> Result<Value> {
+        let dtype = if self.dtype(sum) == self.dtype(gradient) { self.dtype(sum) } else { DType::F32 };
+        self.map_one(&[sum, gradient], dtype, |builder, x| builder.binary(Binary::Add, x[0], x[1]))
+    }
+}
+
+/// What depends on the leaves, and how assignments interfere.
+#[derive(Default)]
+struct Flow {
+    varying: HashSet<Value>,
+    /// The nodes that read a variable which their own block has assigned a varying value.
+    cut_reads: HashMap<usize, Value>,
+    /// For each block and variable, the last node that assigns it.
+    last_writes: HashMap<(Option<usize>, Value), usize>,
+}
+
+impl Flow {
+    fn new(graph: &Graph, leaves: &[Value]) -> Self {
+        let mut flow = Self { varying: leaves.iter().copied().collect(), ..Self::default() };
+        // Variables that hold a varying value, and what is computed from them.
+        let mut cut = HashMap::<(Option<usize>, Value), Value>::new();
+        for (index, node) in graph.nodes.iter().enumerate() {
+            let results = |inputs: &[bool]| node.op.varies(inputs, node.outputs.len() + node.writes.len());
+            let varying = results(&node.inputs.iter().map(|input| flow.varying.contains(input)).collect::<Vec<_>>());
+            let causes: Vec<Option<Value>> =
+                node.inputs.iter().map(|&input| cut.get(&(node.block, input)).copied()).collect();
+            let is_cut = results(&causes.iter().map(Option::is_some).collect::<Vec<_>>());
+            let cause = causes.into_iter().flatten().next();
+            for (position, &result) in node.outputs.iter().chain(&node.writes).enumerate() {
+                let (is_float, key) = (graph.dtype(result).is_float(), (node.block, result));
+                if position >= node.outputs.len() {
+                    flow.last_writes.insert(key, index);
+                    match is_float && (varying[position] || is_cut[position]) {
+                        true => cut.insert(key, result),
+                        false => cut.remove(&key),
+                    };
+                    continue;
+                }
+                if is_float && varying[position] {
+                    flow.varying.insert(result);
+                }
+                if let Some(cause) = cause.filter(|_| is_float && is_cut[position]) {
+                    cut.insert(key, cause);
+                    flow.cut_reads.insert(index, cause);
+                }
+            }
+        }
+        flow
+    }
+
+    /// Fails if the nodes from `first_new` on read a variable that was assigned after node `index` read it.
+    fn check_unchanged(&self, graph: &Graph, index: usize, first_new: usize) -> Result {
+        let node = &graph.nodes[index];
+        for &input in graph.nodes[first_new..].iter().flat_map(|node| &node.inputs) {
+            let written = |block| self.last_writes.get(&(block, input)).is_some_and(|&write| write > index);
+            if written(node.block) || written(graph.current_block()) {
+                let (variable, name, place) = (graph.describe(input), node.op.name(), node.place);
+                fail!(
+                    Graph,
+                    "the gradient of {name} at {}:{} needs {variable} as it was, but it has been assigned since: take \
+                     all gradients before any update",
+                    place.file(),
+                    place.line()
+                );
+            }
+        }
+        Ok(())
+    }
+}

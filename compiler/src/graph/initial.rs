@@ -1,0 +1,85 @@
+//! The first contents of variables and constants. They are made only once the memory is known to exist.
+
+use std::{f32::consts::TAU, sync::Arc};
+
+use half::{bf16, f16};
+use tilewright_runtime::{DType, Result, fail};
+
+use super::Type;
+
+/// The first contents of a tensor.
+#[derive(Clone, Debug)]
+pub enum Initial {
+    /// Zeros.
+    Zeros,
+    /// One float in every element.
+    Fill(f32),
+    /// Floats drawn evenly from between `-bound` and `bound`.
+    Uniform {
+        /// The largest magnitude.
+        bound: f32,
+    },
+    /// Floats drawn from a normal distribution around zero.
+    Normal {
+        /// Its standard deviation.
+        deviation: f32,
+    },
+    /// These elements, in row-major order.
+    Bytes(Arc<[u8]>),
+}
+
+impl Initial {
+    pub(super) fn check(&self, ty: &Type) -> Result {
+        match self {
+            Self::Bytes(bytes) if bytes.len() != ty.bytes() => {
+                let given = bytes.len() / ty.dtype.bytes();
+                fail!(Graph, "the shape {:?} has {} elements, but {given} were given", ty.shape, ty.elements());
+            }
+            Self::Zeros | Self::Bytes(_) => Ok(()),
+            _ if ty.dtype.is_float() => Ok(()),
+            _ => fail!(Graph, "only floats can be initialised as {self:?}, and this tensor holds {}", ty.dtype),
+        }
+    }
+
+    /// Writes the elements in row-major order. Random ones depend only on the seed, the name and the position.
+    pub fn write(&self, dtype: DType, seed: u64, name: &str, bytes: &mut [u8]) {
+        let key = name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)));
+        let draw = |position: usize| {
+            let bits = mix(key.wrapping_add((position as u64).wrapping_mul(GOLDEN)));
+            // Odd multiples of 2^-24 are exact, and neither 0 nor 1.
+            [bits as u32, (bits >> 32) as u32].map(|half| (half >> 8 | 1) as f32 / (1 << 24) as f32)
+        };
+        let element = |position| match *self {
+            Self::Fill(value) => value,
+            Self::Uniform { bound } => (2.0 * draw(position)[0] - 1.0) * bound,
+            Self::Normal { deviation } => {
+                let [radius, angle] = draw(position);
+                (-2.0 * radius.ln()).sqrt() * (TAU * angle).cos() * deviation
+            }
+            Self::Zeros | Self::Bytes(_) => 0.0,
+        };
+        match self {
+            Self::Zeros => bytes.fill(0),
+            Self::Bytes(given) => bytes.copy_from_slice(given),
+            _ => {
+                for (position, target) in bytes.chunks_exact_mut(dtype.bytes()).enumerate() {
+                    match dtype {
+                        DType::F16 => target.copy_from_slice(&f16::from_f32(element(position)).to_ne_bytes()),
+                        DType::Bf16 => target.copy_from_slice(&bf16::from_f32(element(position)).to_ne_bytes()),
+                        _ => target.copy_from_slice(&element(position).to_ne_bytes()),
+                    }
+                }
+            }
+        }
+    }
+}
+
+const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
+
+/// The finaliser of SplitMix64.
+fn mix(state: u64) -> u64 {
+    let state = state.wrapping_add(GOLDEN);
+    let state = (state ^ state >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    let state = (state ^ state >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+    state ^ state >> 31
+}

@@ -1,0 +1,257 @@
+//! The untyped graph: values, and nodes in program order.
+
+mod block;
+mod initial;
+
+use std::{any::Any, collections::HashMap, fmt, panic::Location, sync::Arc};
+
+pub use block::Step;
+pub use initial::Initial;
+use tilewright_runtime::{DType, Result, fail};
+
+use crate::ops::Operator;
+
+/// A line of the user's source.
+pub type Place = &'static Location<'static>;
+
+/// The index of a tensor in its graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(pub usize);
+
+/// An element type and a logical shape.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Type {
+    /// The element type.
+    pub dtype: DType,
+    /// The sizes.
+    pub shape: Vec<usize>,
+}
+
+impl Type {
+    /// A type whose size the graph has yet to check.
+    pub fn new(dtype: DType, shape: &[usize]) -> Self {
+        Self { dtype, shape: shape.to_vec() }
+    }
+
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The size when stored.
+    pub fn bytes(&self) -> usize {
+        self.elements() * self.dtype.bytes()
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.shape)
+    }
+}
+
+/// Where a value comes from.
+#[derive(Clone, Debug)]
+pub enum Origin {
+    /// The host uploads it.
+    Input,
+    /// It keeps its contents between runs, and can be assigned.
+    Variable(Initial),
+    /// It never changes.
+    Constant(Initial),
+    /// The node of this index computes it.
+    Node(usize),
+}
+
+/// What the graph knows of a value.
+#[derive(Clone, Debug)]
+pub struct Info {
+    /// Its type.
+    pub ty: Type,
+    /// Where it comes from.
+    pub origin: Origin,
+    /// The user's name for it.
+    pub name: Option<String>,
+    /// Where it was made.
+    pub place: Place,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub op: Arc<dyn Operator>,
+    pub inputs: Vec<Value>,
+    pub outputs: Vec<Value>,
+    /// The variables that it assigns.
+    pub writes: Vec<Value>,
+    /// `None` for a loose node, which is copied into each block that uses it.
+    pub block: Option<usize>,
+    pub step: &'static str,
+    pub place: Place,
+    /// The map that fusion has made of its only user.
+    pub epilogue: Option<Box<Node>>,
+}
+
+impl Node {
+    pub fn op<T: Operator>(&self) -> Option<&T> {
+        (&*self.op as &dyn Any).downcast_ref()
+    }
+
+    /// Its inputs, with those of its epilogue.
+    pub fn reads(&self) -> impl Iterator<Item = Value> {
+        let fused = self.epilogue.iter().flat_map(|map| &map.inputs).filter(|input| !self.outputs.contains(input));
+        self.inputs.iter().chain(fused).copied()
+    }
+}
+
+/// Tensors, the operations on them, and programs.
+#[derive(Clone, Debug)]
+pub struct Graph {
+    values: Vec<Info>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) programs: Vec<(String, Step)>,
+    pub(crate) blocks: usize,
+    open_block: Option<usize>,
+    /// The open block's copies of loose values.
+    adopted: HashMap<Value, Value>,
+    names: HashMap<String, Value>,
+    /// Given to the nodes that are added next.
+    pub place: Place,
+    /// The step that those nodes are reported under.
+    pub step: &'static str,
+}
+
+impl Default for Graph {
+    fn default() -> Self {
+        Self {
+            values: Vec::new(),
+            nodes: Vec::new(),
+            programs: Vec::new(),
+            blocks: 0,
+            open_block: None,
+            adopted: HashMap::new(),
+            names: HashMap::new(),
+            place: Location::caller(),
+            step: "fwd",
+        }
+    }
+}
+
+impl Graph {
+    /// Every value, by index.
+    pub fn values(&self) -> &[Info] {
+        &self.values
+    }
+
+    /// The type of a value.
+    pub fn ty(&self, value: Value) -> &Type {
+        &self.values[value.0].ty
+    }
+
+    /// The shape of a value.
+    pub fn shape(&self, value: Value) -> &[usize] {
+        &self.ty(value).shape
+    }
+
+    /// The element type of a value.
+    pub fn dtype(&self, value: Value) -> DType {
+        self.ty(value).dtype
+    }
+
+    /// Whether the value can be assigned.
+    pub fn is_variable(&self, value: Value) -> bool {
+        matches!(self.values[value.0].origin, Origin::Variable(_))
+    }
+
+    /// How a message refers to a value.
+    pub fn describe(&self, value: Value) -> String {
+        let Info { name, place, .. } = &self.values[value.0];
+        match (name, self.producer(value)) {
+            (Some(name), _) => format!("`{name}`"),
+            (None, Some(node)) => format!("the result of {} at {}:{}", node.op.name(), place.file(), place.line()),
+            (None, None) => format!("the constant at {}:{}", place.file(), place.line()),
+        }
+    }
+
+    /// The variable of this name.
+    pub fn variable_named(&self, name: &str) -> Option<Value> {
+        self.names.get(name).copied()
+    }
+
+    /// Adds an input, a variable or a constant. The names of variables must differ.
+    pub fn leaf(&mut self, name: Option<&str>, ty: Type, origin: Origin) -> Result<Value> {
+        check_size(&ty)?;
+        if let Origin::Variable(initial) | Origin::Constant(initial) = &origin {
+            initial.check(&ty)?;
+        }
+        let value = Value(self.values.len());
+        if let (Some(name), Origin::Variable(_)) = (name, &origin) {
+            if let Some(first) = self.variable_named(name).map(|first| self.values[first.0].place) {
+                fail!(Graph, "there is already a variable named `{name}`, from {}:{}", first.file(), first.line());
+            }
+            self.names.insert(name.to_string(), value);
+        }
+        self.values.push(Info { ty, origin, name: name.map(str::to_string), place: self.place });
+        Ok(value)
+    }
+
+    pub(crate) fn producer(&self, value: Value) -> Option<&Node> {
+        self.producer_index(value).map(|index| &self.nodes[index])
+    }
+
+    pub(crate) fn producer_index(&self, value: Value) -> Option<usize> {
+        if let Origin::Node(index) = self.values[value.0].origin { Some(index) } else { None }
+    }
+
+    /// The value whose memory `value` is a view of.
+    pub(crate) fn root(&self, mut value: Value) -> Value {
+        while let Some(node) = self.producer(value).filter(|node| node.op.is_view()) {
+            value = node.inputs[0];
+        }
+        value
+    }
+
+    /// Adds a node with one result.
+    pub(crate) fn apply(&mut self, op: impl Operator, inputs: &[Value], output: Type) -> Result<Value> {
+        Ok(self.add(Arc::new(op), inputs, vec![output], &[])?[0])
+    }
+
+    pub(crate) fn add(
+        &mut self,
+        op: Arc<dyn Operator>,
+        inputs: &[Value],
+        outputs: Vec<Type>,
+        writes: &[Value],
+    ) -> Result<Vec<Value>> {
+        outputs.iter().try_for_each(check_size)?;
+        if let Some(&target) = writes.iter().find(|&&target| !self.is_variable(target)) {
+            fail!(Graph, "{} is not a variable, so it cannot be written", self.describe(target));
+        }
+        if let (Some(&target), None) = (writes.first(), self.open_block) {
+            let target = self.describe(target);
+            fail!(Graph, "{target} is assigned outside any step: do it in a `#[program]` or in `graph.update`");
+        }
+        let inputs = inputs.iter().map(|&input| self.adopt(input)).collect();
+        if !writes.is_empty() {
+            self.adopted.clear();
+        }
+        let (block, step, place) = (self.open_block, self.step, self.place);
+        let node = Node { op, inputs, outputs: Vec::new(), writes: writes.to_vec(), block, step, place, epilogue: None };
+        Ok(self.push(node, outputs))
+    }
+
+    fn push(&mut self, node: Node, outputs: Vec<Type>) -> Vec<Value> {
+        let values: Vec<Value> = (self.values.len()..).take(outputs.len()).map(Value).collect();
+        let info = |ty| Info { ty, origin: Origin::Node(self.nodes.len()), name: None, place: node.place };
+        self.values.extend(outputs.into_iter().map(info));
+        self.nodes.push(Node { outputs: values.clone(), ..node });
+        values
+    }
+}
+
+/// The limit leaves room to widen any tensor, and to add offsets, without overflow.
+fn check_size(ty: &Type) -> Result {
+    match ty.shape.iter().try_fold(1usize, |elements, &size| elements.checked_mul(size.max(1))) {
+        Some(elements) if elements <= usize::MAX >> 16 => Ok(()),
+        _ => fail!(OutOfMemory, "a tensor of {ty} is too big for any machine"),
+    }
+}

@@ -1,0 +1,114 @@
+//! Tasks for maps, copies and reductions, which many operators need.
+
+use std::sync::Arc;
+
+use tilewright_codelets::expr::{Expr, Op};
+use tilewright_codelets::map::{Map, MapInput, MapPlan};
+use tilewright_codelets::reduce::{Chunks, Reduce, Reduction};
+use tilewright_codelets::strip::{Program, STRIP};
+use tilewright_runtime::{Region, SetKind};
+
+use super::{Lowering, Strided, read, write};
+use crate::graph::Value;
+use crate::machine::evenly;
+
+/// A chunk of a sum has at least this many elements, and a sum of many results is not cut at all.
+const CHUNK_ELEMENTS: usize = 16 << 10;
+const ENOUGH_ITEMS: usize = 64;
+/// Longer chunks would lose precision.
+const MAX_CHUNK_ROWS: usize = 64 << 10;
+
+impl Lowering<'_> {
+    /// Evaluates `expr` into `outputs`, which are dense in `order`. An input may be one of them.
+    pub fn map(&mut self, expr: &Expr, inputs: &[Strided], outputs: &[Strided], order: &[usize]) {
+        let sizes = outputs[0].permuted(order).shape;
+        let inputs_in_order: Vec<Strided> = inputs.iter().map(|input| input.permuted(order)).collect();
+        let (shape, strides) = merge_axes(&sizes, &inputs_in_order);
+        let describe = |(input, strides): (&Strided, Vec<usize>)| MapInput {
+            dtype: input.dtype,
+            strides,
+            in_place: outputs.iter().position(|output| output == input),
+        };
+        let described: Vec<MapInput> = inputs.iter().zip(strides).map(describe).collect();
+        // Work on uniform inputs is done once, but for a whole strip.
+        let is_uniform = |input: &MapInput| outputs[0].elements() > STRIP && input.strides.iter().all(|&stride| stride == 0);
+        let kinds: Vec<_> = described.iter().map(|input| (input.dtype, is_uniform(input))).collect();
+        let dtypes: Vec<_> = outputs.iter().map(|output| output.dtype).collect();
+        let program = Program::new(expr, &kinds, &dtypes);
+        let scratch = Region::contiguous(self.scratch(), 0..program.scratch_bytes());
+        let plan = Arc::new(MapPlan { program, shape, inputs: described, outputs: dtypes });
+
+        let moves_only = expr.nodes.iter().all(|node| node.op.input().is_some() || matches!(node.op, Op::Round(_)));
+        let mut task = self.task(expr.to_string(), if moves_only { SetKind::Exchange } else { SetKind::Compute });
+        task.is_fallible = expr.is_fallible();
+        let cycles = outputs[0].elements() / self.machine.lanes() * (2 + expr.cost());
+        for (tile, elements) in self.machine.deal(&sizes, cycles) {
+            let mut operands = vec![write(scratch)];
+            operands.extend(outputs.iter().map(|output| write(output.rows(&elements, 1))));
+            let mut origins = Vec::new();
+            for (input, described) in inputs_in_order.iter().zip(&plan.inputs) {
+                let hull = input.hull(&elements);
+                origins.push(hull.start);
+                operands.extend(described.in_place.is_none().then(|| read(input.rows(&hull, 1))));
+            }
+            task.add(tile, Map { plan: plan.clone(), elements, origins }, operands);
+        }
+        self.push(task);
+    }
+
+    /// Places a float `value` in `order`, and fills it with zeros.
+    pub fn zeros(&mut self, value: Value, order: &[usize]) {
+        let output = self.output(value, order);
+        self.map(&Expr::new(&[], |builder, _| vec![builder.constant(0.0)]), &[], &[output], order);
+    }
+
+    pub(super) fn copy_into(&mut self, source: &Strided, target: &Strided, order: &[usize]) {
+        let (source, target) = (std::slice::from_ref(source), std::slice::from_ref(target));
+        self.map(&Expr::identity(source[0].dtype), source, target, order);
+    }
+
+    /// Reduces the middle axis of a dense tensor. The order of the terms depends only on the sizes.
+    pub fn reduce(&mut self, reduction: Reduction, input: &Strided, sizes: [usize; 3], output: &Strided) {
+        let [outer, length, inner] = sizes;
+        let wanted = (length * inner / CHUNK_ELEMENTS).min(length / 32).min(ENOUGH_ITEMS / outer).max(1);
+        let count = (1usize << wanted.ilog2()).max(length.div_ceil(MAX_CHUNK_ROWS).next_power_of_two());
+        if count == 1 {
+            return self.reduce_chunks(reduction, input, sizes, 1, output);
+        }
+        let partial = self.temporary("partial results", output.dtype, &[outer, count, inner]);
+        self.reduce_chunks(reduction, input, sizes, count, &partial);
+        self.reduce(reduction, &partial, [outer, count, inner], output);
+    }
+
+    fn reduce_chunks(&mut self, reduction: Reduction, input: &Strided, sizes: [usize; 3], count: usize, output: &Strided) {
+        let ([outer, length, inner], lanes) = (sizes, self.machine.lanes());
+        let vectors = if inner == 1 { outer * (length / lanes + 16) } else { outer * length * inner.div_ceil(lanes) };
+        let (chunks, parts) = (Chunks { length, count }, self.machine.parts(2 * vectors));
+        let item_parts = parts.min(outer * count);
+        let column_parts = (parts / item_parts).min(inner / (4 * lanes)).max(1);
+        let mut task = self.task(format!("{reduction:?}").to_lowercase(), SetKind::Compute);
+        for (item_part, items) in evenly(0..outer * count, item_parts).enumerate() {
+            let rows = chunks.rows(items.start).start..chunks.rows(items.end - 1).end;
+            for (column_part, vectors) in evenly(0..inner.div_ceil(lanes), column_parts).enumerate() {
+                let columns = vectors.start * lanes..inner.min(vectors.end * lanes);
+                let operands = vec![read(input.rows(&rows, inner)), write(output.block(&items, &columns, inner))];
+                let tile = self.machine.tile(item_part * column_parts + column_part, item_parts * column_parts);
+                task.add(tile, Reduce { reduction, dtype: input.dtype, chunks, inner, items: items.clone(), columns }, operands);
+            }
+        }
+        self.push(task);
+    }
+}
+
+/// The fewest axes, and at least two, that address all the inputs; then the strides of each.
+fn merge_axes(sizes: &[usize], inputs: &[Strided]) -> (Vec<usize>, Vec<Vec<usize>>) {
+    let axes: Vec<usize> = (0..sizes.len()).filter(|&axis| sizes[axis] != 1).collect();
+    let nests = |&outer: &usize, &inner: &usize| inputs.iter().all(|input| input.merged_stride(&[outer, inner]).is_some());
+    let mut groups: Vec<&[usize]> = axes.chunk_by(nests).collect();
+    while groups.len() < 2 {
+        groups.insert(0, &[]);
+    }
+    let shape = groups.iter().map(|group| group.iter().map(|&axis| sizes[axis]).product()).collect();
+    let strides = |input: &Strided| groups.iter().map(|group| group.last().map_or(0, |&axis| input.strides[axis])).collect();
+    (shape, inputs.iter().map(strides).collect())
+}

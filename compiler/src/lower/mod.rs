@@ -1,0 +1,237 @@
+//! Turns nodes into tasks, and gives values their places.
+
+mod elementwise;
+mod panels;
+mod sink;
+mod strided;
+mod task;
+mod tiling;
+
+use std::collections::{HashMap, HashSet};
+
+pub(crate) use panels::{Arithmetic, Columns, stage_flat};
+pub(crate) use sink::Sink;
+pub use strided::Strided;
+pub(crate) use strided::row_major;
+pub(crate) use task::{Life, Storage, Task, read, write};
+use tilewright_runtime::{BufferId, DType, Result, SetInfo, SetKind};
+pub(crate) use tiling::{Tiling, Workload};
+
+use crate::Machine;
+use crate::graph::{Graph, Node, Origin, Value};
+use crate::passes::prune::Blocks;
+
+/// The tasks of a block.
+#[derive(Default)]
+pub(crate) struct Tasks {
+    /// Those that read only what the block's programs never change, such as the packing of constant weights.
+    pub ahead: Vec<Task>,
+    pub each_run: Vec<Task>,
+}
+
+pub(crate) struct Lowering<'a> {
+    pub graph: &'a Graph,
+    pub machine: Machine,
+    blocks: &'a Blocks,
+    orders: Vec<Option<Vec<usize>>>,
+    pub places: Vec<Option<Strided>>,
+    pub storage: Vec<Storage>,
+    /// The rest is about the block that is being lowered.
+    step: &'static str,
+    tasks: Tasks,
+    steady: HashSet<BufferId>,
+    copies: HashMap<(Strided, Vec<usize>, DType), Strided>,
+}
+
+impl<'a> Lowering<'a> {
+    /// Places the leaves.
+    pub fn new(graph: &'a Graph, machine: Machine, blocks: &'a Blocks, orders: Vec<Option<Vec<usize>>>) -> Self {
+        let (places, (storage, tasks, steady, copies)) = (vec![None; orders.len()], Default::default());
+        let mut lowering = Self { graph, machine, blocks, orders, places, storage, step: "", tasks, steady, copies };
+        for (value, info) in (0..).map(Value).zip(graph.values()) {
+            let life = match info.origin {
+                Origin::Variable(_) => Life::Variable,
+                Origin::Input => Life::Persistent,
+                Origin::Constant(_) if blocks.live.contains(&value) => Life::Persistent,
+                _ => continue,
+            };
+            let buffer = lowering.output(value, &lowering.preferred_order(value, &[])).buffer;
+            lowering.storage[buffer.0].life = life;
+        }
+        lowering
+    }
+
+    /// Lowers a block whose programs never change the leaves `steady`.
+    pub fn block(&mut self, nodes: &[Node], steady: impl Iterator<Item = Value>) -> Result<Tasks> {
+        self.steady = steady.filter_map(|leaf| Some(self.places[leaf.0].as_ref()?.buffer)).collect();
+        let stale = stale_views(self.graph, nodes);
+        for node in nodes {
+            self.step = node.step;
+            let results = &node.epilogue.as_deref().unwrap_or(node).outputs;
+            if node.writes.is_empty() && results.iter().all(|&result| self.graph.ty(result).elements() == 0) {
+                results.iter().for_each(|&result| drop(self.output_row_major(result)));
+                continue;
+            }
+            node.op.lower(node, self)?;
+            if node.op.is_view() {
+                self.secure_view(node, stale.contains(&node.outputs[0]));
+            }
+            if !node.writes.is_empty() {
+                self.copies.clear();
+            }
+        }
+        Ok(self.finish())
+    }
+
+    /// Copies a view whose memory could change before its last use.
+    fn secure_view(&mut self, node: &Node, is_stale: bool) {
+        let (value, view) = (node.outputs[0], self.place(node.outputs[0]).clone());
+        let (is_exported, storage) = (self.blocks.exported.contains(&value), &mut self.storage[view.buffer.0]);
+        if is_exported && storage.life == Life::Temporary {
+            storage.life = Life::Persistent;
+        } else if is_exported || is_stale && storage.life == Life::Variable {
+            let order = self.preferred_order(value, std::slice::from_ref(&view));
+            let copy = self.output(value, &order);
+            self.copy_into(&view, &copy, &order);
+        }
+    }
+
+    /// The buffer through which the host reaches `value` in row-major order, and the exchange that it needs.
+    pub fn transfer(&mut self, value: Value, is_upload: bool) -> (BufferId, Vec<Task>) {
+        let place = self.place(value).clone();
+        let bytes = place.elements() * place.dtype.bytes();
+        if place.is_row_major() && self.storage[place.buffer.0].bytes == bytes {
+            return (place.buffer, Vec::new());
+        }
+        self.step = if is_upload { "upload" } else { "download" };
+        let staged = self.temporary(&self.graph.describe(value), place.dtype, &place.shape);
+        self.storage[staged.buffer.0].life = Life::Transfer;
+        let (from, to) = if is_upload { (&staged, &place) } else { (&place, &staged) };
+        self.copy_into(from, to, &to.order());
+        (staged.buffer, self.finish().each_run)
+    }
+
+    fn finish(&mut self) -> Tasks {
+        self.copies.clear();
+        self.steady.clear();
+        std::mem::take(&mut self.tasks)
+    }
+
+    pub fn place(&self, value: Value) -> &Strided {
+        self.places[value.0].as_ref().expect("a value is placed before its users are lowered")
+    }
+
+    pub fn is_used(&self, value: Value) -> bool {
+        self.blocks.live.contains(&value)
+    }
+
+    /// Whether work on it can be done ahead of the runs.
+    pub fn is_steady(&self, place: &Strided) -> bool {
+        self.steady.contains(&place.buffer)
+    }
+
+    /// The order that the layout pass chose for `value`, or else that of its first full input.
+    pub fn preferred_order(&self, value: Value, inputs: &[Strided]) -> Vec<usize> {
+        let inherited = || inputs.iter().find(|input| !input.is_broadcast()).map(Strided::order);
+        self.orders[value.0].clone().or_else(inherited).unwrap_or_else(|| row_major(self.graph.shape(value).len()))
+    }
+
+    fn buffer(&mut self, name: &str, bytes: usize, life: Life) -> BufferId {
+        self.storage.push(Storage { name: name.into(), bytes, life });
+        BufferId(self.storage.len() - 1)
+    }
+
+    /// A buffer for one task, which is as big as its vertices make it.
+    pub fn scratch(&mut self) -> BufferId {
+        self.buffer("scratch", 0, Life::Scratch)
+    }
+
+    /// Row-major memory that is no value's.
+    pub fn temporary(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Strided {
+        let buffer = self.buffer(name, shape.iter().product::<usize>() * dtype.bytes(), Life::Temporary);
+        Strided::dense(buffer, dtype, shape, &row_major(shape.len()))
+    }
+
+    /// Gives `value` new memory, dense in `order`.
+    pub fn output(&mut self, value: Value, order: &[usize]) -> Strided {
+        let ty = self.graph.ty(value);
+        let life = if self.blocks.exported.contains(&value) { Life::Persistent } else { Life::Temporary };
+        let buffer = self.buffer(&self.graph.describe(value), ty.bytes(), life);
+        self.places[value.0].insert(Strided::dense(buffer, ty.dtype, &ty.shape, order)).clone()
+    }
+
+    pub fn output_row_major(&mut self, value: Value) -> Strided {
+        self.output(value, &row_major(self.graph.shape(value).len()))
+    }
+
+    pub fn alias(&mut self, value: Value, place: Strided) {
+        self.places[value.0] = Some(place);
+    }
+
+    /// `value`, dense in `order`. It is copied if it is not so already.
+    pub fn dense(&mut self, value: Value, order: &[usize]) -> Strided {
+        let place = self.place(value).clone();
+        match place.is_dense(order) {
+            true => Strided { offset: place.offset, ..Strided::dense(place.buffer, place.dtype, &place.shape, order) },
+            false => self.copy(&place, order, place.dtype),
+        }
+    }
+
+    pub fn dense_row_major(&mut self, value: Value) -> Strided {
+        self.dense(value, &row_major(self.graph.shape(value).len()))
+    }
+
+    /// A copy as `dtype`, dense in `order`, which later callers share.
+    pub fn copy(&mut self, source: &Strided, order: &[usize], dtype: DType) -> Strided {
+        let key = (source.clone(), order.to_vec(), dtype);
+        if let Some(copy) = self.copies.get(&key) {
+            return copy.clone();
+        }
+        let name = format!("a copy of {}", self.storage[source.buffer.0].name);
+        let copy = Strided::dense(self.temporary(&name, dtype, &source.shape).buffer, dtype, &source.shape, order);
+        self.copy_into(source, &copy, order);
+        self.copies.insert(key, copy.clone());
+        copy
+    }
+
+    pub fn task(&self, name: String, kind: SetKind) -> Task {
+        Task { set: SetInfo { name, step: self.step.into(), kind }, vertices: Vec::new(), is_fallible: false }
+    }
+
+    pub fn push(&mut self, mut task: Task) {
+        if task.vertices.is_empty() {
+            return;
+        }
+        let operands = task.operands().map(|(_, operand)| (operand.region.buffer, operand.writes));
+        let buffers: HashSet<_> = operands.filter(|(buffer, _)| self.storage[buffer.0].life != Life::Scratch).collect();
+        let allows = |&(buffer, writes): &(BufferId, bool)| match writes {
+            true => self.storage[buffer.0].life == Life::Temporary,
+            false => self.steady.contains(&buffer),
+        };
+        if task.is_fallible || !buffers.iter().all(allows) {
+            return self.tasks.each_run.push(task);
+        }
+        for (buffer, _) in buffers.into_iter().filter(|(_, writes)| *writes) {
+            self.storage[buffer.0].life = Life::Persistent;
+            self.steady.insert(buffer);
+        }
+        task.set.step = "prepare".into();
+        self.tasks.ahead.push(task);
+    }
+}
+
+/// The views of variables that are used after the variable is assigned.
+fn stale_views(graph: &Graph, nodes: &[Node]) -> HashSet<Value> {
+    let (mut last_uses, mut next_writes, mut stale) = (HashMap::new(), HashMap::new(), HashSet::new());
+    for (position, node) in nodes.iter().enumerate().rev() {
+        node.reads().for_each(|input| drop(last_uses.entry(input).or_insert(position)));
+        next_writes.extend(node.writes.iter().map(|&target| (target, position)));
+        if node.op.is_view()
+            && let Some((write, last_use)) = next_writes.get(&graph.root(node.outputs[0])).zip(last_uses.get(&node.outputs[0]))
+            && write < last_use
+        {
+            stale.insert(node.outputs[0]);
+        }
+    }
+    stale
+}

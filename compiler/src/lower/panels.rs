@@ -1,0 +1,104 @@
+//! The operands of a product, as the micro-kernels read them.
+
+use std::ops::Range;
+
+use tilewright_codelets::gemm::{Panel, Product, max_vectors};
+use tilewright_codelets::pack::{Pack, Piece};
+use tilewright_runtime::{BufferId, DType, Region, Target};
+
+use super::{Strided, Task, read, write};
+
+/// How operands are rounded and multiplied. Only shapes, types and the target decide it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Arithmetic {
+    pub round: DType,
+    /// Whether a word holds two terms of the sum.
+    pub pairs: bool,
+}
+
+impl Arithmetic {
+    /// For sums whose terms can be paired along an axis of `length`.
+    pub fn new(target: Target, round: DType, length: usize) -> Self {
+        Self { round, pairs: round == DType::Bf16 && target.bf16_pairs && length.is_multiple_of(2) }
+    }
+
+    pub fn terms_per_word(self) -> usize {
+        1 + usize::from(self.pairs)
+    }
+
+    pub fn product(self) -> Product {
+        if self.pairs { Product::Pairs } else { Product::Float }
+    }
+
+    /// Whether elements of `dtype` that follow one another are words as they stand.
+    pub fn reads_in_place(self, dtype: DType) -> bool {
+        dtype == self.round && (self.pairs || dtype == DType::F32)
+    }
+
+    /// Packs matrices whose terms and columns are so far apart into panels of `width`, which are `pitch` apart.
+    pub fn pack(self, dtype: DType, [term_step, column_step]: [usize; 2], [width, pitch]: [usize; 2], pieces: Vec<Piece>) -> Pack {
+        let (pair, row_step) = (self.pairs.then_some(term_step), term_step * self.terms_per_word());
+        Pack { dtype, round: self.round, pair, row_step, column_step, width, panel_pitch: pitch, pieces }
+    }
+}
+
+/// Converts some elements of `source` to `f32` words at the start of `scratch`.
+pub fn stage_flat(task: &mut Task, tile: usize, source: &Strided, elements: &Range<usize>, round: DType, scratch: BufferId) -> Region {
+    let (length, arithmetic) = (elements.len(), Arithmetic { round, pairs: false });
+    let words = Region::contiguous(scratch, 0..length * size_of::<f32>());
+    let pieces = vec![Piece { source: 0, target: 0, rows: 1, columns: length }];
+    task.add(tile, arithmetic.pack(source.dtype, [0, 1], [length, 0], pieces), vec![read(source.rows(elements, 1)), write(words)]);
+    words
+}
+
+/// The columns of a result, cut into panels that do not straddle groups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Columns {
+    pub groups: usize,
+    pub per_group: usize,
+    /// The width of a panel, in whole vectors.
+    pub width: usize,
+}
+
+impl Columns {
+    /// Panels as wide as the registers allow, and as even as can be.
+    pub fn new(target: Target, groups: usize, per_group: usize) -> Self {
+        let vectors = per_group.div_ceil(target.lanes()).max(1);
+        Self { groups, per_group, width: vectors.div_ceil(vectors.div_ceil(max_vectors(target))) * target.lanes() }
+    }
+
+    pub fn panels_per_group(self) -> usize {
+        self.per_group.div_ceil(self.width)
+    }
+
+    pub fn panels(self) -> usize {
+        self.groups * self.panels_per_group()
+    }
+
+    pub fn group(self, panel: usize) -> usize {
+        panel / self.panels_per_group()
+    }
+
+    /// The columns that some panels cover.
+    pub fn of(self, panels: &Range<usize>) -> Range<usize> {
+        let start = |panel: usize| self.group(panel) * self.per_group + panel % self.panels_per_group() * self.width;
+        start(panels.start)..start(panels.end)
+    }
+
+    /// The parts of `panels` that lie in one group each.
+    pub fn by_group(self, panels: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let count = self.panels_per_group();
+        let groups = self.group(panels.start)..panels.end.div_ceil(count);
+        groups.map(move |group| panels.start.max(group * count)..panels.end.min((group + 1) * count))
+    }
+
+    /// The panels for a vertex whose outputs start at the first of them. `offsets` gives each one's place in A and B.
+    pub fn list(self, panels: &Range<usize>, offsets: impl Fn(usize) -> [usize; 2]) -> Vec<Panel> {
+        let first = self.of(panels).start;
+        let panel = |index: usize| {
+            let (columns, [a, b]) = (self.of(&(index..index + 1)), offsets(index));
+            Panel { a, b, column: columns.start - first, width: columns.len() }
+        };
+        panels.clone().map(panel).collect()
+    }
+}

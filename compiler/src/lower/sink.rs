@@ -1,0 +1,99 @@
+//! Where the sums of a product go: straight to memory, or through the map that was fused with it.
+
+use std::{ops::Range, sync::Arc};
+
+use tilewright_codelets::expr::{Binary, Expr, Id, Op, Unary};
+use tilewright_codelets::gemm::{Epilogue, EpilogueInput, Finish};
+use tilewright_codelets::strip::Program;
+use tilewright_runtime::{DType, Operand, Result};
+
+use super::{Lowering, Strided, Task, read, write};
+use crate::graph::Node;
+use crate::passes::fuse::expression;
+
+/// The result is a dense matrix whose columns are its innermost axis.
+pub struct Sink<'a> {
+    pub finish: Finish,
+    width: usize,
+    outputs: Vec<Strided>,
+    inputs: Vec<(Strided, EpilogueInput)>,
+    /// The node's epilogue, and whether `finish` applies it.
+    epilogue: Option<(&'a Node, bool)>,
+}
+
+impl<'a> Sink<'a> {
+    /// Places the results of `node`, dense in `order`.
+    pub fn new(lowering: &mut Lowering<'_>, node: &'a Node, order: &[usize]) -> Self {
+        let (sums, epilogue) = (node.outputs[0], node.epilogue.as_deref());
+        let (dtype, (row_axes, column_axis)) = (lowering.graph.dtype(sums), order.split_at(order.len() - 1));
+        let width = lowering.graph.shape(sums)[column_axis[0]];
+        let as_matrix = |place: &Strided| {
+            let (row_stride, column_stride) = (place.merged_stride(row_axes)?, place.merged_stride(column_axis)?);
+            Some((place.clone(), EpilogueInput { dtype: place.dtype, row_stride, column_stride }))
+        };
+        let inputs: Option<Vec<_>> = epilogue.and_then(|map| {
+            map.inputs.iter().filter(|&&input| input != sums).map(|&input| as_matrix(lowering.place(input))).collect()
+        });
+        let (Some(map), Some(inputs)) = (epilogue, inputs) else {
+            let (finish, outputs) = (Finish::Store { dtype, bias: false, relu: false }, vec![lowering.output(sums, order)]);
+            return Self { finish, width, outputs, inputs: Vec::new(), epilogue: epilogue.map(|map| (map, false)) };
+        };
+
+        let mut kinds = vec![(DType::F32, false)];
+        kinds.extend(inputs.iter().map(|(_, input)| (input.dtype, input.row_stride == 0 && input.column_stride == 0)));
+        let expr = Expr::new(&kinds.iter().map(|(dtype, _)| *dtype).collect::<Vec<_>>(), |builder, ids| {
+            let mut arguments = ids[1..].to_vec();
+            arguments.insert(map.inputs.iter().take_while(|&&input| input != sums).count(), builder.cast(ids[0], dtype));
+            builder.inline(expression(map), &arguments)
+        });
+        let outputs: Vec<Strided> = map.outputs.iter().map(|&output| lowering.output(output, order)).collect();
+        let dtypes: Vec<DType> = outputs.iter().map(|output| output.dtype).collect();
+        let described: Vec<EpilogueInput> = inputs.iter().map(|(_, input)| *input).collect();
+        let finish = as_store(&expr, &described, &dtypes).unwrap_or_else(|| {
+            let program = Program::new(&expr, &kinds, &dtypes);
+            Finish::Strips(Arc::new(Epilogue { program, inputs: described, outputs: dtypes }))
+        });
+        Self { finish, width, outputs, inputs, epilogue: Some((map, true)) }
+    }
+
+    /// The operands that follow A and B, for a block of the result.
+    pub fn operands(&self, rows: &Range<usize>, columns: &Range<usize>) -> Vec<Operand> {
+        let outputs = self.outputs.iter().map(|output| write(output.block(rows, columns, self.width)));
+        let inputs = self.inputs.iter().map(|(place, input)| {
+            let offset = |row: usize, column: usize| row * input.row_stride + column * input.column_stride;
+            read(place.rows(&(offset(rows.start, columns.start)..offset(rows.end - 1, columns.end - 1) + 1), 1))
+        });
+        outputs.chain(inputs).collect()
+    }
+
+    /// Adds the product's task, and the epilogue's if it could not be applied on the way.
+    pub fn close(self, lowering: &mut Lowering<'_>, mut task: Task) -> Result {
+        if let Some((map, true)) = self.epilogue {
+            task.set.name = format!("{} with {}", task.set.name, map.op.name());
+            task.is_fallible = expression(map).is_fallible();
+        }
+        lowering.push(task);
+        if let Some((map, false)) = self.epilogue { map.op.lower(map, lowering) } else { Ok(()) }
+    }
+}
+
+/// Recognises a bias, a ReLU, both or neither.
+fn as_store(expr: &Expr, inputs: &[EpilogueInput], outputs: &[DType]) -> Option<Finish> {
+    let (&[mut id], &[dtype]) = (&expr.outputs[..], outputs) else { return None };
+    let peel = |id: &mut Id, op: Op| (expr.nodes[id.0].op == op).then(|| *id = expr.nodes[id.0].arguments[0]).is_some();
+    let relu = peel(&mut id, Op::Unary(Unary::Relu));
+    // A ReLU does not care whether its input or its result is rounded.
+    peel(&mut id, Op::Round(dtype));
+    let node = &expr.nodes[id.0];
+    let terms: Vec<Option<usize>> = node.arguments.iter().map(|term| expr.nodes[term.0].op.input()).collect();
+    let bias = match (&node.op, &terms[..], inputs) {
+        (Op::Input(0), _, []) => false,
+        (
+            Op::Binary(Binary::Add),
+            [Some(0), Some(1)] | [Some(1), Some(0)],
+            [EpilogueInput { dtype: DType::F32, row_stride: 0, column_stride: 1 }],
+        ) => true,
+        _ => return None,
+    };
+    dtype.is_float().then_some(Finish::Store { dtype, bias, relu })
+}

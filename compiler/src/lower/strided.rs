@@ -1,0 +1,143 @@
+//! Where the elements of a tensor lie.
+
+use std::{cmp::Reverse, ops::Range};
+
+use tilewright_runtime::{BufferId, DType, Region};
+
+/// A view of a buffer. Offsets and strides count elements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Strided {
+    /// The memory.
+    pub buffer: BufferId,
+    /// The element type.
+    pub dtype: DType,
+    /// The first element.
+    pub offset: usize,
+    /// The logical shape.
+    pub shape: Vec<usize>,
+    /// The distance between neighbours along each axis.
+    pub strides: Vec<usize>,
+}
+
+/// The order of axes in which the last is innermost.
+pub fn row_major(rank: usize) -> Vec<usize> {
+    (0..rank).collect()
+}
+
+impl Strided {
+    /// Without gaps, with the axes in `order` from outermost to innermost.
+    pub(crate) fn dense(buffer: BufferId, dtype: DType, shape: &[usize], order: &[usize]) -> Self {
+        let (mut strides, mut stride) = (vec![0; shape.len()], 1);
+        for &axis in order.iter().rev() {
+            strides[axis] = stride;
+            stride *= shape[axis].max(1);
+        }
+        Self { buffer, dtype, offset: 0, shape: shape.to_vec(), strides }
+    }
+
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Its axes from outermost to innermost.
+    pub(crate) fn order(&self) -> Vec<usize> {
+        let mut order = row_major(self.shape.len());
+        if !self.is_broadcast() {
+            order.sort_by_key(|&axis| (Reverse(self.strides[axis]), self.shape[axis] == 1));
+        }
+        order
+    }
+
+    pub(crate) fn is_broadcast(&self) -> bool {
+        self.shape.iter().zip(&self.strides).any(|(&size, &stride)| size > 1 && stride == 0)
+    }
+
+    pub(crate) fn is_dense(&self, order: &[usize]) -> bool {
+        self.elements() <= 1 || self.merged_stride(order) == Some(1)
+    }
+
+    /// Whether its elements follow one another in row-major order.
+    pub fn is_row_major(&self) -> bool {
+        self.is_dense(&row_major(self.shape.len()))
+    }
+
+    /// The stride of `axes` taken as one, if they can be. It is 0 if they have one element.
+    pub(crate) fn merged_stride(&self, axes: &[usize]) -> Option<usize> {
+        let axes: Vec<usize> = axes.iter().copied().filter(|&axis| self.shape[axis] != 1).collect();
+        let nested = |&[outer, inner]: &[usize; 2]| self.strides[outer] == self.strides[inner] * self.shape[inner];
+        axes.array_windows().all(nested).then(|| axes.last().map_or(0, |&axis| self.strides[axis]))
+    }
+
+    pub(crate) fn permuted(&self, order: &[usize]) -> Self {
+        let pick = |items: &[usize]| order.iter().map(|&axis| items[axis]).collect();
+        Self { shape: pick(&self.shape), strides: pick(&self.strides), ..*self }
+    }
+
+    /// The same elements with another shape, if strides can express that.
+    pub(crate) fn reshaped(&self, shape: &[usize]) -> Option<Self> {
+        let (mut strides, mut from, mut to) = (vec![0; shape.len()], self.shape.len(), shape.len());
+        while to > 0 && self.elements() > 1 {
+            // The fewest innermost axes that are left, on each side, that have as many elements.
+            let (from_end, to_end, mut old, mut new) = (from, to, 1, shape[to - 1]);
+            to -= 1;
+            while old != new {
+                if old < new {
+                    from -= 1;
+                    old *= self.shape[from];
+                } else {
+                    to -= 1;
+                    new *= shape[to];
+                }
+            }
+            let mut stride = self.merged_stride(&(from..from_end).collect::<Vec<_>>())?;
+            for axis in (to..to_end).rev() {
+                strides[axis] = stride;
+                stride *= shape[axis];
+            }
+        }
+        Some(Self { shape: shape.to_vec(), strides, ..*self })
+    }
+
+    /// The offset, from the first element, of the one at a row-major position.
+    pub fn offset_of(&self, mut position: usize) -> usize {
+        let mut offset = 0;
+        for (size, stride) in self.shape.iter().zip(&self.strides).rev() {
+            offset += position % size * stride;
+            position /= size;
+        }
+        offset
+    }
+
+    /// Offsets from the first element that cover those at some row-major positions.
+    pub(crate) fn hull(&self, positions: &Range<usize>) -> Range<usize> {
+        if positions.is_empty() || self.is_row_major() {
+            return positions.clone();
+        }
+        let (mut low, mut high, mut inner, mut spread) = (0, 0, self.elements(), false);
+        for (size, stride) in self.shape.iter().zip(&self.strides) {
+            inner /= size;
+            let [first, last] = if spread { [0, size - 1] } else { [positions.start, positions.end - 1].map(|at| at / inner % size) };
+            (low, high, spread) = (low + first * stride, high + last * stride, spread || first != last);
+        }
+        low..high + 1
+    }
+
+    /// The bytes of some runs of `width` elements, counted from the first element.
+    pub(crate) fn rows(&self, rows: &Range<usize>, width: usize) -> Region {
+        let byte = |row: usize| (self.offset + row * width) * self.dtype.bytes();
+        Region::contiguous(self.buffer, if rows.is_empty() || width == 0 { 0..0 } else { byte(rows.start)..byte(rows.end) })
+    }
+
+    /// The bytes that cover every element.
+    pub(crate) fn whole(&self) -> Region {
+        self.rows(&self.hull(&(0..self.elements())), 1)
+    }
+
+    /// Part of a dense matrix with `width` columns, with one row of the region for each of its own.
+    pub(crate) fn block(&self, rows: &Range<usize>, columns: &Range<usize>, width: usize) -> Region {
+        let bytes = self.dtype.bytes();
+        let offset = (self.offset + rows.start * width + columns.start) * bytes;
+        Region { buffer: self.buffer, offset, rows: rows.len(), row_bytes: columns.len() * bytes, pitch: width * bytes }
+    }
+}

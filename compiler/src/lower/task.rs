@@ -1,0 +1,60 @@
+//! The vertices of one operation, and the buffers that they name.
+
+use std::sync::Arc;
+
+use tilewright_runtime::{Kernel, Operand, Region, SetInfo, Vertex};
+
+/// How long a buffer's contents matter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Life {
+    /// For good, and programs change them.
+    Variable,
+    /// For good.
+    Persistent,
+    /// Within a block. One task writes them.
+    Temporary,
+    /// As `Temporary`, but the host touches them too.
+    Transfer,
+    /// Within a task. Each tile has its own.
+    Scratch,
+}
+
+/// A buffer that has no address yet.
+#[derive(Clone, Debug)]
+pub struct Storage {
+    pub name: String,
+    pub bytes: usize,
+    pub life: Life,
+}
+
+/// Vertices that do not conflict, except with earlier ones on their own tile.
+#[derive(Debug)]
+pub struct Task {
+    pub set: SetInfo,
+    pub vertices: Vec<(usize, Vertex)>,
+    /// Whether bad data or a user's code can make it fail.
+    pub is_fallible: bool,
+}
+
+impl Task {
+    pub fn fallible(self) -> Self {
+        Self { is_fallible: true, ..self }
+    }
+
+    pub fn add(&mut self, tile: usize, kernel: impl Kernel + 'static, operands: Vec<Operand>) {
+        self.vertices.push((tile, Vertex { kernel: Arc::new(kernel), operands, set: 0 }));
+    }
+
+    /// Each operand, after its tile.
+    pub fn operands(&self) -> impl Iterator<Item = (usize, &Operand)> {
+        self.vertices.iter().flat_map(|(tile, vertex)| vertex.operands.iter().map(|operand| (*tile, operand)))
+    }
+}
+
+pub fn read(region: Region) -> Operand {
+    Operand { region, writes: false }
+}
+
+pub fn write(region: Region) -> Operand {
+    Operand { region, writes: true }
+}

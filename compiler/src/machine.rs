@@ -1,0 +1,71 @@
+//! What a graph is compiled for, and how work is dealt out to its tiles.
+
+use std::ops::Range;
+
+use tilewright_runtime::Target;
+
+/// The cycles of work below which another tile costs more than it saves.
+const GRAIN: usize = 8_000;
+
+/// What a graph is compiled for. Only `target` can change a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Machine {
+    /// The instructions.
+    pub target: Target,
+    /// At least 1.
+    pub tiles: usize,
+    /// At least 1.
+    pub threads: usize,
+    /// The sizes of a core's two nearest caches.
+    pub cache_bytes: [usize; 2],
+}
+
+impl Machine {
+    pub(crate) fn lanes(&self) -> usize {
+        self.target.lanes()
+    }
+
+    /// How many tiles so many cycles of work deserve. Powers of two make neighbouring operations agree.
+    pub(crate) fn parts(&self, cycles: usize) -> usize {
+        let worthwhile = (cycles / GRAIN).max(1);
+        if worthwhile >= self.tiles { self.tiles } else { 1 << worthwhile.ilog2() }
+    }
+
+    /// The tile of one of `parts`.
+    pub(crate) fn tile(&self, part: usize, parts: usize) -> usize {
+        part * self.tiles / parts
+    }
+
+    /// Deals out the elements of a row-major `shape`, which take `cycles` in all.
+    pub(crate) fn deal(&self, shape: &[usize], cycles: usize) -> Vec<(usize, Range<usize>)> {
+        let parts = self.parts(cycles);
+        let placed = split(shape, parts).enumerate().map(|(part, range)| (self.tile(part, parts), range));
+        placed.filter(|(_, range)| !range.is_empty()).collect()
+    }
+}
+
+/// Cuts a row-major `shape` at the outermost axis that gives even parts, so that a tile keeps the same samples from
+/// one operation to the next. Some parts may be empty.
+pub(crate) fn split(shape: &[usize], parts: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    let (mut units, mut axes) = (1usize, shape.iter());
+    while !units.is_multiple_of(parts)
+        && units < 16 * parts
+        && let Some(size) = axes.next()
+    {
+        units *= size;
+    }
+    let unit: usize = axes.product();
+    evenly(0..units, parts).map(move |range| range.start * unit..range.end * unit)
+}
+
+/// `parts` ranges whose lengths differ by at most one.
+pub(crate) fn evenly(range: Range<usize>, parts: usize) -> impl Iterator<Item = Range<usize>> {
+    let start = move |part: usize| range.start + (range.len() as u128 * part as u128 / parts as u128) as usize;
+    (0..parts).map(move |part| start(part)..start(part + 1))
+}
+
+/// The fewest even ranges that are at most `limit` long.
+pub(crate) fn blocks(range: Range<usize>, limit: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = range.len().div_ceil(limit.max(1));
+    evenly(range, count)
+}

@@ -1,0 +1,89 @@
+//! Joining tensors along an axis, and padding.
+
+use tilewright_codelets::index;
+use tilewright_runtime::{MAX_OPERANDS, Result, SetKind, fail};
+
+use super::{Operator, replaced};
+use crate::gradient::Backward;
+use crate::graph::{Graph, Node, Type, Value};
+use crate::lower::{Lowering, Strided, read, write};
+use crate::passes::layout::Layouts;
+
+#[derive(Debug)]
+struct Concat {
+    axis: usize,
+}
+
+impl Graph {
+    /// Joins tensors that differ only in the size of `axis`.
+    pub fn concat(&mut self, values: &[Value], axis: usize) -> Result<Value> {
+        let Some(&first) = values.first() else { fail!(Graph, "there are no tensors to join") };
+        self.check_axis(first, axis)?;
+        let (Type { dtype, shape }, mut total) = (self.ty(first).clone(), 0usize);
+        for &value in values {
+            let size = self.check_axis(value, axis)?;
+            if *self.ty(value) != Type::new(dtype, &replaced(&shape, axis, size)) {
+                fail!(Graph, "{} and {} may differ only in axis {axis}", self.ty(first), self.ty(value));
+            }
+            total = total.saturating_add(size);
+        }
+        let mut parts: Vec<Value> = values.iter().copied().filter(|&value| self.shape(value)[axis] > 0).collect();
+        while parts.len() >= MAX_OPERANDS {
+            parts = parts.chunks(MAX_OPERANDS - 1).map(|group| self.concat(group, axis)).collect::<Result<_>>()?;
+        }
+        match parts[..] {
+            [] => Ok(first),
+            [only] => Ok(only),
+            _ => self.apply(Concat { axis }, &parts, Type::new(dtype, &replaced(&shape, axis, total))),
+        }
+    }
+
+    /// Adds so many zeros before and after along `axis`.
+    pub fn pad(&mut self, value: Value, axis: usize, [before, after]: [usize; 2]) -> Result<Value> {
+        self.check_axis(value, axis)?;
+        let Type { dtype, shape } = self.ty(value).clone();
+        let before = self.zeros(dtype, &replaced(&shape, axis, before))?;
+        let after = self.zeros(dtype, &replaced(&shape, axis, after))?;
+        self.concat(&[before, value, after], axis)
+    }
+}
+
+impl Operator for Concat {
+    fn name(&self) -> String {
+        "concat".into()
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        backward.each(|backward, index| {
+            let size = |input: &Value| backward.graph.shape(*input)[self.axis];
+            let start: usize = backward.node.inputs[..index].iter().map(size).sum();
+            let end = start + size(&backward.node.inputs[index]);
+            backward.graph.slice(backward.seed(), self.axis, start..end)
+        })
+    }
+
+    fn prefer(&self, node: &Node, layouts: &mut Layouts<'_>) {
+        layouts.unite(node.inputs.iter().chain(&node.outputs).copied());
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let places: Vec<Strided> = node.inputs.iter().map(|&input| lowering.place(input).clone()).collect();
+        let order = lowering.preferred_order(node.outputs[0], &places);
+        let inputs: Vec<Strided> = node.inputs.iter().map(|&input| lowering.dense(input, &order)).collect();
+        let output = lowering.output(node.outputs[0], &order);
+        let position = order.iter().take_while(|&&axis| axis != self.axis).count();
+        let width = |tensor: &Strided| order[position..].iter().map(|&axis| tensor.shape[axis]).product::<usize>();
+        let (bytes, total) = (output.dtype.bytes(), width(&output));
+        let row_bytes: Vec<usize> = inputs.iter().map(|input| width(input) * bytes).collect();
+        let cycles = output.elements() * bytes / 16 + output.elements() / total * inputs.len() * 10;
+        let mut task = lowering.task(self.name(), SetKind::Exchange);
+        for (tile, elements) in lowering.machine.deal(&output.permuted(&order).shape, cycles) {
+            let rows = elements.start / total..elements.end.div_ceil(total);
+            let mut operands = vec![write(output.rows(&elements, 1))];
+            operands.extend(inputs.iter().map(|input| read(input.rows(&rows, width(input)))));
+            task.add(tile, index::Concat { row_bytes: row_bytes.clone(), skipped: elements.start % total * bytes }, operands);
+        }
+        lowering.push(task);
+        Ok(())
+    }
+}

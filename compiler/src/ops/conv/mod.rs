@@ -1,0 +1,177 @@
+//! One general convolution. Its three passes are the partial derivatives of one sum, so each one's gradients are the
+//! other two.
+
+mod direct;
+mod geometry;
+mod weights;
+mod window;
+
+use std::sync::Arc;
+
+pub(crate) use geometry::Geometry;
+use tilewright_runtime::{DType, Result, fail};
+pub use window::{Axis, Transform, Window};
+
+use super::Operator;
+use crate::gradient::Backward;
+use crate::graph::{Graph, Node, Type, Value};
+use crate::lower::Lowering;
+use crate::passes::layout::Layouts;
+
+/// The sizes and parameters of a convolution.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ConvShape {
+    /// The number of images.
+    pub batch: usize,
+    /// The number of groups of channels, which do not mix.
+    pub groups: usize,
+    /// In one group.
+    pub input_channels: usize,
+    /// In one group.
+    pub output_channels: usize,
+    /// The spatial axes.
+    pub axes: Vec<Axis>,
+}
+
+/// Which of the three tensors is computed from the other two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    /// The output, from the input and the weights.
+    Forward,
+    /// The input's gradient, from the output's and the weights.
+    Input,
+    /// The weights' gradient, from the input and the output's gradient.
+    Weights,
+}
+
+impl Pass {
+    /// The passes whose results are shaped like this one's operands.
+    fn operands(self) -> [Self; 2] {
+        match self {
+            Self::Forward => [Self::Input, Self::Weights],
+            Self::Input => [Self::Forward, Self::Weights],
+            Self::Weights => [Self::Input, Self::Forward],
+        }
+    }
+
+    /// The order in memory of the result's axes: channels are innermost, and kernel positions outermost.
+    fn order(self, rank: usize) -> Vec<usize> {
+        if self == Self::Weights { (2..rank).chain([1, 0]).collect() } else { channels_last(rank) }
+    }
+}
+
+pub(crate) fn channels_last(rank: usize) -> Vec<usize> {
+    [0].into_iter().chain(2..rank).chain([1]).collect()
+}
+
+impl ConvShape {
+    /// Checks an input `[batch, channels, field…]` against weights `[output channels, channels of a group, kernel…]`.
+    pub fn new(input: &[usize], weights: &[usize], groups: usize, windows: &[Window]) -> Result<Self> {
+        if input.len() != windows.len() + 2 || weights.len() != input.len() {
+            let (spatial, rank) = (windows.len(), windows.len() + 2);
+            fail!(Graph, "{spatial} spatial axes need an input and weights of rank {rank}, not {input:?} and {weights:?}");
+        }
+        if Some(input[1]) != groups.checked_mul(weights[1]) {
+            let (has, each) = (input[1], weights[1]);
+            fail!(Graph, "the input {input:?} has {has} channels, but the weights {weights:?} take {groups} × {each}");
+        }
+        if !weights[0].is_multiple_of(groups) {
+            fail!(Graph, "the {} output channels of the weights {weights:?} do not make {groups} groups", weights[0]);
+        }
+        let axis = |(axis, &window): (usize, &Window)| Axis::new(window, input[2 + axis], weights[2 + axis]);
+        let axes = windows.iter().enumerate().map(axis).collect::<Result<_>>()?;
+        Ok(Self { batch: input[0], groups, input_channels: weights[1], output_channels: weights[0] / groups.max(1), axes })
+    }
+
+    /// The shape of a pass's result.
+    pub fn result(&self, pass: Pass) -> Vec<usize> {
+        let (leading, size): (_, fn(&Axis) -> usize) = match pass {
+            Pass::Forward => ([self.batch, self.groups * self.output_channels], |axis| axis.output),
+            Pass::Input => ([self.batch, self.groups * self.input_channels], |axis| axis.input),
+            Pass::Weights => ([self.groups * self.output_channels, self.input_channels], |axis| axis.kernel),
+        };
+        leading.into_iter().chain(self.axes.iter().map(size)).collect()
+    }
+
+    /// The pixels of an image, or the positions of the kernel, in a pass's result.
+    fn pixels(&self, pass: Pass) -> usize {
+        self.result(pass)[2..].iter().product()
+    }
+
+    fn is_depthwise(&self) -> bool {
+        self.input_channels == 1 && self.output_channels == 1 && self.groups > 1
+    }
+}
+
+/// Operands are rounded to `round`, and sums are `f32`.
+#[derive(Clone, Debug)]
+struct Conv {
+    shape: Arc<ConvShape>,
+    pass: Pass,
+    round: DType,
+}
+
+impl Graph {
+    /// One pass of a convolution, with the operands that [`Pass`] lists. They are rounded to `round` first.
+    pub fn conv(&mut self, shape: ConvShape, pass: Pass, operands: [Value; 2], round: DType, dtype: DType) -> Result<Value> {
+        for (operand, role) in operands.into_iter().zip(pass.operands()) {
+            self.check_float(operand)?;
+            if self.shape(operand) != shape.result(role) {
+                let (name, has, needed) = (self.describe(operand), self.shape(operand), shape.result(role));
+                fail!(Graph, "{name} has the shape {has:?}, but this convolution needs {needed:?}");
+            }
+        }
+        self.conv_pass(Conv { shape: Arc::new(shape), pass, round }, operands, dtype)
+    }
+
+    fn conv_pass(&mut self, conv: Conv, operands: [Value; 2], dtype: DType) -> Result<Value> {
+        let shape = conv.shape.result(conv.pass);
+        let summed = if conv.pass == Pass::Weights { DType::F32 } else { dtype };
+        let sums = self.apply(conv, &operands, Type { dtype: summed, shape })?;
+        self.cast(sums, dtype)
+    }
+}
+
+impl Operator for Conv {
+    fn name(&self) -> String {
+        let name = match self.pass {
+            Pass::Forward => "conv",
+            Pass::Input => "conv input gradient",
+            Pass::Weights => "conv weight gradient",
+        };
+        name.into()
+    }
+
+    fn takes_epilogue(&self) -> bool {
+        self.pass != Pass::Weights
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        backward.each(|backward, index| {
+            let (pass, other, seed) = (self.pass.operands()[index], backward.input(1 - index)?, backward.seed());
+            let operands = pass.operands().map(|role| if role == self.pass { seed } else { other });
+            let dtype = backward.graph.dtype(backward.node.inputs[index]);
+            backward.graph.conv_pass(Self { pass, ..self.clone() }, operands, dtype)
+        })
+    }
+
+    fn prefer(&self, node: &Node, layouts: &mut Layouts<'_>) {
+        let roles = self.pass.operands().into_iter().chain([self.pass]);
+        for (&value, role) in node.inputs.iter().chain(&node.outputs).zip(roles) {
+            layouts.prefer(value, role.order(self.shape.axes.len() + 2));
+        }
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let rank = self.shape.axes.len() + 2;
+        if node.inputs.iter().any(|&input| lowering.graph.ty(input).elements() == 0) {
+            lowering.zeros(node.outputs[0], &self.pass.order(rank));
+            return node.epilogue.as_ref().map_or(Ok(()), |map| map.op.lower(map, lowering));
+        }
+        let operands = [0, 1].map(|index| lowering.dense(node.inputs[index], &self.pass.operands()[index].order(rank)));
+        match self.pass {
+            Pass::Weights => weights::lower(self, node, operands, lowering),
+            _ => direct::lower(self, node, operands, lowering),
+        }
+    }
+}

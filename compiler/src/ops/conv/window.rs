@@ -1,0 +1,130 @@
+//! The parameters of a convolution or a pooling along one axis, and which elements they bring together.
+
+use tilewright_runtime::{Result, fail};
+
+/// What is done to one axis of the input or the kernel, in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Transform {
+    /// Elements dropped at each end.
+    pub truncation: [usize; 2],
+    /// One more than the zeros put between neighbours.
+    pub dilation: usize,
+    /// Zeros added at each end.
+    pub padding: [usize; 2],
+    /// Whether the result is reversed.
+    pub flip: bool,
+}
+
+impl Default for Transform {
+    fn default() -> Self {
+        Self { truncation: [0; 2], dilation: 1, padding: [0; 2], flip: false }
+    }
+}
+
+/// One spatial axis: the transformed input and kernel are correlated, and the result is truncated, strided and padded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// For the input.
+    pub input: Transform,
+    /// For the kernel.
+    pub kernel: Transform,
+    /// Results dropped at each end.
+    pub output_truncation: [usize; 2],
+    /// The distance between the results that are kept.
+    pub stride: usize,
+    /// Zeros added at each end of those.
+    pub output_padding: [usize; 2],
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        let (input, kernel) = Default::default();
+        Self { input, kernel, output_truncation: [0; 2], stride: 1, output_padding: [0; 2] }
+    }
+}
+
+/// Sizes stay below this, so that arithmetic on positions cannot overflow.
+const MAX_SIZE: u128 = 1 << 48;
+
+fn both([lower, upper]: [usize; 2]) -> u128 {
+    lower as u128 + upper as u128
+}
+
+impl Transform {
+    /// The size after the transform.
+    fn size(&self, what: &str, size: usize) -> Result<usize> {
+        let Some(kept) = (size as u128).checked_sub(both(self.truncation)) else {
+            fail!(Graph, "the {what}'s truncation {:?} is more than its size, {size}", self.truncation);
+        };
+        if self.dilation == 0 {
+            fail!(Graph, "the {what}'s dilation is 0, and must be at least 1");
+        }
+        match both(self.padding) + if kept == 0 { 0 } else { (kept - 1) * self.dilation as u128 + 1 } {
+            size if size < MAX_SIZE => Ok(size as usize),
+            size => fail!(OutOfMemory, "the {what} has {size} elements along one axis after dilation and padding"),
+        }
+    }
+
+    /// Where element `index` goes.
+    fn position(&self, index: usize, transformed: usize) -> usize {
+        let position = (index - self.truncation[0]) * self.dilation + self.padding[0];
+        if self.flip { transformed - 1 - position } else { position }
+    }
+
+    /// The element that is at `position`, unless a zero is.
+    fn index(&self, position: usize, size: usize, transformed: usize) -> Option<usize> {
+        let position = if self.flip { transformed - 1 - position } else { position }.checked_sub(self.padding[0])?;
+        let index = position / self.dilation + self.truncation[0];
+        (position.is_multiple_of(self.dilation) && index < size - self.truncation[1]).then_some(index)
+    }
+}
+
+/// A window with its checked sizes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Axis {
+    /// The parameters.
+    pub window: Window,
+    /// The size of the input.
+    pub input: usize,
+    /// The size of the kernel.
+    pub kernel: usize,
+    /// The size of the result.
+    pub output: usize,
+    transformed: [usize; 2],
+}
+
+impl Axis {
+    /// Checks the parameters.
+    pub fn new(window: Window, input: usize, kernel: usize) -> Result<Self> {
+        let transformed = [window.input.size("input", input)?, window.kernel.size("kernel", kernel)?];
+        let [field, span] = transformed;
+        if span == 0 {
+            fail!(Graph, "the kernel is empty along one axis");
+        }
+        if field < span {
+            fail!(Graph, "the input has {field} elements with its padding, but the kernel spans {span}");
+        }
+        if window.stride == 0 {
+            fail!(Graph, "the stride is 0, and must be at least 1");
+        }
+        let full = field - span + 1;
+        let Some(kept) = (full as u128).checked_sub(both(window.output_truncation)) else {
+            fail!(Graph, "the output's truncation {:?} is more than its size, {full}", window.output_truncation);
+        };
+        match kept.div_ceil(window.stride as u128) + both(window.output_padding) {
+            output if output < MAX_SIZE => Ok(Self { window, input, kernel, output: output as usize, transformed }),
+            output => fail!(OutOfMemory, "the output has {output} elements along one axis"),
+        }
+    }
+
+    /// Each kernel index, in rising order, with the input index that it meets at an output index.
+    pub(crate) fn taps(&self, output: usize) -> impl Iterator<Item = (usize, usize)> {
+        let Window { input, kernel, output_truncation, stride, output_padding } = self.window;
+        let start = output.checked_sub(output_padding[0]).filter(|_| output < self.output - output_padding[1]);
+        let indices = if start.is_some() { kernel.truncation[0]..self.kernel - kernel.truncation[1] } else { 0..0 };
+        let start = start.unwrap_or(0) * stride + output_truncation[0];
+        indices.filter_map(move |tap| {
+            Some((tap, input.index(start + kernel.position(tap, self.transformed[1]), self.input, self.transformed[0])?))
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! Gathering and scattering rows by indices that come from data.
+
+use std::sync::Arc;
+
+use tilewright_codelets::expr::{Binary, IntegerOp, Op};
+use tilewright_codelets::index::{self, Indices};
+use tilewright_runtime::{DType, Result, SetKind, fail};
+
+use super::Operator;
+use crate::gradient::Backward;
+use crate::graph::{Graph, Node, Type, Value};
+use crate::lower::{Lowering, read, row_major, write};
+use crate::machine::evenly;
+
+/// What the error for an index out of range says.
+#[derive(Clone, Debug)]
+pub(super) struct IndexCheck {
+    dtype: DType,
+    place: Arc<str>,
+    counted: &'static str,
+}
+
+impl IndexCheck {
+    pub(super) fn indices(&self, limit: usize, first: usize) -> Indices {
+        Indices { dtype: self.dtype, limit, first, place: self.place.clone(), counted: self.counted }
+    }
+}
+
+/// Picks along axis 0.
+#[derive(Debug)]
+struct Gather(IndexCheck);
+
+/// Adds updates to zeros along axis 0.
+#[derive(Debug)]
+struct ScatterSum(IndexCheck);
+
+impl Graph {
+    pub(super) fn index_check(&self, operation: &str, indices: Value, counted: &'static str) -> Result<IndexCheck> {
+        let (dtype, name) = (self.dtype(indices), self.describe(self.root(indices)));
+        if !dtype.is_integer() {
+            fail!(Graph, "indices must be integers, but {name} holds {dtype}");
+        }
+        let place = format!("{operation} at {}:{}: {name}", self.place.file(), self.place.line()).into();
+        Ok(IndexCheck { dtype, place, counted })
+    }
+
+    /// Replaces `axis` of `table` by the axes of `indices`.
+    pub fn gather(&mut self, table: Value, axis: usize, indices: Value) -> Result<Value> {
+        let check = self.index_check("gather", indices, "rows")?;
+        let table = self.move_axis(table, axis, 0)?;
+        let rows = self.gather_rows(check, table, indices)?;
+        let count = self.shape(indices).len();
+        let mut order = row_major(self.shape(rows).len());
+        order[..count + axis].rotate_left(count);
+        self.permute(rows, &order)
+    }
+
+    fn gather_rows(&mut self, check: IndexCheck, table: Value, indices: Value) -> Result<Value> {
+        let shape = [self.shape(indices), &self.shape(table)[1..]].concat();
+        self.apply(Gather(check), &[table, indices], Type::new(self.dtype(table), &shape))
+    }
+
+    /// `base`, with `updates` added where a gather along `axis` would have taken them from.
+    pub fn scatter_add(&mut self, base: Value, axis: usize, indices: Value, updates: Value) -> Result<Value> {
+        let (rows, check) = (self.check_axis(base, axis)?, self.index_check("scatter_add", indices, "rows")?);
+        let (Type { dtype, shape }, picked) = (self.ty(base).clone(), self.shape(indices));
+        let expected = Type::new(dtype, &[&shape[..axis], picked, &shape[axis + 1..]].concat());
+        if *self.ty(updates) != expected || dtype == DType::Bool {
+            let given = self.ty(updates);
+            fail!(Graph, "indices {picked:?} along axis {axis} of {shape:?} need numbers of {expected}, not {given}");
+        }
+        let mut order = row_major(expected.shape.len());
+        order[..picked.len() + axis].rotate_left(axis);
+        let updates = self.permute(updates, &order)?;
+        let sums = self.scatter_rows(check, updates, indices, rows)?;
+        let sums = self.move_axis(sums, 0, axis)?;
+        let add = if dtype.is_integer() { Op::Integer(IntegerOp::Binary(Binary::Add, dtype)) } else { Op::Binary(Binary::Add) };
+        self.map_one(&[base, sums], dtype, |builder, terms| builder.push(add, terms))
+    }
+
+    fn scatter_rows(&mut self, check: IndexCheck, updates: Value, indices: Value, rows: usize) -> Result<Value> {
+        let shape = [&[rows], &self.shape(updates)[self.shape(indices).len()..]].concat();
+        let dtype = if self.dtype(updates).is_integer() { DType::I64 } else { DType::F32 };
+        self.apply(ScatterSum(check), &[updates, indices], Type { dtype, shape })
+    }
+}
+
+impl Operator for Gather {
+    fn name(&self) -> String {
+        "gather".into()
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        let (indices, rows) = (backward.input(1)?, backward.graph.shape(backward.node.inputs[0])[0]);
+        Ok(vec![Some(backward.graph.scatter_rows(self.0.clone(), backward.seed(), indices, rows)?), None])
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let [table, indices] = [0, 1].map(|index| lowering.dense_row_major(node.inputs[index]));
+        let output = lowering.output_row_major(node.outputs[0]);
+        let width: usize = table.shape[1..].iter().product();
+        let mut task = lowering.task(self.name(), SetKind::Exchange).fallible();
+        for (tile, rows) in lowering.machine.deal(&indices.shape, indices.elements() * (20 + width / 4)) {
+            let indices_of_tile = self.0.indices(table.shape[0], rows.start);
+            let kernel = index::Gather { indices: indices_of_tile, row_bytes: width * table.dtype.bytes() };
+            task.add(tile, kernel, vec![read(table.whole()), read(indices.rows(&rows, 1)), write(output.rows(&rows, width))]);
+        }
+        lowering.push(task);
+        Ok(())
+    }
+}
+
+impl Operator for ScatterSum {
+    fn name(&self) -> String {
+        "scatter_add".into()
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        let indices = backward.input(1)?;
+        Ok(vec![Some(backward.graph.gather_rows(self.0.clone(), backward.seed(), indices)?), None])
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let [updates, indices] = [0, 1].map(|index| lowering.dense_row_major(node.inputs[index]));
+        let output = lowering.output_row_major(node.outputs[0]);
+        let (limit, width) = (output.shape[0], output.shape[1..].iter().product::<usize>());
+        // Every part walks all the indices, so more parts than threads would only repeat that.
+        let machine = lowering.machine;
+        let parts = machine.parts((updates.elements() + output.elements()) / 4).min(machine.threads).min(limit).max(1);
+        let mut task = lowering.task(self.name(), SetKind::Compute).fallible();
+        for (part, rows) in evenly(0..limit, parts).enumerate() {
+            let operands = vec![read(updates.whole()), read(indices.whole()), write(output.rows(&rows, width))];
+            let kernel = index::ScatterSum { indices: self.0.indices(limit, 0), dtype: updates.dtype, width, rows };
+            task.add(machine.tile(part, parts), kernel, operands);
+        }
+        lowering.push(task);
+        Ok(())
+    }
+}

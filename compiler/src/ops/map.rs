@@ -1,0 +1,213 @@
+//! An expression over the elements of tensors of one shape. With variables as its results, it is an assignment.
+
+use std::sync::Arc;
+
+use tilewright_codelets::expr::{self, Builder, Expr, Id, IntegerOp, Op};
+use tilewright_runtime::{DType, Result, fail};
+
+use super::Operator;
+use crate::gradient::Backward;
+use crate::graph::{Graph, Node, Type, Value};
+use crate::lower::{Lowering, Strided};
+use crate::passes::layout::Layouts;
+
+/// Each result is rounded to its type when it is stored.
+#[derive(Debug)]
+pub(crate) struct Map(pub Expr);
+
+impl Graph {
+    /// Applies the expression that `body` builds, after broadcasting the inputs to one shape.
+    pub fn map(
+        &mut self,
+        inputs: &[Value],
+        dtypes: &[DType],
+        body: impl FnOnce(&mut Builder, &[Id]) -> Vec<Id>,
+    ) -> Result<Vec<Value>> {
+        let shape = self.common_shape(inputs)?;
+        let (expr, inputs) = self.trace(inputs, &shape, body)?;
+        self.add(Arc::new(Map(expr)), &inputs, dtypes.iter().map(|&dtype| Type::new(dtype, &shape)).collect(), &[])
+    }
+
+    /// As [`Self::map`], with one result.
+    pub fn map_one(
+        &mut self,
+        inputs: &[Value],
+        dtype: DType,
+        body: impl FnOnce(&mut Builder, &[Id]) -> Id,
+    ) -> Result<Value> {
+        Ok(self.map(inputs, &[dtype], |builder, inputs| vec![body(builder, inputs)])?[0])
+    }
+
+    /// As [`Self::map`], but the results replace the contents of the variables `targets`, which have one shape.
+    pub fn update(
+        &mut self,
+        targets: &[Value],
+        inputs: &[Value],
+        body: impl FnOnce(&mut Builder, &[Id]) -> Vec<Id>,
+    ) -> Result {
+        let shape = self.shape(targets[0]).to_vec();
+        let (expr, inputs) = self.trace(inputs, &shape, body)?;
+        self.add(Arc::new(Map(expr)), &inputs, Vec::new(), targets).map(drop)
+    }
+
+    /// Replaces the contents of a variable.
+    pub fn assign(&mut self, target: Value, value: Value) -> Result {
+        if self.ty(target) != self.ty(value) {
+            fail!(Graph, "{} is {}, but the value is {}", self.describe(target), self.ty(target), self.ty(value));
+        }
+        self.update(&[target], &[value], |_, inputs| inputs.to_vec())
+    }
+
+    /// Converts to another element type.
+    pub fn cast(&mut self, value: Value, dtype: DType) -> Result<Value> {
+        match self.dtype(value) {
+            same if same == dtype => Ok(value),
+            // Storing rounds, and leaving that out lets a gradient pass unchanged.
+            from if from.is_float() && dtype.is_float() => self.map_one(&[value], dtype, |_, inputs| inputs[0]),
+            _ => self.map_one(&[value], dtype, |builder, inputs| builder.cast(inputs[0], dtype)),
+        }
+    }
+
+    /// The same elements, with no gradient.
+    pub fn detach(&mut self, value: Value) -> Result<Value> {
+        match self.dtype(value) {
+            dtype if dtype.is_float() => self.map_one(&[value], dtype, |builder, inputs| builder.push(Op::Detach, inputs)),
+            _ => Ok(value),
+        }
+    }
+
+    /// A tensor whose elements are all the constant `op`.
+    pub fn fill(&mut self, op: Op, dtype: DType, shape: &[usize]) -> Result<Value> {
+        let scalar = self.map_one(&[], dtype, |builder, _| builder.push(op, &[]))?;
+        self.broadcast(scalar, shape)
+    }
+
+    /// A tensor of zeros.
+    pub fn zeros(&mut self, dtype: DType, shape: &[usize]) -> Result<Value> {
+        self.fill(if dtype.is_integer() { Op::Integer(IntegerOp::Constant(0)) } else { Op::Constant(0) }, dtype, shape)
+    }
+
+    /// The shape that the values broadcast to, by NumPy's rule.
+    pub fn common_shape(&self, values: &[Value]) -> Result<Vec<usize>> {
+        common_shape(values.iter().map(|&value| self.shape(value)))
+    }
+
+    /// The expression, and the inputs that it reads, broadcast to `shape`.
+    fn trace(
+        &mut self,
+        inputs: &[Value],
+        shape: &[usize],
+        body: impl FnOnce(&mut Builder, &[Id]) -> Vec<Id>,
+    ) -> Result<(Expr, Vec<Value>)> {
+        let dtypes: Vec<DType> = inputs.iter().map(|&input| self.dtype(input)).collect();
+        let (expr, inputs) = compact(self, &Expr::new(&dtypes, body), inputs);
+        Ok((expr, inputs.into_iter().map(|input| self.broadcast(input, shape)).collect::<Result<_>>()?))
+    }
+}
+
+pub(super) fn common_shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Vec<usize>> {
+    shapes.into_iter().try_fold(Vec::new(), |common: Vec<usize>, shape| {
+        let (long, short) = if common.len() >= shape.len() { (&common[..], shape) } else { (shape, &common[..]) };
+        let mut joined = long.to_vec();
+        for (size, &other) in joined.iter_mut().rev().zip(short.iter().rev()) {
+            if *size == 1 {
+                *size = other;
+            } else if other != 1 && other != *size {
+                fail!(Graph, "the shapes {common:?} and {shape:?} do not broadcast: {size} meets {other}");
+            }
+        }
+        Ok(joined)
+    })
+}
+
+/// The same expression over only the distinct inputs that it reads.
+pub(crate) fn compact(graph: &Graph, expr: &Expr, inputs: &[Value]) -> (Expr, Vec<Value>) {
+    let (mut builder, mut kept) = (Builder::default(), Vec::new());
+    let mut input = |(index, &value): (usize, &Value)| {
+        if !expr.reads(index) {
+            return builder.constant(0.0);
+        }
+        let position = kept.iter().position(|&other| other == value).unwrap_or(kept.len());
+        if position == kept.len() {
+            kept.push(value);
+        }
+        builder.input(position, graph.dtype(value))
+    };
+    let ids: Vec<Id> = inputs.iter().enumerate().map(&mut input).collect();
+    let outputs = builder.inline(expr, &ids);
+    (builder.finish(&outputs), kept)
+}
+
+impl Operator for Map {
+    fn name(&self) -> String {
+        self.0.to_string()
+    }
+
+    fn varies(&self, inputs: &[bool], _: usize) -> Vec<bool> {
+        let mut varies = Vec::<bool>::new();
+        for node in &self.0.nodes {
+            varies.push(match node.op {
+                Op::Input(input) => inputs[input],
+                Op::Integer(_) | Op::Compare(_) | Op::Detach => false,
+                _ => node.arguments.iter().any(|argument| varies[argument.0]),
+            });
+        }
+        self.0.outputs.iter().map(|output| varies[output.0]).collect()
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        let node = backward.node;
+        let mut known: Vec<Value> = node.inputs.iter().chain(&node.outputs).copied().collect();
+        known.extend(backward.seeds.iter().flatten());
+        let mut builder = Builder::default();
+        let ids: Vec<Id> = (0..known.len()).map(|index| builder.input(index, backward.graph.dtype(known[index]))).collect();
+        let (inputs, rest) = ids.split_at(node.inputs.len());
+        let (outputs, seed_ids) = rest.split_at(node.outputs.len());
+        let mut next_seed = seed_ids.iter().copied();
+        let seeds: Vec<Option<Id>> = backward.seeds.iter().map(|seed| seed.and_then(|_| next_seed.next())).collect();
+        let results = expr::gradient(&mut builder, &self.0, inputs, &backward.wanted, outputs, &seeds);
+
+        // A gradient that is a seed, as in a sum, needs no work.
+        let as_seed = |id: Id| seed_ids.contains(&id).then(|| known[id.0]);
+        let mut gradients: Vec<Option<Value>> = results.iter().map(|result| result.and_then(as_seed)).collect();
+        let (positions, computed): (Vec<usize>, Vec<Id>) =
+            (0..results.len()).filter(|&index| gradients[index].is_none()).filter_map(|index| Some((index, results[index]?))).unzip();
+        if computed.is_empty() {
+            return Ok(gradients);
+        }
+        let expr = builder.finish(&computed);
+        for index in (0..node.inputs.len()).filter(|&index| expr.reads(index)) {
+            known[index] = backward.input(index)?;
+        }
+        let dtypes: Vec<DType> = positions.iter().map(|&index| backward.graph.dtype(node.inputs[index])).collect();
+        let values = backward.graph.map(&known, &dtypes, |builder, inputs| builder.inline(&expr, inputs))?;
+        positions.into_iter().zip(values).for_each(|(index, value)| gradients[index] = Some(value));
+        Ok(gradients)
+    }
+
+    fn prefer(&self, node: &Node, layouts: &mut Layouts<'_>) {
+        layouts.unite(node.inputs.iter().chain(&node.outputs).chain(&node.writes).copied());
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let mut inputs: Vec<Strided> = node.inputs.iter().map(|&input| lowering.place(input).clone()).collect();
+        let (order, outputs): (_, Vec<Strided>) = match node.writes.first() {
+            Some(&target) => {
+                (lowering.place(target).order(), node.writes.iter().map(|&target| lowering.place(target).clone()).collect())
+            }
+            None => {
+                let order = lowering.preferred_order(node.outputs[0], &inputs);
+                let outputs = node.outputs.iter().map(|&output| lowering.output(output, &order)).collect();
+                (order, outputs)
+            }
+        };
+        // Another view of a target would see some elements after they were written.
+        for input in &mut inputs {
+            if outputs.iter().any(|output| output.buffer == input.buffer && output != input) {
+                *input = lowering.copy(input, &order, input.dtype);
+            }
+        }
+        lowering.map(&self.0, &inputs, &outputs, &order);
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! The primitives. Each file has an operator's shape rule, as a method of the graph, its gradient and its lowering.
+
+mod compute_set;
+mod concat;
+pub mod conv;
+mod index;
+pub(crate) mod map;
+mod matmul;
+mod pool;
+mod reduce;
+mod rows;
+mod softmax;
+mod view;
+
+use std::{any::Any, fmt};
+
+pub use compute_set::{PlacedVertex, Span};
+use tilewright_runtime::{Result, fail};
+
+use crate::gradient::Backward;
+use crate::graph::{Graph, Node, Value};
+use crate::lower::Lowering;
+use crate::passes::layout::Layouts;
+
+pub(crate) trait Operator: Any + fmt::Debug + Send + Sync {
+    fn name(&self) -> String;
+
+    /// Whether its one result shares the memory of its one input.
+    fn is_view(&self) -> bool {
+        false
+    }
+
+    /// Whether it is lowered through a `Sink`, which can apply a map to its one result.
+    fn takes_epilogue(&self) -> bool {
+        false
+    }
+
+    /// Which of its results change smoothly with the marked inputs.
+    fn varies(&self, inputs: &[bool], results: usize) -> Vec<bool> {
+        vec![inputs.contains(&true); results]
+    }
+
+    /// The gradient of each input, or `None` where it is unwanted or zero.
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        let place = backward.node.place;
+        fail!(Graph, "{} at {}:{} has no derivative", self.name(), place.file(), place.line());
+    }
+
+    /// States the layouts that would spare it a copy.
+    fn prefer(&self, _node: &Node, _layouts: &mut Layouts<'_>) {}
+
+    /// Adds its tasks, and gives each result a place.
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result;
+}
+
+impl Graph {
+    fn check_axis(&self, value: Value, axis: usize) -> Result<usize> {
+        match self.shape(value).get(axis) {
+            Some(&size) => Ok(size),
+            None => fail!(Graph, "there is no axis {axis} in the shape {:?}", self.shape(value)),
+        }
+    }
+
+    fn check_float(&self, value: Value) -> Result {
+        if !self.dtype(value).is_float() {
+            fail!(Graph, "it needs floats, but {} holds {}", self.describe(value), self.dtype(value));
+        }
+        Ok(())
+    }
+}
+
+/// `items` without the one at `index`.
+fn without<T: Clone>(items: &[T], index: usize) -> Vec<T> {
+    [&items[..index], &items[index + 1..]].concat()
+}
+
+/// `items` with another one at `index`.
+fn replaced<T: Clone>(items: &[T], index: usize, item: T) -> Vec<T> {
+    [&items[..index], &[item], &items[index + 1..]].concat()
+}

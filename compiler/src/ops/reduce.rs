@@ -1,0 +1,136 @@
+//! Sums, extremes and the positions of extremes.
+
+use tilewright_codelets::expr::{Binary, Comparison};
+use tilewright_codelets::reduce::{self, Reduction};
+use tilewright_runtime::{DType, Result, SetKind, fail};
+
+use super::{Operator, without};
+use crate::gradient::Backward;
+use crate::graph::{Graph, Node, Type, Value};
+use crate::lower::{Lowering, read, write};
+
+#[derive(Debug)]
+struct Reduce {
+    reduction: Reduction,
+    /// In rising order.
+    axes: Vec<usize>,
+}
+
+#[derive(Debug)]
+struct ArgExtreme {
+    smallest: bool,
+    axis: usize,
+}
+
+impl Graph {
+    /// Reduces and drops `axes`. The result is `i64` for integers, and otherwise `f32`.
+    pub fn reduce(&mut self, reduction: Reduction, value: Value, axes: &[usize]) -> Result<Value> {
+        let mut sorted = axes.to_vec();
+        sorted.sort_unstable();
+        for (position, &axis) in sorted.iter().enumerate() {
+            if self.check_axis(value, axis)? == 0 && reduction != Reduction::Sum {
+                fail!(Graph, "axis {axis} of {:?} is empty, so it has no extreme", self.shape(value));
+            }
+            if sorted[..position].contains(&axis) {
+                fail!(Graph, "{axes:?} names axis {axis} twice");
+            }
+        }
+        let Type { dtype, shape } = self.ty(value);
+        let shape: Vec<usize> = (0..shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis]).collect();
+        let dtype = if dtype.is_integer() { DType::I64 } else { DType::F32 };
+        self.apply(Reduce { reduction, axes: sorted }, &[value], Type { dtype, shape })
+    }
+
+    /// The mean over `axes`, as `dtype`.
+    pub fn mean(&mut self, value: Value, axes: &[usize], dtype: DType) -> Result<Value> {
+        self.check_float(value)?;
+        let sum = self.reduce(Reduction::Sum, value, axes)?;
+        let count: usize = axes.iter().map(|&axis| self.shape(value)[axis]).product();
+        self.map_one(&[sum], dtype, |builder, sum| {
+            let count = builder.constant(count as f32);
+            builder.binary(Binary::Div, sum[0], count)
+        })
+    }
+
+    /// The position, as `u32`, of the first largest or smallest element along `axis`.
+    pub fn arg_extreme(&mut self, value: Value, axis: usize, smallest: bool) -> Result<Value> {
+        let size = self.check_axis(value, axis)?;
+        if size == 0 || size > u32::MAX as usize {
+            fail!(Graph, "axis {axis} of {:?} must have from 1 to {} elements", self.shape(value), u32::MAX);
+        }
+        self.apply(ArgExtreme { smallest, axis }, &[value], Type::new(DType::U32, &without(self.shape(value), axis)))
+    }
+}
+
+/// The order of the axes that remain when `axes` are dropped, as they are numbered then.
+fn remaining(order: &[usize], axes: &[usize]) -> Vec<usize> {
+    let kept = order.iter().filter(|axis| !axes.contains(axis));
+    kept.map(|&axis| axis - axes.iter().filter(|&&dropped| dropped < axis).count()).collect()
+}
+
+impl Operator for Reduce {
+    fn name(&self) -> String {
+        format!("{:?}", self.reduction).to_lowercase()
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        let shape = backward.graph.shape(backward.node.inputs[0]).to_vec();
+        let seed = backward.graph.unsqueeze(backward.seed(), &self.axes)?;
+        if self.reduction == Reduction::Sum {
+            return Ok(vec![Some(backward.graph.broadcast(seed, &shape)?)]);
+        }
+        // Ties share the gradient. A NaN extreme equals nothing, so every share is NaN.
+        let (input, graph) = (backward.input(0)?, &mut *backward.graph);
+        let extreme = graph.unsqueeze(backward.node.outputs[0], &self.axes)?;
+        let tied = graph.map_one(&[input, extreme], DType::Bool, |builder, x| builder.compare(Comparison::Equal, x[0], x[1]))?;
+        let ties = graph.reduce(Reduction::Sum, tied, &self.axes)?;
+        let ties = graph.unsqueeze(ties, &self.axes)?;
+        let gradient = graph.map_one(&[tied, seed, ties], graph.dtype(input), |builder, x| {
+            let share = builder.binary(Binary::Div, x[1], x[2]);
+            builder.binary(Binary::Mul, x[0], share)
+        })?;
+        Ok(vec![Some(gradient)])
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let input = lowering.place(node.inputs[0]);
+        let (shape, is_reduced) = (input.shape.clone(), |axis: &usize| self.axes.contains(axis));
+        let (mut order, units): (Vec<usize>, Vec<usize>) = input.order().into_iter().partition(|&axis| shape[axis] != 1);
+        let runs = order.chunk_by(|a, b| is_reduced(a) == is_reduced(b)).filter(|run| is_reduced(&run[0])).count();
+        if runs > 1 {
+            let ends_reduced = order.last().is_some_and(is_reduced);
+            order.sort_by_key(|axis| is_reduced(axis) == ends_reduced);
+        }
+        let size = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product();
+        let first = order.iter().position(is_reduced).unwrap_or(0);
+        let end = first + order.iter().filter(|axis| is_reduced(axis)).count();
+        let sizes = [size(&order[..first]), size(&order[first..end]), size(&order[end..])];
+        order.extend(units);
+        let input = lowering.dense(node.inputs[0], &order);
+        let output = lowering.output(node.outputs[0], &remaining(&order, &self.axes));
+        lowering.reduce(self.reduction, &input, sizes, &output);
+        Ok(())
+    }
+}
+
+impl Operator for ArgExtreme {
+    fn name(&self) -> String {
+        if self.smallest { "argmin" } else { "argmax" }.into()
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let order = lowering.place(node.inputs[0]).order();
+        let input = lowering.dense(node.inputs[0], &order);
+        let output = lowering.output(node.outputs[0], &remaining(&order, &[self.axis]));
+        let sizes = input.permuted(&order).shape;
+        let position = order.iter().take_while(|&&axis| axis != self.axis).count();
+        let (length, inner) = (sizes[position], sizes[position + 1..].iter().product::<usize>());
+        let mut task = lowering.task(self.name(), SetKind::Compute);
+        for (tile, outer) in lowering.machine.deal(&sizes[..position], 2 * input.elements()) {
+            let kernel = reduce::ArgExtreme { smallest: self.smallest, dtype: input.dtype, length, inner };
+            task.add(tile, kernel, vec![read(input.rows(&outer, length * inner)), write(output.rows(&outer, inner))]);
+        }
+        lowering.push(task);
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! Softmax and cross-entropy.
+
+use std::sync::Arc;
+
+use tilewright_codelets::expr::{Binary, Comparison, Unary};
+use tilewright_codelets::reduce::Reduction;
+use tilewright_codelets::softmax;
+use tilewright_runtime::{DType, Region, Result, SetKind, fail};
+
+use super::Operator;
+use super::index::IndexCheck;
+use crate::gradient::Backward;
+use crate::graph::{Graph, Initial, Node, Origin, Type, Value};
+use crate::lower::{Lowering, read, row_major, write};
+
+/// The classes that an `f32` can count exactly.
+const MAX_CLASSES: usize = 1 << f32::MANTISSA_DIGITS;
+/// Roughly the cycles that one vector of logits takes.
+const CYCLES_PER_VECTOR: usize = 16;
+
+#[derive(Debug)]
+struct Softmax {
+    axis: usize,
+    logarithm: bool,
+}
+
+/// Gives each row's loss, its largest logit, and the logarithm of the sum of exponentials below that.
+#[derive(Debug)]
+struct CrossEntropy(IndexCheck);
+
+impl Graph {
+    /// The softmax along `axis`, or its logarithm.
+    pub fn softmax(&mut self, value: Value, axis: usize, logarithm: bool) -> Result<Value> {
+        self.check_float(value)?;
+        self.check_axis(value, axis)?;
+        self.apply(Softmax { axis, logarithm }, &[value], self.ty(value).clone())
+    }
+
+    /// The `f32` loss of each row of `logits`, whose last axis is the classes.
+    pub fn cross_entropy(&mut self, logits: Value, labels: Value) -> Result<Value> {
+        self.check_float(logits)?;
+        let (shape, rows) = (self.shape(logits), self.shape(labels));
+        let Some((&classes, _)) = shape.split_last().filter(|(_, leading)| *leading == rows) else {
+            fail!(Graph, "the logits {shape:?} need a label for each row of their last axis, but the labels are {rows:?}");
+        };
+        if classes > MAX_CLASSES {
+            fail!(Graph, "there are {classes} classes, and the limit is {MAX_CLASSES}");
+        }
+        let (op, ty) = (CrossEntropy(self.index_check("cross_entropy", labels, "classes")?), Type::new(DType::F32, rows));
+        Ok(self.add(Arc::new(op), &[logits, labels], vec![ty; 3], &[])?[0])
+    }
+}
+
+impl Operator for Softmax {
+    fn name(&self) -> String {
+        if self.logarithm { "log_softmax" } else { "softmax" }.into()
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        let (seed, output, graph) = (backward.seed(), backward.node.outputs[0], &mut *backward.graph);
+        let terms = match self.logarithm {
+            true => seed,
+            false => graph.map_one(&[seed, output], DType::F32, |builder, x| builder.binary(Binary::Mul, x[0], x[1]))?,
+        };
+        let sum = graph.reduce(Reduction::Sum, terms, &[self.axis])?;
+        let sum = graph.unsqueeze(sum, &[self.axis])?;
+        let gradient = graph.map_one(&[seed, output, sum], graph.dtype(output), |builder, x| {
+            if self.logarithm {
+                let probability = builder.unary(Unary::Exp, x[1]);
+                let share = builder.binary(Binary::Mul, probability, x[2]);
+                return builder.binary(Binary::Sub, x[0], share);
+            }
+            let centred = builder.binary(Binary::Sub, x[0], x[2]);
+            builder.binary(Binary::Mul, x[1], centred)
+        })?;
+        Ok(vec![Some(gradient)])
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let mut order = lowering.place(node.inputs[0]).order();
+        order.sort_by_key(|&axis| axis == self.axis);
+        let (input, output) = (lowering.dense(node.inputs[0], &order), lowering.output(node.outputs[0], &order));
+        let (sizes, length, lanes) = (input.permuted(&order).shape, input.shape[self.axis], lowering.machine.lanes());
+        let powers = Region::contiguous(lowering.scratch(), 0..length.next_multiple_of(lanes) * size_of::<f32>());
+        let cycles = input.elements() / length * (length.div_ceil(lanes) + 2) * CYCLES_PER_VECTOR;
+        let mut task = lowering.task(self.name(), SetKind::Compute);
+        for (tile, rows) in lowering.machine.deal(&sizes[..sizes.len() - 1], cycles) {
+            let kernel = softmax::Softmax { dtype: input.dtype, length, logarithm: self.logarithm };
+            task.add(tile, kernel, vec![write(powers), read(input.rows(&rows, length)), write(output.rows(&rows, length))]);
+        }
+        lowering.push(task);
+        Ok(())
+    }
+}
+
+impl Operator for CrossEntropy {
+    fn name(&self) -> String {
+        "cross_entropy".into()
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        if backward.seeds[1..].iter().any(Option::is_some) {
+            fail!(Graph, "the gradient of cross_entropy has no derivative of its own");
+        }
+        let (logits, labels, seed) = (backward.input(0)?, backward.input(1)?, backward.seed());
+        let (graph, outputs) = (&mut *backward.graph, &backward.node.outputs);
+        let axis = graph.shape(labels).len();
+        let count = graph.shape(logits)[axis];
+        let classes = Initial::Bytes((0..count).flat_map(|class| (class as f32).to_ne_bytes()).collect());
+        let mut inputs = vec![logits, graph.leaf(None, Type::new(DType::F32, &[count]), Origin::Constant(classes))?];
+        for row in [graph.cast(labels, DType::F32)?, outputs[1], outputs[2], seed] {
+            inputs.push(graph.unsqueeze(row, &[axis])?);
+        }
+        let gradient = graph.map_one(&inputs, graph.dtype(logits), |builder, x| {
+            let below = builder.binary(Binary::Sub, x[0], x[3]);
+            let logarithm = builder.binary(Binary::Sub, below, x[4]);
+            let (probability, truth) = (builder.unary(Unary::Exp, logarithm), builder.compare(Comparison::Equal, x[1], x[2]));
+            let error = builder.binary(Binary::Sub, probability, truth);
+            builder.binary(Binary::Mul, error, x[5])
+        })?;
+        Ok(vec![Some(gradient), None])
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let rank = lowering.graph.shape(node.inputs[1]).len();
+        let logits = lowering.dense(node.inputs[0], &row_major(rank + 1));
+        let labels = lowering.dense(node.inputs[1], &row_major(rank));
+        let outputs: Vec<_> = node.outputs.iter().map(|&output| lowering.output(output, &row_major(rank))).collect();
+        let classes = logits.shape[rank];
+        let cycles = labels.elements() * (classes.div_ceil(lowering.machine.lanes()) + 4) * CYCLES_PER_VECTOR;
+        let mut task = lowering.task(self.name(), SetKind::Compute).fallible();
+        for (tile, rows) in lowering.machine.deal(&labels.shape, cycles) {
+            let kernel = softmax::CrossEntropy { dtype: logits.dtype, labels: self.0.indices(classes, rows.start) };
+            let mut operands = vec![read(logits.rows(&rows, classes)), read(labels.rows(&rows, 1))];
+            operands.extend(outputs.iter().map(|output| write(output.rows(&rows, 1))));
+            task.add(tile, kernel, operands);
+        }
+        lowering.push(task);
+        Ok(())
+    }
+}

@@ -1,0 +1,159 @@
+//! Operators that only change how memory is addressed.
+
+use std::ops::Range;
+
+use tilewright_codelets::reduce::Reduction;
+use tilewright_runtime::{Result, fail};
+
+use super::{Operator, replaced};
+use crate::gradient::Backward;
+use crate::graph::{Graph, Node, Type, Value};
+use crate::lower::{Lowering, Strided, row_major};
+
+#[derive(Debug, PartialEq)]
+pub(super) enum View {
+    Reshape,
+    /// Axis `i` of the result is axis `order[i]` of the input.
+    Permute(Vec<usize>),
+    Slice { axis: usize, start: usize },
+    Broadcast,
+}
+
+impl Graph {
+    fn view(&mut self, view: View, value: Value, shape: &[usize]) -> Result<Value> {
+        if self.shape(value) == shape && !matches!(view, View::Permute(_)) {
+            return Ok(value);
+        }
+        self.apply(view, &[value], Type::new(self.dtype(value), shape))
+    }
+
+    /// The same elements in row-major order, with another shape.
+    pub fn reshape(&mut self, value: Value, shape: &[usize]) -> Result<Value> {
+        let (from, elements) = (self.ty(value), shape.iter().fold(1usize, |all, &size| all.saturating_mul(size)));
+        if from.elements() != elements {
+            fail!(Graph, "{:?} has {} elements, but {shape:?} has {elements}", from.shape, from.elements());
+        }
+        self.view(View::Reshape, value, shape)
+    }
+
+    /// Axis `i` of the result is axis `order[i]` of `value`.
+    pub fn permute(&mut self, value: Value, order: &[usize]) -> Result<Value> {
+        let from = self.shape(value);
+        if order.len() != from.len() || (0..from.len()).any(|axis| !order.contains(&axis)) {
+            fail!(Graph, "{order:?} does not name each axis of {from:?} once");
+        }
+        if order.is_sorted() {
+            return Ok(value);
+        }
+        let shape: Vec<usize> = order.iter().map(|&axis| from[axis]).collect();
+        self.view(View::Permute(order.to_vec()), value, &shape)
+    }
+
+    /// Swaps the last two axes.
+    pub fn transpose(&mut self, value: Value) -> Result<Value> {
+        let rank = self.shape(value).len();
+        if rank < 2 {
+            fail!(Graph, "the shape {:?} does not have two axes to swap", self.shape(value));
+        }
+        self.permute(value, &last_two_swapped(rank))
+    }
+
+    /// Moves one axis to another position.
+    pub fn move_axis(&mut self, value: Value, from: usize, to: usize) -> Result<Value> {
+        self.check_axis(value, from.max(to))?;
+        let mut order = super::without(&row_major(self.shape(value).len()), from);
+        order.insert(to, from);
+        self.permute(value, &order)
+    }
+
+    /// Part of one axis.
+    pub fn slice(&mut self, value: Value, axis: usize, range: Range<usize>) -> Result<Value> {
+        let (size, from) = (self.check_axis(value, axis)?, self.shape(value));
+        if range.start > range.end || range.end > size {
+            fail!(Graph, "{range:?} is not a range within axis {axis} of {from:?}, which has {size} elements");
+        }
+        self.view(View::Slice { axis, start: range.start }, value, &replaced(from, axis, range.len()))
+    }
+
+    /// Repeats along new leading axes, and along axes of size 1.
+    pub fn broadcast(&mut self, value: Value, shape: &[usize]) -> Result<Value> {
+        let from = self.shape(value);
+        let fits = from.iter().rev().zip(shape.iter().rev()).all(|(&from, &to)| from == to || from == 1);
+        if from.len() > shape.len() || !fits {
+            fail!(Graph, "{from:?} does not broadcast to {shape:?}: each trailing dimension must be equal or 1");
+        }
+        self.view(View::Broadcast, value, shape)
+    }
+
+    /// Gives `value` axes of size 1 at these rising positions of the result.
+    pub fn unsqueeze(&mut self, value: Value, axes: &[usize]) -> Result<Value> {
+        let mut shape = self.shape(value).to_vec();
+        axes.iter().for_each(|&axis| shape.insert(axis, 1));
+        self.reshape(value, &shape)
+    }
+}
+
+pub(super) fn last_two_swapped(rank: usize) -> Vec<usize> {
+    let mut order = row_major(rank);
+    order.swap(rank - 2, rank - 1);
+    order
+}
+
+impl Operator for View {
+    fn name(&self) -> String {
+        let name = match self {
+            Self::Reshape => "reshape",
+            Self::Permute(_) => "permute",
+            Self::Slice { .. } => "slice",
+            Self::Broadcast => "broadcast",
+        };
+        name.into()
+    }
+
+    fn is_view(&self) -> bool {
+        true
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        let (seed, graph) = (backward.seed(), &mut *backward.graph);
+        let (from, to) = (graph.shape(backward.node.inputs[0]).to_vec(), graph.shape(seed).to_vec());
+        let gradient = match *self {
+            Self::Reshape => graph.reshape(seed, &from)?,
+            Self::Permute(ref order) => {
+                let mut inverse = row_major(order.len());
+                inverse.sort_by_key(|&axis| order[axis]);
+                graph.permute(seed, &inverse)?
+            }
+            Self::Slice { axis, start } => graph.pad(seed, axis, [start, from[axis] - start - to[axis]])?,
+            Self::Broadcast => {
+                let added = to.len() - from.len();
+                let axes: Vec<usize> = (0..to.len()).filter(|&axis| axis < added || from[axis - added] != to[axis]).collect();
+                let sum = graph.reduce(Reduction::Sum, seed, &axes)?;
+                graph.reshape(sum, &from)?
+            }
+        };
+        Ok(vec![Some(gradient)])
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let (input, shape) = (lowering.place(node.inputs[0]).clone(), lowering.graph.shape(node.outputs[0]).to_vec());
+        let view = match *self {
+            Self::Reshape => input.reshaped(&shape).unwrap_or_else(|| {
+                let dense = lowering.dense(node.inputs[0], &row_major(input.shape.len()));
+                Strided { offset: dense.offset, ..Strided::dense(dense.buffer, dense.dtype, &shape, &row_major(shape.len())) }
+            }),
+            Self::Permute(ref order) => input.permuted(order),
+            Self::Slice { axis, start } => Strided { offset: input.offset + start * input.strides[axis], shape, ..input },
+            Self::Broadcast => {
+                let added = shape.len() - input.shape.len();
+                let stride = |axis: usize| match axis.checked_sub(added) {
+                    Some(own) if input.shape[own] == shape[axis] => input.strides[own],
+                    _ => 0,
+                };
+                Strided { strides: (0..shape.len()).map(stride).collect(), shape, ..input }
+            }
+        };
+        lowering.alias(node.outputs[0], view);
+        Ok(())
+    }
+}

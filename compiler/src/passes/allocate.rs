@@ -1,0 +1,101 @@
+//! The static memory plan. Buffers share bytes when their lives do not overlap.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
+
+use tilewright_runtime::{ALIGNMENT, Buffer, BufferId, Space};
+
+use crate::lower::{Life, Storage, Task};
+
+pub struct Allocator<'a> {
+    storage: &'a [Storage],
+    pub buffers: Vec<Buffer>,
+    persistent_bytes: usize,
+    pub shared_bytes: usize,
+    pub local_bytes: usize,
+}
+
+/// The room that a buffer takes. The gap keeps big tensors of one size out of each other's cache sets.
+fn padded(bytes: usize) -> usize {
+    bytes.next_multiple_of(ALIGNMENT) + if bytes >= 4096 { 5 * ALIGNMENT } else { 0 }
+}
+
+impl<'a> Allocator<'a> {
+    /// Places the buffers that outlive a block.
+    pub fn new(storage: &'a [Storage]) -> Self {
+        let (mut end, mut buffers) = (0usize, Vec::new());
+        for Storage { name, bytes, life } in storage {
+            let lasts = matches!(life, Life::Persistent | Life::Variable);
+            let (offset, bytes) = if lasts { (end, *bytes) } else { (0, 0) };
+            buffers.push(Buffer { name: name.clone(), space: Space::Shared, offset, bytes });
+            end = end.saturating_add(padded(bytes));
+        }
+        Self { storage, buffers, persistent_bytes: end, shared_bytes: end, local_bytes: 0 }
+    }
+
+    /// Places the other buffers of consecutive phases. One that a single phase uses becomes local to each tile.
+    pub fn place(&mut self, phases: &mut [Vec<Task>]) {
+        // The first and last use, as a phase and a task.
+        let mut lives: BTreeMap<BufferId, [(usize, usize); 2]> = BTreeMap::new();
+        for (phase, tasks) in phases.iter().enumerate() {
+            for (position, task) in tasks.iter().enumerate() {
+                for (_, operand) in task.operands() {
+                    if !matches!(self.storage[operand.region.buffer.0].life, Life::Persistent | Life::Variable) {
+                        lives.entry(operand.region.buffer).or_insert([(phase, position); 2])[1] = (phase, position);
+                    }
+                }
+            }
+        }
+        let (mut shared, mut local) = (Vec::new(), vec![Vec::new(); phases.len()]);
+        for (buffer, [first, last]) in lives {
+            if first.0 == last.0 && self.storage[buffer.0].life != Life::Transfer {
+                self.buffers[buffer.0].space = Space::Local;
+                local[first.0].push((buffer, first.1..=last.1));
+            } else {
+                self.buffers[buffer.0].bytes = self.storage[buffer.0].bytes;
+                shared.push((buffer, first.0..=last.0));
+            }
+        }
+        self.shared_bytes = self.shared_bytes.max(self.pack(shared, self.persistent_bytes));
+        for (tasks, lives) in phases.iter_mut().zip(local) {
+            self.rebase(tasks);
+            self.local_bytes = self.local_bytes.max(self.pack(lives, 0));
+        }
+    }
+
+    /// Shrinks each local buffer to the largest part that one tile uses.
+    fn rebase(&mut self, tasks: &mut [Task]) {
+        let mut starts: HashMap<(usize, BufferId), usize> = HashMap::new();
+        for (tile, operand) in tasks.iter().flat_map(Task::operands).filter(|(_, operand)| !operand.region.is_empty()) {
+            let start = starts.entry((tile, operand.region.buffer)).or_insert(usize::MAX);
+            *start = (*start).min(operand.region.offset / ALIGNMENT * ALIGNMENT);
+        }
+        for (tile, vertex) in tasks.iter_mut().flat_map(|task| &mut task.vertices) {
+            for region in vertex.operands.iter_mut().map(|operand| &mut operand.region) {
+                let buffer = &mut self.buffers[region.buffer.0];
+                if buffer.space == Space::Local && !region.is_empty() {
+                    region.offset -= starts[&(*tile, region.buffer)];
+                    buffer.bytes = buffer.bytes.max(region.hull().end);
+                }
+            }
+        }
+    }
+
+    /// Gives each buffer the lowest offset from `base` that is free for its life, and returns the end.
+    fn pack(&mut self, mut lives: Vec<(BufferId, RangeInclusive<usize>)>, base: usize) -> usize {
+        lives.sort_by_key(|(buffer, life)| (*life.start(), usize::MAX - self.buffers[buffer.0].bytes));
+        // The start, end and last use of each placed buffer that is still alive, by start.
+        let (mut alive, mut top) = (Vec::<(usize, usize, usize)>::new(), base);
+        for (buffer, life) in lives {
+            alive.retain(|(_, _, last)| last >= life.start());
+            let (bytes, mut offset, mut position) = (padded(self.buffers[buffer.0].bytes), base, 0);
+            while let Some(&(_, end, _)) = alive.get(position).filter(|(start, ..)| start - offset < bytes) {
+                (offset, position) = (end, position + 1);
+            }
+            alive.insert(position, (offset, offset.saturating_add(bytes), *life.end()));
+            self.buffers[buffer.0].offset = offset;
+            top = top.max(offset.saturating_add(bytes));
+        }
+        top
+    }
+}

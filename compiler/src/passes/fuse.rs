@@ -1,0 +1,138 @@
+//! Merges maps into the maps that use them, and maps into the products that feed them. No result changes.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use tilewright_codelets::expr::{Builder, Expr, Id};
+
+use super::prune::Blocks;
+use crate::graph::{Graph, Node, Value};
+use crate::ops::map::{Map, compact};
+
+/// Beyond these, a fused map's registers no longer fit the nearest cache.
+const MAX_OPERANDS: usize = 24;
+const MAX_NODES: usize = 160;
+
+pub fn fuse(graph: &Graph, blocks: Blocks) -> Blocks {
+    let fuse_block = |nodes: Vec<Node>| {
+        let mut block = Block::new(graph, nodes, &blocks.exported);
+        (0..block.nodes.len()).for_each(|user| block.absorb_maps(user));
+        (0..block.nodes.len()).for_each(|user| block.absorb_product(user));
+        block.nodes.into_iter().flatten().collect()
+    };
+    Blocks { nodes: blocks.nodes.into_iter().map(fuse_block).collect(), ..blocks }
+}
+
+/// A producer always moves down to its user's position, and leaves `None` behind.
+struct Block<'a> {
+    graph: &'a Graph,
+    exported: &'a HashSet<Value>,
+    nodes: Vec<Option<Node>>,
+    producers: HashMap<Value, usize>,
+    users: HashMap<Value, BTreeSet<usize>>,
+    writers: HashMap<Value, Vec<usize>>,
+}
+
+impl<'a> Block<'a> {
+    fn new(graph: &'a Graph, nodes: Vec<Node>, exported: &'a HashSet<Value>) -> Self {
+        let (producers, users, writers) = Default::default();
+        let mut block = Self { graph, exported, nodes: vec![None; nodes.len()], producers, users, writers };
+        for (position, node) in nodes.into_iter().enumerate() {
+            node.writes.iter().for_each(|&target| block.writers.entry(target).or_default().push(position));
+            block.put(position, node);
+        }
+        block
+    }
+
+    fn put(&mut self, position: usize, node: Node) {
+        self.producers.extend(node.outputs.iter().map(|&output| (output, position)));
+        node.inputs.iter().for_each(|&input| drop(self.users.entry(input).or_default().insert(position)));
+        self.nodes[position] = Some(node);
+    }
+
+    fn take(&mut self, position: usize) -> Node {
+        let node = self.nodes[position].take().expect("only a node that is in place is moved");
+        node.outputs.iter().for_each(|output| drop(self.producers.remove(output)));
+        node.inputs.iter().for_each(|&input| drop(self.users.entry(input).or_default().remove(&position)));
+        node
+    }
+
+    fn users(&self, value: Value) -> impl Iterator<Item = usize> {
+        self.users.get(&value).into_iter().flatten().copied()
+    }
+
+    fn is_only_for(&self, value: Value, user: usize) -> bool {
+        !self.exported.contains(&value) && self.users(value).all(|other| other == user)
+    }
+
+    /// The producer of `value`, if nothing before `user` needs its results or changes its inputs.
+    fn movable(&self, value: Value, user: usize) -> Option<(usize, &Node)> {
+        let position = *self.producers.get(&value)?;
+        let node = self.nodes[position].as_ref()?;
+        let needed = node.outputs.iter().any(|&output| self.users(output).next().is_some_and(|first| first < user));
+        let mut writes = node.inputs.iter().filter_map(|&input| self.writers.get(&self.graph.root(input))).flatten();
+        (!needed && !writes.any(|write| (position..user).contains(write))).then_some((position, node))
+    }
+
+    fn absorb_maps(&mut self, position: usize) {
+        while let Some(user) = &self.nodes[position]
+            && let Some(Map(expr)) = user.op()
+        {
+            let fits = |producer: &Node| {
+                let operands = [producer, user].map(|node| node.inputs.len() + node.outputs.len() + node.writes.len());
+                let is_consumed = || producer.outputs.iter().all(|&output| self.is_only_for(output, position));
+                // An assignment has no other results, and must not fail halfway.
+                producer.op().is_some_and(|Map(own)| {
+                    own.nodes.len() + expr.nodes.len() <= MAX_NODES
+                        && operands[0] + operands[1] <= MAX_OPERANDS
+                        && (user.writes.is_empty() || is_consumed() && !own.is_fallible())
+                })
+            };
+            let mut candidates = user.inputs.iter().filter_map(|&input| self.movable(input, position));
+            let Some((from, _)) = candidates.find(|(_, producer)| fits(producer)) else { return };
+            let (producer, user) = (self.take(from), self.take(position));
+            let merged = self.merged(&producer, user, position);
+            self.put(position, merged);
+        }
+    }
+
+    fn merged(&self, producer: &Node, user: Node, position: usize) -> Node {
+        let (graph, mut builder) = (self.graph, Builder::default());
+        let inputs = [&producer.inputs[..], &user.inputs].concat();
+        let ids: Vec<Id> = inputs.iter().enumerate().map(|(index, &input)| builder.input(index, graph.dtype(input))).collect();
+        let (first_ids, user_ids) = ids.split_at(producer.inputs.len());
+        let results = builder.inline(expression(producer), first_ids);
+        let mut user_ids = user_ids.to_vec();
+        for (id, &input) in user_ids.iter_mut().zip(&user.inputs) {
+            if let Some(index) = producer.outputs.iter().position(|&output| output == input) {
+                let dtype = graph.dtype(input);
+                *id = if dtype.is_float() { builder.cast(results[index], dtype) } else { results[index] };
+            }
+        }
+        let (mut ids, mut outputs) = (builder.inline(expression(&user), &user_ids), user.outputs);
+        for (&output, id) in producer.outputs.iter().zip(results).filter(|(output, _)| !self.is_only_for(**output, position)) {
+            outputs.push(output);
+            ids.push(id);
+        }
+        let (expr, inputs) = compact(graph, &builder.finish(&ids), &inputs);
+        Node { op: Arc::new(Map(expr)), inputs, outputs, ..user }
+    }
+
+    fn absorb_product(&mut self, position: usize) {
+        let Some(user) = self.nodes[position].as_ref().filter(|user| user.op::<Map>().is_some() && user.writes.is_empty())
+        else {
+            return;
+        };
+        let own_inputs = user.inputs.iter().filter(|&&input| self.is_only_for(input, position));
+        let products = own_inputs.filter_map(|&input| self.movable(input, position));
+        let products = products.filter(|(_, node)| node.op.takes_epilogue() && node.epilogue.is_none());
+        if let Some(from) = products.map(|(from, _)| from).max() {
+            let (product, map) = (self.take(from), self.take(position));
+            self.nodes[position] = Some(Node { epilogue: Some(Box::new(map)), ..product });
+        }
+    }
+}
+
+pub fn expression(node: &Node) -> &Expr {
+    &node.op::<Map>().expect("only maps are fused").0
+}

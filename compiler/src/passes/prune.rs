@@ -1,0 +1,60 @@
+//! Keeps the nodes that a download or an assignment needs.
+
+use std::{collections::HashSet, sync::Arc};
+
+use tilewright_codelets::expr::{Builder, Id};
+use tilewright_runtime::{Result, fail};
+
+use crate::graph::{Graph, Node, Step, Value};
+use crate::ops::map::{Map, compact};
+
+/// The live nodes of each block.
+#[derive(Debug)]
+pub struct Blocks {
+    pub nodes: Vec<Vec<Node>>,
+    /// The computed values that are used outside their block.
+    pub exported: HashSet<Value>,
+    /// Every value that is used.
+    pub live: HashSet<Value>,
+}
+
+pub fn prune(graph: &Graph) -> Result<Blocks> {
+    let (mut is_run, mut live) = (vec![false; graph.blocks], HashSet::new());
+    for (_, body) in &graph.programs {
+        body.visit(&mut |step| match *step {
+            Step::Block(block) => is_run[block] = true,
+            Step::Download(_, value) => drop(live.insert(value)),
+            _ => {}
+        });
+    }
+    let (mut exported, mut nodes) = (live.clone(), vec![Vec::new(); graph.blocks]);
+    for node in graph.nodes.iter().rev() {
+        let Some(block) = node.block else { continue };
+        let used = node.outputs.iter().find(|output| live.contains(output));
+        if let (Some(&used), false) = (used, is_run[block]) {
+            fail!(Graph, "{} is used, but the step that computes it is in no program", graph.describe(used));
+        }
+        if !is_run[block] || used.is_none() && node.writes.is_empty() {
+            continue;
+        }
+        let node = without_dead_outputs(graph, node, &live);
+        live.extend(&node.inputs);
+        let is_foreign = |input: &&Value| graph.producer(**input).is_some_and(|producer| producer.block != node.block);
+        exported.extend(node.inputs.iter().filter(is_foreign));
+        nodes[block].push(node);
+    }
+    nodes.iter_mut().for_each(|nodes| nodes.reverse());
+    Ok(Blocks { nodes, exported, live })
+}
+
+fn without_dead_outputs(graph: &Graph, node: &Node, live: &HashSet<Value>) -> Node {
+    let Some(Map(expr)) = node.op::<Map>().filter(|_| node.outputs.iter().any(|output| !live.contains(output))) else {
+        return node.clone();
+    };
+    let mut builder = Builder::default();
+    let inputs: Vec<Id> = node.inputs.iter().enumerate().map(|(index, &input)| builder.input(index, graph.dtype(input))).collect();
+    let results = node.outputs.iter().zip(builder.inline(expr, &inputs));
+    let (outputs, ids): (Vec<Value>, Vec<Id>) = results.filter(|(output, _)| live.contains(output)).unzip();
+    let (expr, inputs) = compact(graph, &builder.finish(&ids), &node.inputs);
+    Node { op: Arc::new(Map(expr)), inputs, outputs, ..node.clone() }
+}
