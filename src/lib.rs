@@ -1,1 +1,31 @@
-//! x
+#![doc = include_str!("../README.md")]
+
+pub use half::{bf16, f16};
+pub use tilewright_dsl::shape::{AnyShape, Const, Dim, NamedDim, Shape, Times};
+pub use tilewright_dsl::{
+    Combine, ComputeSet, Convolution, DefaultModule, Elements, Feed, Fetch, Gradients, Graph, HostData, Init,
+    LossScale, Module, Operand, Options, Parameter, Profile, Program, Session, Step, Tensor, Vertex, Window, download,
+    layers, optimisers, repeat, shape, upload,
+};
+pub use tilewright_macros::{Module, Shape, Tensor, codelet, dim, graph, program, sequence};
+pub use tilewright_runtime::{DType, Element, Error, ErrorKind, Float, Integer, Isa, Number, Result};
+
+/// Vector instructions, for slice codelets that take the [`Simd`](simd::Simd) handle.
+pub mod simd {
+    pub use tilewright_runtime::simd::{Simd, math};
+}
+
+/// What most programs need: `use tilewright::prelude::*`.
+pub mod prelude {
+    pub use crate::layers::*;
+    pub use crate::optimisers::*;
+    pub use crate::simd::Simd;
+    pub use crate::{
+        AnyShape, Combine, Const, Convolution, Dim, Element, Float, Gradients, Graph, Init, LossScale, Module, Options,
+        Parameter, Program, Result, Session, Shape, Step, Tensor, Times, Window, bf16, codelet, dim, download, f16,
+        graph, program, repeat, sequence, upload,
+    };
+}
+
+#[doc(hidden)]
+pub use tilewright_dsl::__private;

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use tilewright_runtime::{self as runtime, Executable, Phase, Program, Result, TileWork, fail};
 
+use crate::Machine;
 use crate::graph::{Graph, Node, Origin, Step, Value};
 use crate::lower::{Lowering, Strided, Task};
 use crate::passes::{allocate::Allocator, fuse::fuse, layout, prune::prune, schedule::schedule};
-use crate::Machine;
 
 /// An executable, and what a session needs to know of it.
 #[derive(Debug)]
@@ -44,7 +44,8 @@ pub struct ProgramInfo {
 pub fn compile(graph: &Graph, machine: Machine) -> Result<Compiled> {
     let blocks = prune(graph)?;
     check_sizes(graph, &blocks.live)?;
-    let mut programs: Vec<ProgramInfo> = graph.programs.iter().map(|(_, body)| survey(graph, &blocks.nodes, body)).collect();
+    let mut programs: Vec<ProgramInfo> =
+        graph.programs.iter().map(|(_, body)| survey(graph, &blocks.nodes, body)).collect();
     let orders = layout::choose(graph, &blocks);
     let blocks = fuse(graph, blocks);
     let mut lowering = Lowering::new(graph, machine, &blocks, orders);
@@ -52,7 +53,9 @@ pub fn compile(graph: &Graph, machine: Machine) -> Result<Compiled> {
     let mut units: BTreeMap<Unit, Vec<Task>> = BTreeMap::new();
     for (block, nodes) in blocks.nodes.iter().enumerate() {
         let is_steady = |leaf: &Value| match graph.values()[leaf.0].origin {
-            Origin::Variable(_) => !programs.iter().any(|info| info.blocks.contains(&block) && info.assigns.contains(leaf)),
+            Origin::Variable(_) => {
+                !programs.iter().any(|info| info.blocks.contains(&block) && info.assigns.contains(leaf))
+            }
             Origin::Constant(_) => true,
             _ => false,
         };
@@ -86,7 +89,8 @@ pub fn compile(graph: &Graph, machine: Machine) -> Result<Compiled> {
     for ((name, body), info) in graph.programs.iter().zip(&mut programs) {
         (info.prepare, info.run) = (entries.len(), entries.len() + 1);
         let ahead = info.blocks.iter().map(|&block| linker.phases_of(Unit::Ahead(block))).collect();
-        entries.push(Program { name: format!("{name}, after its weights change"), body: runtime::Step::Sequence(ahead) });
+        entries
+            .push(Program { name: format!("{name}, after its weights change"), body: runtime::Step::Sequence(ahead) });
         entries.push(Program { name: name.clone(), body: linker.step(body) });
     }
     let Allocator { buffers, shared_bytes, local_bytes, .. } = allocator;
@@ -99,7 +103,8 @@ pub fn compile(graph: &Graph, machine: Machine) -> Result<Compiled> {
 
 /// Refuses a tensor that cannot fit, before any time or memory goes into planning it.
 fn check_sizes(graph: &Graph, live: &HashSet<Value>) -> Result {
-    let stored = (0..graph.values().len()).map(Value).filter(|&value| live.contains(&value) && graph.root(value) == value);
+    let stored =
+        (0..graph.values().len()).map(Value).filter(|&value| live.contains(&value) && graph.root(value) == value);
     match (stored.max_by_key(|&value| graph.ty(value).bytes()), runtime::machine::memory_bytes()) {
         (Some(largest), Some(limit)) if graph.ty(largest).bytes() > limit => {
             let (name, ty) = (graph.describe(largest), graph.ty(largest));
@@ -165,7 +170,8 @@ impl Linker {
                 }
                 self.sets.push(task.set);
             }
-            self.phases.push(Phase { tiles: tiles.into_iter().map(|(tile, vertices)| TileWork { tile, vertices }).collect() });
+            self.phases
+                .push(Phase { tiles: tiles.into_iter().map(|(tile, vertices)| TileWork { tile, vertices }).collect() });
         }
     }
 

@@ -1,1 +1,41 @@
-//! x
+//! Typed tensors, layers, optimisers, programs and sessions.
+//!
+//! This crate is internal: programs depend on `tilewright`.
+
+mod convolution;
+mod gradients;
+mod graph;
+mod handle;
+mod init;
+pub mod layers;
+mod loss_scale;
+mod module;
+pub mod optimisers;
+mod program;
+mod session;
+pub mod shape;
+mod tensor;
+mod vertex;
+
+pub use convolution::{Convolution, Window};
+pub use gradients::Gradients;
+pub use graph::Graph;
+pub use init::Init;
+pub use loss_scale::LossScale;
+pub use module::{DefaultModule, Module, Parameter};
+pub use program::{Program, Step, download, repeat, upload};
+pub use session::{Feed, Fetch, HostData, Options, Profile, Session};
+pub use tensor::{Combine, Operand, Tensor};
+pub use vertex::{ComputeSet, Elements, Vertex};
+
+/// What the macros' output refers to.
+#[doc(hidden)]
+pub mod __private {
+    pub use tilewright_codelets::__private::*;
+
+    pub use crate::module::{ParameterList, Scope};
+    pub use crate::program::{BindDim, BindNothing, program};
+    pub use crate::shape::check::{LinkNothing, LinkShapes, Marker, Probe};
+    pub use crate::shape::dim::{SealedDim, Sizes, Term};
+    pub use crate::vertex::{map_rows, span, typed, untyped, vertex};
+}

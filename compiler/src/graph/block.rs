@@ -98,7 +98,11 @@ impl Graph {
             }
             Step::Repeat(count, body) => Step::Repeat(count, Box::new(self.complete(*body)?)),
             Step::Upload(value) if !matches!(self.values[value.0].origin, Origin::Input) => {
-                fail!(Graph, "{} cannot be uploaded: only an input can, and `Session::write` sets a variable", self.describe(value));
+                fail!(
+                    Graph,
+                    "{} cannot be uploaded: only an input can, and `Session::write` sets a variable",
+                    self.describe(value)
+                );
             }
             Step::Download(handle, value) if self.is_loose(value) => {
                 let block = self.open_block()?;

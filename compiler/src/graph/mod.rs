@@ -235,7 +235,8 @@ impl Graph {
             self.adopted.clear();
         }
         let (block, step, place) = (self.open_block, self.step, self.place);
-        let node = Node { op, inputs, outputs: Vec::new(), writes: writes.to_vec(), block, step, place, epilogue: None };
+        let node =
+            Node { op, inputs, outputs: Vec::new(), writes: writes.to_vec(), block, step, place, epilogue: None };
         Ok(self.push(node, outputs))
     }
 

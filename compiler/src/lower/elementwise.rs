@@ -31,7 +31,8 @@ impl Lowering<'_> {
         };
         let described: Vec<MapInput> = inputs.iter().zip(strides).map(describe).collect();
         // Work on uniform inputs is done once, but for a whole strip.
-        let is_uniform = |input: &MapInput| outputs[0].elements() > STRIP && input.strides.iter().all(|&stride| stride == 0);
+        let is_uniform =
+            |input: &MapInput| outputs[0].elements() > STRIP && input.strides.iter().all(|&stride| stride == 0);
         let kinds: Vec<_> = described.iter().map(|input| (input.dtype, is_uniform(input))).collect();
         let dtypes: Vec<_> = outputs.iter().map(|output| output.dtype).collect();
         let program = Program::new(expr, &kinds, &dtypes);
@@ -80,7 +81,14 @@ impl Lowering<'_> {
         self.reduce(reduction, &partial, [outer, count, inner], output);
     }
 
-    fn reduce_chunks(&mut self, reduction: Reduction, input: &Strided, sizes: [usize; 3], count: usize, output: &Strided) {
+    fn reduce_chunks(
+        &mut self,
+        reduction: Reduction,
+        input: &Strided,
+        sizes: [usize; 3],
+        count: usize,
+        output: &Strided,
+    ) {
         let ([outer, length, inner], lanes) = (sizes, self.machine.lanes());
         let vectors = if inner == 1 { outer * (length / lanes + 16) } else { outer * length * inner.div_ceil(lanes) };
         let (chunks, parts) = (Chunks { length, count }, self.machine.parts(2 * vectors));
@@ -93,7 +101,11 @@ impl Lowering<'_> {
                 let columns = vectors.start * lanes..inner.min(vectors.end * lanes);
                 let operands = vec![read(input.rows(&rows, inner)), write(output.block(&items, &columns, inner))];
                 let tile = self.machine.tile(item_part * column_parts + column_part, item_parts * column_parts);
-                task.add(tile, Reduce { reduction, dtype: input.dtype, chunks, inner, items: items.clone(), columns }, operands);
+                task.add(
+                    tile,
+                    Reduce { reduction, dtype: input.dtype, chunks, inner, items: items.clone(), columns },
+                    operands,
+                );
             }
         }
         self.push(task);
@@ -103,12 +115,14 @@ impl Lowering<'_> {
 /// The fewest axes, and at least two, that address all the inputs; then the strides of each.
 fn merge_axes(sizes: &[usize], inputs: &[Strided]) -> (Vec<usize>, Vec<Vec<usize>>) {
     let axes: Vec<usize> = (0..sizes.len()).filter(|&axis| sizes[axis] != 1).collect();
-    let nests = |&outer: &usize, &inner: &usize| inputs.iter().all(|input| input.merged_stride(&[outer, inner]).is_some());
+    let nests =
+        |&outer: &usize, &inner: &usize| inputs.iter().all(|input| input.merged_stride(&[outer, inner]).is_some());
     let mut groups: Vec<&[usize]> = axes.chunk_by(nests).collect();
     while groups.len() < 2 {
         groups.insert(0, &[]);
     }
     let shape = groups.iter().map(|group| group.iter().map(|&axis| sizes[axis]).product()).collect();
-    let strides = |input: &Strided| groups.iter().map(|group| group.last().map_or(0, |&axis| input.strides[axis])).collect();
+    let strides =
+        |input: &Strided| groups.iter().map(|group| group.last().map_or(0, |&axis| input.strides[axis])).collect();
     (shape, inputs.iter().map(strides).collect())
 }

@@ -224,10 +224,11 @@ impl<'a> Lowering<'a> {
 fn stale_views(graph: &Graph, nodes: &[Node]) -> HashSet<Value> {
     let (mut last_uses, mut next_writes, mut stale) = (HashMap::new(), HashMap::new(), HashSet::new());
     for (position, node) in nodes.iter().enumerate().rev() {
-        node.reads().for_each(|input| drop(last_uses.entry(input).or_insert(position)));
+        node.reads().for_each(|input| _ = last_uses.entry(input).or_insert(position));
         next_writes.extend(node.writes.iter().map(|&target| (target, position)));
         if node.op.is_view()
-            && let Some((write, last_use)) = next_writes.get(&graph.root(node.outputs[0])).zip(last_uses.get(&node.outputs[0]))
+            && let Some((write, last_use)) =
+                next_writes.get(&graph.root(node.outputs[0])).zip(last_uses.get(&node.outputs[0]))
             && write < last_use
         {
             stale.insert(node.outputs[0]);

@@ -36,18 +36,35 @@ impl Arithmetic {
     }
 
     /// Packs matrices whose terms and columns are so far apart into panels of `width`, which are `pitch` apart.
-    pub fn pack(self, dtype: DType, [term_step, column_step]: [usize; 2], [width, pitch]: [usize; 2], pieces: Vec<Piece>) -> Pack {
+    pub fn pack(
+        self,
+        dtype: DType,
+        [term_step, column_step]: [usize; 2],
+        [width, pitch]: [usize; 2],
+        pieces: Vec<Piece>,
+    ) -> Pack {
         let (pair, row_step) = (self.pairs.then_some(term_step), term_step * self.terms_per_word());
         Pack { dtype, round: self.round, pair, row_step, column_step, width, panel_pitch: pitch, pieces }
     }
 }
 
 /// Converts some elements of `source` to `f32` words at the start of `scratch`.
-pub fn stage_flat(task: &mut Task, tile: usize, source: &Strided, elements: &Range<usize>, round: DType, scratch: BufferId) -> Region {
+pub fn stage_flat(
+    task: &mut Task,
+    tile: usize,
+    source: &Strided,
+    elements: &Range<usize>,
+    round: DType,
+    scratch: BufferId,
+) -> Region {
     let (length, arithmetic) = (elements.len(), Arithmetic { round, pairs: false });
     let words = Region::contiguous(scratch, 0..length * size_of::<f32>());
     let pieces = vec![Piece { source: 0, target: 0, rows: 1, columns: length }];
-    task.add(tile, arithmetic.pack(source.dtype, [0, 1], [length, 0], pieces), vec![read(source.rows(elements, 1)), write(words)]);
+    task.add(
+        tile,
+        arithmetic.pack(source.dtype, [0, 1], [length, 0], pieces),
+        vec![read(source.rows(elements, 1)), write(words)],
+    );
     words
 }
 

@@ -35,7 +35,8 @@ impl<'a> Sink<'a> {
             map.inputs.iter().filter(|&&input| input != sums).map(|&input| as_matrix(lowering.place(input))).collect()
         });
         let (Some(map), Some(inputs)) = (epilogue, inputs) else {
-            let (finish, outputs) = (Finish::Store { dtype, bias: false, relu: false }, vec![lowering.output(sums, order)]);
+            let (finish, outputs) =
+                (Finish::Store { dtype, bias: false, relu: false }, vec![lowering.output(sums, order)]);
             return Self { finish, width, outputs, inputs: Vec::new(), epilogue: epilogue.map(|map| (map, false)) };
         };
 
@@ -43,7 +44,8 @@ impl<'a> Sink<'a> {
         kinds.extend(inputs.iter().map(|(_, input)| (input.dtype, input.row_stride == 0 && input.column_stride == 0)));
         let expr = Expr::new(&kinds.iter().map(|(dtype, _)| *dtype).collect::<Vec<_>>(), |builder, ids| {
             let mut arguments = ids[1..].to_vec();
-            arguments.insert(map.inputs.iter().take_while(|&&input| input != sums).count(), builder.cast(ids[0], dtype));
+            arguments
+                .insert(map.inputs.iter().take_while(|&&input| input != sums).count(), builder.cast(ids[0], dtype));
             builder.inline(expression(map), &arguments)
         });
         let outputs: Vec<Strided> = map.outputs.iter().map(|&output| lowering.output(output, order)).collect();

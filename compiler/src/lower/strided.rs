@@ -58,7 +58,7 @@ impl Strided {
     }
 
     /// Whether its elements follow one another in row-major order.
-    pub fn is_row_major(&self) -> bool {
+    pub(crate) fn is_row_major(&self) -> bool {
         self.is_dense(&row_major(self.shape.len()))
     }
 
@@ -100,13 +100,22 @@ impl Strided {
     }
 
     /// The offset, from the first element, of the one at a row-major position.
-    pub fn offset_of(&self, mut position: usize) -> usize {
+    pub(crate) fn offset_of(&self, mut position: usize) -> usize {
         let mut offset = 0;
         for (size, stride) in self.shape.iter().zip(&self.strides).rev() {
             offset += position % size * stride;
             position /= size;
         }
         offset
+    }
+
+    /// Visits runs of bytes that cover it: where each is in the buffer, and where in a row-major copy.
+    pub fn for_each_run(&self, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
+        let run = if self.is_row_major() { self.elements().max(1) } else { 1 };
+        let bytes = |start: usize| start * self.dtype.bytes()..(start + run) * self.dtype.bytes();
+        for position in (0..self.elements()).step_by(run) {
+            visit(bytes(self.offset + self.offset_of(position)), bytes(position));
+        }
     }
 
     /// Offsets from the first element that cover those at some row-major positions.
@@ -117,7 +126,8 @@ impl Strided {
         let (mut low, mut high, mut inner, mut spread) = (0, 0, self.elements(), false);
         for (size, stride) in self.shape.iter().zip(&self.strides) {
             inner /= size;
-            let [first, last] = if spread { [0, size - 1] } else { [positions.start, positions.end - 1].map(|at| at / inner % size) };
+            let [first, last] =
+                if spread { [0, size - 1] } else { [positions.start, positions.end - 1].map(|at| at / inner % size) };
             (low, high, spread) = (low + first * stride, high + last * stride, spread || first != last);
         }
         low..high + 1
@@ -126,7 +136,10 @@ impl Strided {
     /// The bytes of some runs of `width` elements, counted from the first element.
     pub(crate) fn rows(&self, rows: &Range<usize>, width: usize) -> Region {
         let byte = |row: usize| (self.offset + row * width) * self.dtype.bytes();
-        Region::contiguous(self.buffer, if rows.is_empty() || width == 0 { 0..0 } else { byte(rows.start)..byte(rows.end) })
+        Region::contiguous(
+            self.buffer,
+            if rows.is_empty() || width == 0 { 0..0 } else { byte(rows.start)..byte(rows.end) },
+        )
     }
 
     /// The bytes that cover every element.

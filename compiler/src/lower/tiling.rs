@@ -86,7 +86,9 @@ impl Workload {
             let multiples = (0..=limit.ilog2()).flat_map(|power| [1 << power, machine.threads << power]);
             multiples.filter(move |&count| count <= limit).chain([limit])
         };
-        let splits = counts(rows).flat_map(|row_parts| counts(panels.min(machine.tiles / row_parts)).map(move |columns| (row_parts, columns)));
+        let splits = counts(rows).flat_map(|row_parts| {
+            counts(panels.min(machine.tiles / row_parts)).map(move |columns| (row_parts, columns))
+        });
         // Whole rows on every tile let the next operation go on without a barrier, and from the cache.
         let cost = |&(row_parts, column_parts): &(usize, usize)| {
             let bonus = if row_parts == machine.tiles { 0.96 } else { 1.0 };

@@ -70,7 +70,8 @@ impl Graph {
                 );
             }
         }
-        let inputs: Vec<Value> = vertices.iter().flat_map(|vertex| vertex.spans(false)).map(|span| span.value).collect();
+        let inputs: Vec<Value> =
+            vertices.iter().flat_map(|vertex| vertex.spans(false)).map(|span| span.value).collect();
         self.add(Arc::new(ComputeSet { name: name.into(), vertices }), &inputs, Vec::new(), &writes).map(drop)
     }
 }
@@ -92,7 +93,10 @@ impl Operator for ComputeSet {
         for PlacedVertex { tile, codelet, spans } in &self.vertices {
             if *tile >= lowering.machine.tiles {
                 let (name, tiles) = (&self.name, lowering.machine.tiles);
-                fail!(Options, "`{name}` has a vertex on tile {tile}, but there are {tiles} tiles: raise `Options::tiles`");
+                fail!(
+                    Options,
+                    "`{name}` has a vertex on tile {tile}, but there are {tiles} tiles: raise `Options::tiles`"
+                );
             }
             let mut operands = Vec::new();
             for (span, parameter) in spans.iter().zip(&codelet.parameters) {

@@ -81,7 +81,11 @@ impl Operator for Concat {
             let rows = elements.start / total..elements.end.div_ceil(total);
             let mut operands = vec![write(output.rows(&elements, 1))];
             operands.extend(inputs.iter().map(|input| read(input.rows(&rows, width(input)))));
-            task.add(tile, index::Concat { row_bytes: row_bytes.clone(), skipped: elements.start % total * bytes }, operands);
+            task.add(
+                tile,
+                index::Concat { row_bytes: row_bytes.clone(), skipped: elements.start % total * bytes },
+                operands,
+            );
         }
         lowering.push(task);
         Ok(())

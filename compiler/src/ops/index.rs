@@ -74,7 +74,11 @@ impl Graph {
         let updates = self.permute(updates, &order)?;
         let sums = self.scatter_rows(check, updates, indices, rows)?;
         let sums = self.move_axis(sums, 0, axis)?;
-        let add = if dtype.is_integer() { Op::Integer(IntegerOp::Binary(Binary::Add, dtype)) } else { Op::Binary(Binary::Add) };
+        let add = if dtype.is_integer() {
+            Op::Integer(IntegerOp::Binary(Binary::Add, dtype))
+        } else {
+            Op::Binary(Binary::Add)
+        };
         self.map_one(&[base, sums], dtype, |builder, terms| builder.push(add, terms))
     }
 
@@ -103,7 +107,11 @@ impl Operator for Gather {
         for (tile, rows) in lowering.machine.deal(&indices.shape, indices.elements() * (20 + width / 4)) {
             let indices_of_tile = self.0.indices(table.shape[0], rows.start);
             let kernel = index::Gather { indices: indices_of_tile, row_bytes: width * table.dtype.bytes() };
-            task.add(tile, kernel, vec![read(table.whole()), read(indices.rows(&rows, 1)), write(output.rows(&rows, width))]);
+            task.add(
+                tile,
+                kernel,
+                vec![read(table.whole()), read(indices.rows(&rows, 1)), write(output.rows(&rows, width))],
+            );
         }
         lowering.push(task);
         Ok(())

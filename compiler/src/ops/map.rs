@@ -71,7 +71,9 @@ impl Graph {
     /// The same elements, with no gradient.
     pub fn detach(&mut self, value: Value) -> Result<Value> {
         match self.dtype(value) {
-            dtype if dtype.is_float() => self.map_one(&[value], dtype, |builder, inputs| builder.push(Op::Detach, inputs)),
+            dtype if dtype.is_float() => {
+                self.map_one(&[value], dtype, |builder, inputs| builder.push(Op::Detach, inputs))
+            }
             _ => Ok(value),
         }
     }
@@ -160,7 +162,8 @@ impl Operator for Map {
         let mut known: Vec<Value> = node.inputs.iter().chain(&node.outputs).copied().collect();
         known.extend(backward.seeds.iter().flatten());
         let mut builder = Builder::default();
-        let ids: Vec<Id> = (0..known.len()).map(|index| builder.input(index, backward.graph.dtype(known[index]))).collect();
+        let ids: Vec<Id> =
+            (0..known.len()).map(|index| builder.input(index, backward.graph.dtype(known[index]))).collect();
         let (inputs, rest) = ids.split_at(node.inputs.len());
         let (outputs, seed_ids) = rest.split_at(node.outputs.len());
         let mut next_seed = seed_ids.iter().copied();
@@ -170,8 +173,10 @@ impl Operator for Map {
         // A gradient that is a seed, as in a sum, needs no work.
         let as_seed = |id: Id| seed_ids.contains(&id).then(|| known[id.0]);
         let mut gradients: Vec<Option<Value>> = results.iter().map(|result| result.and_then(as_seed)).collect();
-        let (positions, computed): (Vec<usize>, Vec<Id>) =
-            (0..results.len()).filter(|&index| gradients[index].is_none()).filter_map(|index| Some((index, results[index]?))).unzip();
+        let (positions, computed): (Vec<usize>, Vec<Id>) = (0..results.len())
+            .filter(|&index| gradients[index].is_none())
+            .filter_map(|index| Some((index, results[index]?)))
+            .unzip();
         if computed.is_empty() {
             return Ok(gradients);
         }
@@ -192,9 +197,10 @@ impl Operator for Map {
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let mut inputs: Vec<Strided> = node.inputs.iter().map(|&input| lowering.place(input).clone()).collect();
         let (order, outputs): (_, Vec<Strided>) = match node.writes.first() {
-            Some(&target) => {
-                (lowering.place(target).order(), node.writes.iter().map(|&target| lowering.place(target).clone()).collect())
-            }
+            Some(&target) => (
+                lowering.place(target).order(),
+                node.writes.iter().map(|&target| lowering.place(target).clone()).collect(),
+            ),
             None => {
                 let order = lowering.preferred_order(node.outputs[0], &inputs);
                 let outputs = node.outputs.iter().map(|&output| lowering.output(output, &order)).collect();

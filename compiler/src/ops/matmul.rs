@@ -32,7 +32,8 @@ impl Graph {
         self.check_float(left)?;
         self.check_float(right)?;
         let (a, b) = (self.shape(left).to_vec(), self.shape(right).to_vec());
-        let (Some((a_batch, &[rows, columns])), Some((b_batch, &[depth, width]))) = (a.split_last_chunk(), b.split_last_chunk())
+        let (Some((a_batch, &[rows, columns])), Some((b_batch, &[depth, width]))) =
+            (a.split_last_chunk(), b.split_last_chunk())
         else {
             fail!(Graph, "both sides need at least two axes, but they are {a:?} and {b:?}");
         };
@@ -96,22 +97,31 @@ impl Operator for Matmul {
         let arithmetic = Arithmetic::new(machine.target, self.round, depth);
         let (words, columns) = (depth / arithmetic.terms_per_word(), Columns::new(machine.target, 1, shape[rank - 1]));
         let rows = shape[..rank - 1].to_vec();
-        let workload = Workload { rows, columns, depth: words, terms: words, row_words: words, product: arithmetic.product() };
+        let workload =
+            Workload { rows, columns, depth: words, terms: words, row_words: words, product: arithmetic.product() };
         let tiling = workload.plan(&machine);
 
         let left = Left::new(lowering, a, b.shape.len() == 2, arithmetic);
         let right = Right::new(lowering, b, &left, &workload, &tiling);
         let sink = Sink::new(lowering, node, &row_major(rank));
-        let (sums, staged, mut task) = (lowering.scratch(), lowering.scratch(), lowering.task(self.name(), SetKind::Compute));
+        let (sums, staged, mut task) =
+            (lowering.scratch(), lowering.scratch(), lowering.task(self.name(), SetKind::Compute));
         for part in tiling.parts(&workload, &machine) {
-            for rows in blocks(part.rows, if left.is_in_place { usize::MAX } else { tiling.block_rows.max(STAGED_WIDTH) }) {
+            for rows in
+                blocks(part.rows, if left.is_in_place { usize::MAX } else { tiling.block_rows.max(STAGED_WIDTH) })
+            {
                 let (a, a_step, pieces) = left.fetch(&mut task, part.tile, &rows, staged);
                 let (b, b_step, origin) = right.region(&pieces, &part.panels);
                 let job = |(matrix, runs): (usize, Vec<Run>)| {
                     let panels = columns.list(&part.panels, |panel| [0, right.offset(matrix, panel) - origin]);
                     Job::new(runs, &[Segment { a: 0, a_step, b: 0, b_step, length: words }], panels, tiling.block_depth)
                 };
-                let kernel = tiling.kernel(pieces.into_iter().map(job).collect(), workload.product, columns, sink.finish.clone());
+                let kernel = tiling.kernel(
+                    pieces.into_iter().map(job).collect(),
+                    workload.product,
+                    columns,
+                    sink.finish.clone(),
+                );
                 task.multiply(part.tile, kernel, sums, [a, b], sink.operands(&rows, &columns.of(&part.panels)));
             }
         }
@@ -156,7 +166,13 @@ impl Left {
     }
 
     /// Makes some rows readable. Gives their words, the step between terms, and the runs of each matrix.
-    fn fetch(&self, task: &mut Task, tile: usize, rows: &Range<usize>, scratch: BufferId) -> (Region, isize, Vec<(usize, Vec<Run>)>) {
+    fn fetch(
+        &self,
+        task: &mut Task,
+        tile: usize,
+        rows: &Range<usize>,
+        scratch: BufferId,
+    ) -> (Region, isize, Vec<(usize, Vec<Run>)>) {
         let ([row_step, term_step], terms) = (self.strides, self.arithmetic.terms_per_word());
         let hull = self.place.hull(&(rows.start * self.depth..rows.end * self.depth));
         // The hull of a row-major tensor is exact, and any other starts at a row too.
@@ -164,7 +180,8 @@ impl Left {
         let (mut jobs, mut pieces, mut target) = (Vec::new(), Vec::new(), 0);
         for matrix in rows.start / self.rows..rows.end.div_ceil(self.rows) {
             let own = rows.start.max(matrix * self.rows)..rows.end.min((matrix + 1) * self.rows);
-            let start = if words == 0 { 0 } else { self.offsets[matrix] + own.start % self.rows * row_step - hull.start };
+            let start =
+                if words == 0 { 0 } else { self.offsets[matrix] + own.start % self.rows * row_step - hull.start };
             let run = |source: usize, step: usize, own: Range<usize>| Run {
                 source: source as isize,
                 source_step: step as isize,
@@ -249,8 +266,10 @@ impl Right {
                 columns: all.of(&own).len(),
             };
             let mut pieces: Vec<Piece> = all.by_group(&share).map(piece).collect();
-            let end = |piece: &Piece| piece.source + (left.depth - 1) * strides[0] + (piece.columns - 1) * strides[1] + 1;
-            let hull = pieces.iter().map(|piece| piece.source).min().unwrap_or(0)..pieces.iter().map(end).max().unwrap_or(0);
+            let end =
+                |piece: &Piece| piece.source + (left.depth - 1) * strides[0] + (piece.columns - 1) * strides[1] + 1;
+            let hull =
+                pieces.iter().map(|piece| piece.source).min().unwrap_or(0)..pieces.iter().map(end).max().unwrap_or(0);
             pieces.iter_mut().for_each(|piece| piece.source -= hull.start);
             let kernel = arithmetic.pack(place.dtype, strides, [columns.width, panel_pitch], pieces);
             task.add(tile, kernel, vec![read(place.rows(&hull, 1)), write(words.rows(&share, panel_pitch))]);

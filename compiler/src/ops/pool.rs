@@ -27,7 +27,11 @@ impl Graph {
         self.check_float(value)?;
         let shape = self.shape(value);
         if shape.len() != kernel.len() + 2 || kernel.len() != windows.len() {
-            fail!(Graph, "a window of {kernel:?} needs a batch, channels and {} more axes, not {shape:?}", kernel.len());
+            fail!(
+                Graph,
+                "a window of {kernel:?} needs a batch, channels and {} more axes, not {shape:?}",
+                kernel.len()
+            );
         }
         ConvShape::new(shape, &[&[shape[1], 1], kernel].concat(), shape[1], windows)
     }
@@ -40,7 +44,9 @@ impl Graph {
             return self.map_one(&[pooled], self.dtype(value), |builder, x| builder.unary(Unary::Relu, x[0]));
         }
         let (shape, dtype) = (self.pool_shape(value, kernel, windows)?, self.dtype(value));
-        if let Some(axis) = shape.axes.iter().find(|axis| axis.window.input.padding.iter().any(|&padding| padding >= axis.kernel)) {
+        if let Some(axis) =
+            shape.axes.iter().find(|axis| axis.window.input.padding.iter().any(|&padding| padding >= axis.kernel))
+        {
             let (padding, kernel) = (axis.window.input.padding, axis.kernel);
             fail!(Graph, "the padding {padding:?} must be less than the window's size, {kernel}");
         }
@@ -82,12 +88,18 @@ impl Operator for MaxPool {
             fail!(Graph, "the gradient of max_pool has no derivative of its own");
         }
         let (seed, node, graph) = (backward.seed(), backward.node, &mut *backward.graph);
-        let (op, ty) = (Self { axes: self.axes.clone(), is_gradient: true }, Type::new(graph.dtype(seed), graph.shape(node.inputs[0])));
+        let (op, ty) = (
+            Self { axes: self.axes.clone(), is_gradient: true },
+            Type::new(graph.dtype(seed), graph.shape(node.inputs[0])),
+        );
         Ok(vec![Some(graph.apply(op, &[seed, node.outputs[1]], ty)?)])
     }
 
     fn prefer(&self, node: &Node, layouts: &mut Layouts<'_>) {
-        node.inputs.iter().chain(&node.outputs).for_each(|&value| layouts.prefer(value, channels_last(self.axes.len() + 2)));
+        node.inputs
+            .iter()
+            .chain(&node.outputs)
+            .for_each(|&value| layouts.prefer(value, channels_last(self.axes.len() + 2)));
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {

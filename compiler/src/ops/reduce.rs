@@ -82,7 +82,8 @@ impl Operator for Reduce {
         // Ties share the gradient. A NaN extreme equals nothing, so every share is NaN.
         let (input, graph) = (backward.input(0)?, &mut *backward.graph);
         let extreme = graph.unsqueeze(backward.node.outputs[0], &self.axes)?;
-        let tied = graph.map_one(&[input, extreme], DType::Bool, |builder, x| builder.compare(Comparison::Equal, x[0], x[1]))?;
+        let tied = graph
+            .map_one(&[input, extreme], DType::Bool, |builder, x| builder.compare(Comparison::Equal, x[0], x[1]))?;
         let ties = graph.reduce(Reduction::Sum, tied, &self.axes)?;
         let ties = graph.unsqueeze(ties, &self.axes)?;
         let gradient = graph.map_one(&[tied, seed, ties], graph.dtype(input), |builder, x| {
@@ -95,7 +96,8 @@ impl Operator for Reduce {
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let input = lowering.place(node.inputs[0]);
         let (shape, is_reduced) = (input.shape.clone(), |axis: &usize| self.axes.contains(axis));
-        let (mut order, units): (Vec<usize>, Vec<usize>) = input.order().into_iter().partition(|&axis| shape[axis] != 1);
+        let (mut order, units): (Vec<usize>, Vec<usize>) =
+            input.order().into_iter().partition(|&axis| shape[axis] != 1);
         let runs = order.chunk_by(|a, b| is_reduced(a) == is_reduced(b)).filter(|run| is_reduced(&run[0])).count();
         if runs > 1 {
             let ends_reduced = order.last().is_some_and(is_reduced);

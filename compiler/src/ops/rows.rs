@@ -31,7 +31,9 @@ impl Graph {
                 Some((&width, rows)) if rows.is_empty() || rows == leading => {
                     spread.push(self.broadcast(input, &[leading, &[width]].concat())?);
                 }
-                _ => fail!(Graph, "the results {shape:?} have the rows {leading:?}, but `{}` is {own:?}", parameter.name),
+                _ => {
+                    fail!(Graph, "the results {shape:?} have the rows {leading:?}, but `{}` is {own:?}", parameter.name)
+                }
             }
         }
         let outputs = dtypes(&codelet, true).into_iter().map(|dtype| Type::new(dtype, shape)).collect();
@@ -105,8 +107,11 @@ impl Operator for Rows {
         let row_bytes: Vec<usize> = slices.iter().map(|(width, place, _)| width * place.dtype.bytes()).collect();
         let mut task = lowering.task(self.name(), SetKind::Compute).fallible();
         for (tile, rows) in lowering.machine.deal(leading, cycles) {
-            let operands = slices.iter().map(|(width, place, writes)| Operand { region: place.rows(&rows, *width), writes: *writes });
-            let kernel = SliceVertex { codelet: self.0.clone(), rows: rows.len(), row_bytes: row_bytes.clone(), clear: true };
+            let operands = slices
+                .iter()
+                .map(|(width, place, writes)| Operand { region: place.rows(&rows, *width), writes: *writes });
+            let kernel =
+                SliceVertex { codelet: self.0.clone(), rows: rows.len(), row_bytes: row_bytes.clone(), clear: true };
             task.add(tile, kernel, operands.collect());
         }
         lowering.push(task);

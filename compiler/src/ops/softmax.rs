@@ -41,12 +41,16 @@ impl Graph {
         self.check_float(logits)?;
         let (shape, rows) = (self.shape(logits), self.shape(labels));
         let Some((&classes, _)) = shape.split_last().filter(|(_, leading)| *leading == rows) else {
-            fail!(Graph, "the logits {shape:?} need a label for each row of their last axis, but the labels are {rows:?}");
+            fail!(
+                Graph,
+                "the logits {shape:?} need a label for each row of their last axis, but the labels are {rows:?}"
+            );
         };
         if classes > MAX_CLASSES {
             fail!(Graph, "there are {classes} classes, and the limit is {MAX_CLASSES}");
         }
-        let (op, ty) = (CrossEntropy(self.index_check("cross_entropy", labels, "classes")?), Type::new(DType::F32, rows));
+        let (op, ty) =
+            (CrossEntropy(self.index_check("cross_entropy", labels, "classes")?), Type::new(DType::F32, rows));
         Ok(self.add(Arc::new(op), &[logits, labels], vec![ty; 3], &[])?[0])
     }
 }
@@ -60,7 +64,9 @@ impl Operator for Softmax {
         let (seed, output, graph) = (backward.seed(), backward.node.outputs[0], &mut *backward.graph);
         let terms = match self.logarithm {
             true => seed,
-            false => graph.map_one(&[seed, output], DType::F32, |builder, x| builder.binary(Binary::Mul, x[0], x[1]))?,
+            false => {
+                graph.map_one(&[seed, output], DType::F32, |builder, x| builder.binary(Binary::Mul, x[0], x[1]))?
+            }
         };
         let sum = graph.reduce(Reduction::Sum, terms, &[self.axis])?;
         let sum = graph.unsqueeze(sum, &[self.axis])?;
@@ -86,7 +92,11 @@ impl Operator for Softmax {
         let mut task = lowering.task(self.name(), SetKind::Compute);
         for (tile, rows) in lowering.machine.deal(&sizes[..sizes.len() - 1], cycles) {
             let kernel = softmax::Softmax { dtype: input.dtype, length, logarithm: self.logarithm };
-            task.add(tile, kernel, vec![write(powers), read(input.rows(&rows, length)), write(output.rows(&rows, length))]);
+            task.add(
+                tile,
+                kernel,
+                vec![write(powers), read(input.rows(&rows, length)), write(output.rows(&rows, length))],
+            );
         }
         lowering.push(task);
         Ok(())
@@ -114,7 +124,8 @@ impl Operator for CrossEntropy {
         let gradient = graph.map_one(&inputs, graph.dtype(logits), |builder, x| {
             let below = builder.binary(Binary::Sub, x[0], x[3]);
             let logarithm = builder.binary(Binary::Sub, below, x[4]);
-            let (probability, truth) = (builder.unary(Unary::Exp, logarithm), builder.compare(Comparison::Equal, x[1], x[2]));
+            let (probability, truth) =
+                (builder.unary(Unary::Exp, logarithm), builder.compare(Comparison::Equal, x[1], x[2]));
             let error = builder.binary(Binary::Sub, probability, truth);
             builder.binary(Binary::Mul, error, x[5])
         })?;

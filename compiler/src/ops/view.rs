@@ -15,7 +15,10 @@ pub(super) enum View {
     Reshape,
     /// Axis `i` of the result is axis `order[i]` of the input.
     Permute(Vec<usize>),
-    Slice { axis: usize, start: usize },
+    Slice {
+        axis: usize,
+        start: usize,
+    },
     Broadcast,
 }
 
@@ -127,7 +130,8 @@ impl Operator for View {
             Self::Slice { axis, start } => graph.pad(seed, axis, [start, from[axis] - start - to[axis]])?,
             Self::Broadcast => {
                 let added = to.len() - from.len();
-                let axes: Vec<usize> = (0..to.len()).filter(|&axis| axis < added || from[axis - added] != to[axis]).collect();
+                let axes: Vec<usize> =
+                    (0..to.len()).filter(|&axis| axis < added || from[axis - added] != to[axis]).collect();
                 let sum = graph.reduce(Reduction::Sum, seed, &axes)?;
                 graph.reshape(sum, &from)?
             }
@@ -140,10 +144,15 @@ impl Operator for View {
         let view = match *self {
             Self::Reshape => input.reshaped(&shape).unwrap_or_else(|| {
                 let dense = lowering.dense(node.inputs[0], &row_major(input.shape.len()));
-                Strided { offset: dense.offset, ..Strided::dense(dense.buffer, dense.dtype, &shape, &row_major(shape.len())) }
+                Strided {
+                    offset: dense.offset,
+                    ..Strided::dense(dense.buffer, dense.dtype, &shape, &row_major(shape.len()))
+                }
             }),
             Self::Permute(ref order) => input.permuted(order),
-            Self::Slice { axis, start } => Strided { offset: input.offset + start * input.strides[axis], shape, ..input },
+            Self::Slice { axis, start } => {
+                Strided { offset: input.offset + start * input.strides[axis], shape, ..input }
+            }
             Self::Broadcast => {
                 let added = shape.len() - input.shape.len();
                 let stride = |axis: usize| match axis.checked_sub(added) {

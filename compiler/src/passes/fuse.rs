@@ -46,14 +46,14 @@ impl<'a> Block<'a> {
 
     fn put(&mut self, position: usize, node: Node) {
         self.producers.extend(node.outputs.iter().map(|&output| (output, position)));
-        node.inputs.iter().for_each(|&input| drop(self.users.entry(input).or_default().insert(position)));
+        node.inputs.iter().for_each(|&input| _ = self.users.entry(input).or_default().insert(position));
         self.nodes[position] = Some(node);
     }
 
     fn take(&mut self, position: usize) -> Node {
         let node = self.nodes[position].take().expect("only a node that is in place is moved");
-        node.outputs.iter().for_each(|output| drop(self.producers.remove(output)));
-        node.inputs.iter().for_each(|&input| drop(self.users.entry(input).or_default().remove(&position)));
+        node.outputs.iter().for_each(|output| _ = self.producers.remove(output));
+        node.inputs.iter().for_each(|&input| _ = self.users.entry(input).or_default().remove(&position));
         node
     }
 
@@ -99,7 +99,8 @@ impl<'a> Block<'a> {
     fn merged(&self, producer: &Node, user: Node, position: usize) -> Node {
         let (graph, mut builder) = (self.graph, Builder::default());
         let inputs = [&producer.inputs[..], &user.inputs].concat();
-        let ids: Vec<Id> = inputs.iter().enumerate().map(|(index, &input)| builder.input(index, graph.dtype(input))).collect();
+        let ids: Vec<Id> =
+            inputs.iter().enumerate().map(|(index, &input)| builder.input(index, graph.dtype(input))).collect();
         let (first_ids, user_ids) = ids.split_at(producer.inputs.len());
         let results = builder.inline(expression(producer), first_ids);
         let mut user_ids = user_ids.to_vec();
@@ -110,7 +111,9 @@ impl<'a> Block<'a> {
             }
         }
         let (mut ids, mut outputs) = (builder.inline(expression(&user), &user_ids), user.outputs);
-        for (&output, id) in producer.outputs.iter().zip(results).filter(|(output, _)| !self.is_only_for(**output, position)) {
+        for (&output, id) in
+            producer.outputs.iter().zip(results).filter(|(output, _)| !self.is_only_for(**output, position))
+        {
             outputs.push(output);
             ids.push(id);
         }
@@ -119,7 +122,8 @@ impl<'a> Block<'a> {
     }
 
     fn absorb_product(&mut self, position: usize) {
-        let Some(user) = self.nodes[position].as_ref().filter(|user| user.op::<Map>().is_some() && user.writes.is_empty())
+        let Some(user) =
+            self.nodes[position].as_ref().filter(|user| user.op::<Map>().is_some() && user.writes.is_empty())
         else {
             return;
         };

@@ -52,7 +52,8 @@ fn without_dead_outputs(graph: &Graph, node: &Node, live: &HashSet<Value>) -> No
         return node.clone();
     };
     let mut builder = Builder::default();
-    let inputs: Vec<Id> = node.inputs.iter().enumerate().map(|(index, &input)| builder.input(index, graph.dtype(input))).collect();
+    let inputs: Vec<Id> =
+        node.inputs.iter().enumerate().map(|(index, &input)| builder.input(index, graph.dtype(input))).collect();
     let results = node.outputs.iter().zip(builder.inline(expr, &inputs));
     let (outputs, ids): (Vec<Value>, Vec<Id>) = results.filter(|(output, _)| live.contains(output)).unzip();
     let (expr, inputs) = compact(graph, &builder.finish(&ids), &node.inputs);

@@ -28,7 +28,8 @@ pub fn schedule(tasks: Vec<Task>, storage: &[Storage]) -> Vec<Vec<Task>> {
             if operand.writes && life == Life::Variable {
                 phase = phase.max(after_checks);
             }
-            let rivals = history.get(&operand.region.buffer).map_or(&[][..], |lists| &lists[usize::from(!operand.writes)..]);
+            let rivals =
+                history.get(&operand.region.buffer).map_or(&[][..], |lists| &lists[usize::from(!operand.writes)..]);
             for other in rivals.iter().flatten() {
                 let needed = other.phase + usize::from(other.tile != tile);
                 if needed > phase && other.operand.region.may_overlap(&operand.region) {
@@ -37,7 +38,11 @@ pub fn schedule(tasks: Vec<Task>, storage: &[Storage]) -> Vec<Vec<Task>> {
             }
         }
         for (tile, &operand) in shared() {
-            history.entry(operand.region.buffer).or_default()[usize::from(operand.writes)].push(Access { phase, tile, operand });
+            history.entry(operand.region.buffer).or_default()[usize::from(operand.writes)].push(Access {
+                phase,
+                tile,
+                operand,
+            });
         }
         if task.is_fallible {
             after_checks = after_checks.max(phase + 1);

@@ -11,7 +11,12 @@ use crate::lower::{Arithmetic, Columns, Lowering, Sink, Strided, Workload, read,
 use crate::machine::blocks;
 use crate::ops::Operator;
 
-pub(super) fn lower(conv: &Conv, node: &Node, [mut source, weights]: [Strided; 2], lowering: &mut Lowering<'_>) -> Result {
+pub(super) fn lower(
+    conv: &Conv,
+    node: &Node,
+    [mut source, weights]: [Strided; 2],
+    lowering: &mut Lowering<'_>,
+) -> Result {
     let (shape, machine, rank) = (&*conv.shape, lowering.machine, source.shape.len());
     let (geometry, summed, produced) = match conv.pass {
         Pass::Forward => (Geometry::forward(&shape.axes), shape.input_channels, shape.output_channels),
@@ -42,7 +47,8 @@ pub(super) fn lower(conv: &Conv, node: &Node, [mut source, weights]: [Strided; 2
     let panel_pitch = workload.depth * columns.width;
 
     let sink = Sink::new(lowering, node, &channels_last(rank));
-    let (sums, staged, mut task) = (lowering.scratch(), lowering.scratch(), lowering.task(conv.name(), SetKind::Compute));
+    let (sums, staged, mut task) =
+        (lowering.scratch(), lowering.scratch(), lowering.task(conv.name(), SetKind::Compute));
     for part in tiling.parts(&workload, &machine) {
         for rows in blocks(part.rows, tiling.vertex_rows) {
             let (classes, pixels) = geometry.classes(&rows);
@@ -89,7 +95,13 @@ fn segments(class: &Class, [tap_words, pixel_words]: [usize; 2], width: usize) -
 }
 
 /// Packs weights that are dense as `[taps, input channels, output channels]` into panels of `[taps, terms, width]`.
-fn pack_weights(conv: &Conv, weights: &Strided, arithmetic: Arithmetic, workload: &Workload, lowering: &mut Lowering<'_>) -> Strided {
+fn pack_weights(
+    conv: &Conv,
+    weights: &Strided,
+    arithmetic: Arithmetic,
+    workload: &Workload,
+    lowering: &mut Lowering<'_>,
+) -> Strided {
     let (shape, &Workload { columns, depth, .. }) = (&*conv.shape, workload);
     let (row, pitch) = (shape.groups * shape.output_channels, depth * columns.width);
     let packed = lowering.temporary("packed weights", DType::F32, &[columns.panels(), pitch]);

@@ -42,7 +42,9 @@ pub(crate) struct Geometry(Vec<Reach>);
 impl Geometry {
     /// From the input to the output.
     pub fn forward(axes: &[Axis]) -> Self {
-        let reach = |axis: &Axis| Reach::new((0..axis.output).map(|output| axis.taps(output).collect()), axis.input, axis.kernel);
+        let reach = |axis: &Axis| {
+            Reach::new((0..axis.output).map(|output| axis.taps(output).collect()), axis.input, axis.kernel)
+        };
         Self(axes.iter().map(reach).collect())
     }
 
@@ -79,7 +81,8 @@ impl Geometry {
             let (mut rest, mut key, mut anchor, mut pitch) = (index, vec![0; outer.len()], 0, line.sources);
             for (axis, reach) in outer.iter().enumerate().rev() {
                 let (class, own) = reach.positions[rest % reach.positions.len()];
-                (key[axis], anchor, pitch, rest) = (class, anchor + own * pitch, pitch * reach.sources, rest / reach.positions.len());
+                (key[axis], anchor, pitch, rest) =
+                    (class, anchor + own * pitch, pitch * reach.sources, rest / reach.positions.len());
             }
             let runs = runs.entry(key).or_insert_with(|| vec![Vec::new(); line.classes.len()]);
             for pixel in pixels.start.max(index * width)..pixels.end.min((index + 1) * width) {
@@ -104,7 +107,8 @@ impl Geometry {
                 classes.push(Class { taps, runs });
             }
         }
-        let ends = classes.iter().filter_map(sources).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0);
+        let ends =
+            classes.iter().filter_map(sources).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0);
         classes.iter_mut().flat_map(|class| &mut class.runs).for_each(|run| run.source -= ends.start);
         (classes, ends.start as usize..ends.end as usize)
     }

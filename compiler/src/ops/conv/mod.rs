@@ -69,7 +69,10 @@ impl ConvShape {
     pub fn new(input: &[usize], weights: &[usize], groups: usize, windows: &[Window]) -> Result<Self> {
         if input.len() != windows.len() + 2 || weights.len() != input.len() {
             let (spatial, rank) = (windows.len(), windows.len() + 2);
-            fail!(Graph, "{spatial} spatial axes need an input and weights of rank {rank}, not {input:?} and {weights:?}");
+            fail!(
+                Graph,
+                "{spatial} spatial axes need an input and weights of rank {rank}, not {input:?} and {weights:?}"
+            );
         }
         if Some(input[1]) != groups.checked_mul(weights[1]) {
             let (has, each) = (input[1], weights[1]);
@@ -80,7 +83,13 @@ impl ConvShape {
         }
         let axis = |(axis, &window): (usize, &Window)| Axis::new(window, input[2 + axis], weights[2 + axis]);
         let axes = windows.iter().enumerate().map(axis).collect::<Result<_>>()?;
-        Ok(Self { batch: input[0], groups, input_channels: weights[1], output_channels: weights[0] / groups.max(1), axes })
+        Ok(Self {
+            batch: input[0],
+            groups,
+            input_channels: weights[1],
+            output_channels: weights[0] / groups.max(1),
+            axes,
+        })
     }
 
     /// The shape of a pass's result.
@@ -113,7 +122,14 @@ struct Conv {
 
 impl Graph {
     /// One pass of a convolution, with the operands that [`Pass`] lists. They are rounded to `round` first.
-    pub fn conv(&mut self, shape: ConvShape, pass: Pass, operands: [Value; 2], round: DType, dtype: DType) -> Result<Value> {
+    pub fn conv(
+        &mut self,
+        shape: ConvShape,
+        pass: Pass,
+        operands: [Value; 2],
+        round: DType,
+        dtype: DType,
+    ) -> Result<Value> {
         for (operand, role) in operands.into_iter().zip(pass.operands()) {
             self.check_float(operand)?;
             if self.shape(operand) != shape.result(role) {

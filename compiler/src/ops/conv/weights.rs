@@ -42,7 +42,8 @@ pub(super) fn lower(conv: &Conv, node: &Node, [input, seed]: [Strided; 2], lower
     sizes[0] /= arithmetic.terms_per_word();
     let (pixels, rows) = (sizes.iter().product::<usize>(), shape.pixels(Pass::Weights) * shape.input_channels);
     let chunks = 1 << (pixels / MIN_CHUNK_PIXELS).clamp(1, MAX_CHUNKS).ilog2();
-    let pixel_words = width + shape.groups * shape.input_channels * shape.pixels(Pass::Input) / shape.pixels(Pass::Forward);
+    let pixel_words =
+        width + shape.groups * shape.input_channels * shape.pixels(Pass::Input) / shape.pixels(Pass::Forward);
     let block_pixels = (BLOCK_WORDS / pixel_words).max(MIN_BLOCK_PIXELS);
 
     // Each column part stages the input again, so there are only enough to occupy the threads.
@@ -51,8 +52,13 @@ pub(super) fn lower(conv: &Conv, node: &Node, [input, seed]: [Strided; 2], lower
     let column_parts = (parts.min(2 * machine.threads) / chunks).clamp(1, columns.panels());
 
     let output = lowering.output(node.outputs[0], &Pass::Weights.order(sizes.len() + 1));
-    let sums = if chunks == 1 { output.clone() } else { lowering.temporary("partial gradients", DType::F32, &[chunks, rows, width]) };
-    let (geometry, [scratch, staged_input, staged_seed]) = (Geometry::forward(&shape.axes), [(); 3].map(|()| lowering.scratch()));
+    let sums = if chunks == 1 {
+        output.clone()
+    } else {
+        lowering.temporary("partial gradients", DType::F32, &[chunks, rows, width])
+    };
+    let (geometry, [scratch, staged_input, staged_seed]) =
+        (Geometry::forward(&shape.axes), [(); 3].map(|()| lowering.scratch()));
     let mut task = lowering.task(conv.name(), SetKind::Compute);
     for (chunk, pixels) in split(&sizes, chunks).enumerate() {
         for (column_part, panels) in evenly(0..columns.panels(), column_parts).enumerate() {
@@ -64,7 +70,12 @@ pub(super) fn lower(conv: &Conv, node: &Node, [input, seed]: [Strided; 2], lower
                 let (a, b) = (stage.input(&input, &sources, staged_input), stage.seed(&seed, &pixels, staged_seed));
                 let list = columns.list(&panels, |panel| [a.offset(panel), b.offset(panel)]);
                 let job = |(runs, segments): (Vec<Run>, Vec<Segment>)| {
-                    Job::new(runs, &segments, list.clone(), machine.cache_bytes[0] / 2 / (columns.width * size_of::<f32>()))
+                    Job::new(
+                        runs,
+                        &segments,
+                        list.clone(),
+                        machine.cache_bytes[0] / 2 / (columns.width * size_of::<f32>()),
+                    )
                 };
                 let jobs = sums_of(&classes, shape.input_channels, &a, b.pixel_step).into_iter().map(job).collect();
                 let finish = Finish::Add { clear_rows: if block == 0 { rows } else { 0 } };
@@ -91,7 +102,9 @@ fn sums_of(classes: &[Class], channels: usize, a: &Words, b_step: usize) -> Vec<
         length: run.count,
     };
     let push_tap = |runs: &mut Vec<Run>, tap: usize, offset: isize| {
-        (0..channels).for_each(|channel| push_row(runs, offset * a_step + a.channel(channel) as isize, tap * channels + channel));
+        (0..channels).for_each(|channel| {
+            push_row(runs, offset * a_step + a.channel(channel) as isize, tap * channels + channel)
+        });
     };
     if channels < FEW_CHANNELS {
         let of_class = |class: &Class| {
@@ -167,7 +180,8 @@ impl Stage<'_> {
         }
         let groups = columns.group(self.panels.start)..columns.group(self.panels.end - 1) + 1;
         let ranges: Vec<_> = groups.clone().map(|group| group * own..(group + 1) * own).collect();
-        let (words, pitch) = (self.pack(input, pixels, &ranges, STRIP_CHANNELS, scratch), pixels.len() * STRIP_CHANNELS);
+        let (words, pitch) =
+            (self.pack(input, pixels, &ranges, STRIP_CHANNELS, scratch), pixels.len() * STRIP_CHANNELS);
         let first = |panel| (columns.group(panel) - groups.start) * own.div_ceil(STRIP_CHANNELS) * pitch;
         self.words(words, STRIP_CHANNELS, pitch, first)
     }
@@ -177,7 +191,9 @@ impl Stage<'_> {
         // Packing pays only if the rows of several micro-tiles read each panel.
         let is_read_once = self.shape.input_channels * self.shape.pixels(Pass::Weights) <= 2 * FEW_CHANNELS;
         let has_whole_panels = columns.per_group.is_multiple_of(columns.width);
-        if self.is_plain(seed) && (self.shape.is_depthwise() || has_whole_panels && (is_read_once || columns.panels() == 1)) {
+        if self.is_plain(seed)
+            && (self.shape.is_depthwise() || has_whole_panels && (is_read_once || columns.panels() == 1))
+        {
             return self.words(seed.rows(pixels, channels), channels, 0, |panel| panel * columns.width);
         }
         let ranges: Vec<_> = columns.by_group(self.panels).map(|panels| columns.of(&panels)).collect();
@@ -186,7 +202,14 @@ impl Stage<'_> {
     }
 
     /// Packs ranges of channels into consecutive panels of `width`, each with a row for each pixel.
-    fn pack(&mut self, tensor: &Strided, pixels: &Range<usize>, ranges: &[Range<usize>], width: usize, scratch: BufferId) -> Region {
+    fn pack(
+        &mut self,
+        tensor: &Strided,
+        pixels: &Range<usize>,
+        ranges: &[Range<usize>],
+        width: usize,
+        scratch: BufferId,
+    ) -> Region {
         let (channels, terms, pitch) = (tensor.shape[1], self.arithmetic.terms_per_word(), pixels.len() * width);
         if pixels.is_empty() {
             return Region::contiguous(scratch, 0..0);
@@ -199,7 +222,8 @@ impl Stage<'_> {
         for range in ranges {
             for index in pixels.start / image..pixels.end.div_ceil(image) {
                 let own = pixels.start.max(index * image)..pixels.end.min((index + 1) * image);
-                let (source, target) = (source(own.start) - hull.start + range.start, target + (own.start - pixels.start) * width);
+                let (source, target) =
+                    (source(own.start) - hull.start + range.start, target + (own.start - pixels.start) * width);
                 pieces.push(Piece { source, target, rows: own.len(), columns: range.len() });
             }
             target += range.len().div_ceil(width) * pitch;

@@ -124,7 +124,10 @@ impl Axis {
         let indices = if start.is_some() { kernel.truncation[0]..self.kernel - kernel.truncation[1] } else { 0..0 };
         let start = start.unwrap_or(0) * stride + output_truncation[0];
         indices.filter_map(move |tap| {
-            Some((tap, input.index(start + kernel.position(tap, self.transformed[1]), self.input, self.transformed[0])?))
+            Some((
+                tap,
+                input.index(start + kernel.position(tap, self.transformed[1]), self.input, self.transformed[0])?,
+            ))
         })
     }
 }

@@ -1,0 +1,59 @@
+//! Taking gradients.
+
+use tilewright_compiler::Value;
+use tilewright_runtime::{Float, Result, fail};
+
+use crate::handle::{GraphId, Handle};
+use crate::module::ParameterList;
+use crate::shape::Shape;
+use crate::{Module, Tensor};
+
+/// The gradient of each parameter of a module.
+#[derive(Clone, Debug)]
+#[must_use = "gradients change nothing until an optimiser applies them"]
+pub struct Gradients {
+    pub(crate) graph: GraphId,
+    /// Each parameter, with its gradient unless the result does not depend on it.
+    pub(crate) pairs: Vec<(Value, Option<Value>)>,
+    /// A scalar that is false when the optimiser should skip the step.
+    pub(crate) is_usable: Option<Value>,
+}
+
+impl Gradients {
+    /// The gradient of a parameter, variable or input that was asked for. It is zero if nothing depends on that.
+    #[track_caller]
+    pub fn of<T: Float, S: Shape>(&self, tensor: Tensor<T, S>) -> Tensor<T, S> {
+        Tensor::new(Handle::build("gradients.of", &[tensor.handle, self.graph.handle(None)], |state, values| {
+            let (graph, value) = (&mut state.graph, values[0]);
+            match self.pairs.iter().find(|(parameter, _)| *parameter == value) {
+                Some(&(_, Some(gradient))) => Ok(gradient),
+                Some(_) => graph.zeros(T::DTYPE, &graph.shape(value).to_vec()),
+                None => fail!(Graph, "{} is not among the tensors whose gradients were taken", graph.describe(value)),
+            }
+        }))
+    }
+}
+
+impl<T: Float> Tensor<T, ()> {
+    /// The gradients of this loss for the parameters of `module`.
+    #[track_caller]
+    pub fn backward(self, module: impl Module) -> Gradients {
+        self.backward_with(self.full_like(1.0), module)
+    }
+}
+
+impl<T: Float, S: Shape> Tensor<T, S> {
+    /// The gradients of `sum(self * seed)` for the parameters of `module`.
+    #[track_caller]
+    pub fn backward_with(self, seed: Self, module: impl Module) -> Gradients {
+        let mut list = ParameterList::default();
+        list.add(&module);
+        let handles = [&[self.handle, seed.handle], &list.0[..]].concat();
+        let graph = GraphId::of(&handles);
+        let pairs = graph.record("backward", &handles, |state, values| -> Result<Vec<_>> {
+            let gradients = state.graph.gradients(values[0], values[1], &values[2..])?;
+            Ok(values[2..].iter().copied().zip(gradients).collect())
+        });
+        Gradients { graph, pairs: pairs.unwrap_or_default(), is_usable: None }
+    }
+}

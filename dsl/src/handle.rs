@@ -1,0 +1,139 @@
+//! How a `Copy` handle finds its graph, and how a graph keeps its first error.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use once_cell::sync::Lazy;
+use tilewright_compiler::{self as compiler, Value};
+use tilewright_runtime::{Error, Result, fail};
+
+use crate::shape::dim::Sizes;
+
+/// What a [`Graph`](crate::Graph) owns.
+#[derive(Debug, Default)]
+pub(crate) struct State {
+    pub graph: compiler::Graph,
+    pub error: Option<Error>,
+    pub sizes: Sizes,
+    /// The variables that a weights file holds.
+    pub weights: Vec<Value>,
+}
+
+static GRAPHS: Lazy<Mutex<HashMap<GraphId, Weak<Mutex<State>>>>> = Lazy::new(Mutex::default);
+
+thread_local! {
+    /// The graph whose step this thread is building.
+    static SCOPE: Cell<GraphId> = const { Cell::new(GraphId::NONE) };
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct GraphId(u64);
+
+impl GraphId {
+    pub const NONE: Self = Self(0);
+
+    pub fn register(state: &Arc<Mutex<State>>) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let id = Self(NEXT.fetch_add(1, Ordering::Relaxed));
+        lock(&GRAPHS).insert(id, Arc::downgrade(state));
+        id
+    }
+
+    pub fn unregister(self) {
+        lock(&GRAPHS).remove(&self);
+    }
+
+    /// The graph of the step that is being built, or else the first that `handles` have.
+    pub fn of(handles: &[Handle]) -> Self {
+        let mut candidates = [SCOPE.get()].into_iter().chain(handles.iter().map(|handle| handle.graph));
+        candidates.find(|&id| id != Self::NONE).unwrap_or(Self::NONE)
+    }
+
+    /// Makes this the thread's scope, and gives the one before.
+    pub fn enter(self) -> Self {
+        SCOPE.replace(self)
+    }
+
+    pub fn with<R>(self, work: impl FnOnce(&mut State) -> R) -> Option<R> {
+        let state = lock(&GRAPHS).get(&self)?.upgrade()?;
+        Some(work(&mut lock(&state)))
+    }
+
+    /// Runs one operation on `handles`, unless the graph has failed. The graph keeps the error, with the caller's line.
+    #[track_caller]
+    pub fn record<R>(
+        self,
+        name: &str,
+        handles: &[Handle],
+        work: impl FnOnce(&mut State, &[Value]) -> Result<R>,
+    ) -> Option<R> {
+        let place = Location::caller();
+        // A foreign handle is described before this graph is locked, so that no thread holds two locks.
+        let values: Result<Vec<Value>> = handles.iter().map(|handle| handle.value_in(self)).collect();
+        self.with(|state| {
+            if state.error.is_some() {
+                return None;
+            }
+            state.graph.place = place;
+            let located = |error: Error| {
+                Error::new(error.kind(), format!("{name} at {}:{}: {error}", place.file(), place.line()))
+            };
+            values.and_then(|values| work(state, &values)).map_err(|error| state.error = Some(located(error))).ok()
+        })?
+    }
+
+    /// The handle of an operation's result. After an error it stands for nothing, and is never looked up.
+    pub fn handle(self, value: Option<Value>) -> Handle {
+        Handle { graph: self, value: value.unwrap_or(Handle::UNATTACHED.value) }
+    }
+}
+
+/// A tensor without its types.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Handle {
+    pub(crate) graph: GraphId,
+    value: Value,
+}
+
+impl Handle {
+    /// What a layer holds until it is added to a graph.
+    pub(crate) const UNATTACHED: Self = Self { graph: GraphId::NONE, value: Value(usize::MAX) };
+
+    /// Records an operation with one result.
+    #[track_caller]
+    pub(crate) fn build(
+        name: &str,
+        handles: &[Self],
+        work: impl FnOnce(&mut State, &[Value]) -> Result<Value>,
+    ) -> Self {
+        let graph = GraphId::of(handles);
+        graph.handle(graph.record(name, handles, work))
+    }
+
+    pub(crate) fn value_in(self, graph: GraphId) -> Result<Value> {
+        if self.graph == GraphId::NONE {
+            fail!(
+                Graph,
+                "a tensor belongs to no graph: add layers with `graph.add` or `graph.module`, and outside a step make \
+                 constants with `graph.constant`"
+            );
+        }
+        if self.graph != graph {
+            let name = self.inspect(compiler::Graph::describe).unwrap_or_else(|| "a tensor".into());
+            fail!(Graph, "{name} belongs to another graph");
+        }
+        Ok(self.value)
+    }
+
+    /// Looks at the value, if it exists.
+    pub(crate) fn inspect<R>(self, look: impl FnOnce(&compiler::Graph, Value) -> R) -> Option<R> {
+        self.graph.with(|state| (self.value.0 < state.graph.values().len()).then(|| look(&state.graph, self.value)))?
+    }
+}

@@ -1,0 +1,143 @@
+//! Convolution layers of one to three spatial axes.
+
+use std::marker::PhantomData;
+
+use tilewright_compiler::ops::conv::Pass;
+use tilewright_runtime::{Float, Result, fail};
+
+use super::{Affine, Padding, Same, Striding, Unit, plain_value};
+use crate::module::{ParameterList, Scope};
+use crate::shape::{AnyShape, Const, Dim, dim::Sizes};
+use crate::{Convolution, Module, Tensor, Window};
+
+macro_rules! aliases {
+    ($($rank:literal $plain:ident $depthwise:ident $transposed:ident),*) => {$(
+        #[doc = concat!("A ", $rank, "-D [`ConvOf`] with constant channels.")]
+        pub type $plain<const I: usize, const O: usize, const K: usize, S = Unit, P = Same, const DILATION: usize = 1, const GROUPS: usize = 1> =
+            ConvOf<$rank, Const<I>, Const<O>, K, S, P, DILATION, GROUPS>;
+
+        #[doc = concat!("A ", $rank, "-D [`ConvOf`] that filters each of `C` channels alone.")]
+        pub type $depthwise<const C: usize, const K: usize, S = Unit, P = Same, const DILATION: usize = 1> =
+            ConvOf<$rank, Const<C>, Const<C>, K, S, P, DILATION, C>;
+
+        #[doc = concat!("A ", $rank, "-D [`ConvTransposeOf`] with constant channels.")]
+        pub type $transposed<const I: usize, const O: usize, const K: usize, S = Unit, P = Same, const DILATION: usize = 1, const GROUPS: usize = 1> =
+            ConvTransposeOf<$rank, Const<I>, Const<O>, K, S, P, DILATION, GROUPS>;
+    )*};
+}
+aliases!(1 Conv1d DepthwiseConv1d ConvTranspose1d, 2 Conv2d DepthwiseConv2d ConvTranspose2d, 3 Conv3d DepthwiseConv3d ConvTranspose3d);
+
+/// The weight's shape, whose first axis is the whole of `A` and whose second is one group of `B`.
+fn weight_shape<A: Dim, B: Dim>(sizes: &Sizes, kernel: &[usize], groups: usize) -> Result<Vec<usize>> {
+    let channels = sizes.required::<(A, B)>()?;
+    if groups == 0 || channels.iter().any(|count| !count.is_multiple_of(groups)) {
+        fail!(Graph, "{} and {} channels do not make {groups} equal groups", channels[1], channels[0]);
+    }
+    Ok([&[channels[0], channels[1] / groups], kernel].concat())
+}
+
+macro_rules! layers {
+    ($($(#[$doc:meta])* $name:ident, weight [$first:ident $second:ident] $weight_doc:literal;)*) => {$(
+        $(#[$doc])*
+        pub struct $name<const RANK: usize, I, O, const K: usize, S = Unit, P = Same, const DILATION: usize = 1, const GROUPS: usize = 1> {
+            affine: Affine,
+            types: PhantomData<fn() -> (I, O, S, P)>,
+        }
+
+        impl<const R: usize, I: Dim, O: Dim, const K: usize, S: Striding, P: Padding, const L: usize, const G: usize> $name<R, I, O, K, S, P, L, G> {
+            const OVERHANG: usize = K.saturating_sub(1).saturating_mul(L);
+
+            /// With a bias.
+            pub fn new() -> Self {
+                Self { affine: Affine::NEW, types: PhantomData }
+            }
+
+            /// Drops the bias.
+            #[must_use]
+            pub fn without_bias(mut self) -> Self {
+                self.affine.bias = None;
+                self
+            }
+
+            #[doc = $weight_doc]
+            pub fn weight(&self) -> Tensor<f32, AnyShape> {
+                Tensor::new(self.affine.weight)
+            }
+
+            /// The bias, if there is one.
+            pub fn bias(&self) -> Option<Tensor<f32, (O,)>> {
+                self.affine.bias.map(Tensor::new)
+            }
+
+            fn convolution() -> Convolution {
+                let [lower, upper] = P::ends(Self::OVERHANG);
+                Convolution::new([Window::new().stride(S::STEP).kernel_dilation(L).input_padding(lower, upper); R]).groups(G)
+            }
+        }
+
+        impl<const R: usize, I: Dim, O: Dim, const K: usize, S: Striding, P: Padding, const L: usize, const G: usize> Module
+            for $name<R, I, O, K, S, P, L, G>
+        {
+            fn register(&mut self, scope: &Scope<'_>) {
+                self.affine.register(scope, |sizes| {
+                    Ok((weight_shape::<$first, $second>(sizes, &[K; R], G)?, sizes.required::<(O,)>()?[0]))
+                });
+            }
+
+            fn parameters(&self, list: &mut ParameterList) {
+                self.affine.parameters(list);
+            }
+        }
+
+        plain_value!(
+            $name [const R: usize, I: Dim, O: Dim, const K: usize, S: Striding, P: Padding, const L: usize, const G: usize]
+            [R, I, O, K, S, P, L, G]
+        );
+    )*};
+}
+
+layers! {
+    /// A convolution over `RANK` spatial axes, from `I` channels to `O`, with a kernel of `K` along each axis.
+    ///
+    /// `S` is [`Unit`] or a [`Stride`](super::Stride), and `P` a [`Padding`]. For unequal axes, use [`Convolution`].
+    ConvOf, weight [O I] "The weight, of shape `[O, I / GROUPS, K…]`.";
+    /// The transpose of a [`ConvOf`] from `O` channels to `I`. With [`Same`] padding, it multiplies sizes by the stride.
+    ConvTransposeOf, weight [I O] "The weight, of shape `[I, O / GROUPS, K…]`.";
+}
+
+macro_rules! forward {
+    ($($rank:literal [$($field:ident)*])*) => {$(
+        #[allow(clippy::type_complexity)]
+        impl<I: Dim, O: Dim, const K: usize, S: Striding, P: Padding, const L: usize, const G: usize> ConvOf<$rank, I, O, K, S, P, L, G> {
+            /// Applies the layer.
+            #[track_caller]
+            pub fn forward<T: Float, B: Dim, $($field: Dim),*>(
+                &self,
+                x: Tensor<T, (B, I, $($field),*)>,
+            ) -> Tensor<T, (B, O, $(S::Down<P::Down<K, L, $field>>),*)> {
+                Self::convolution().apply(Pass::Forward, &self.affine.after(&[x.handle]), &[])
+            }
+        }
+
+        #[allow(clippy::type_complexity)]
+        impl<I: Dim, O: Dim, const K: usize, S: Striding, P: Padding, const L: usize, const G: usize>
+            ConvTransposeOf<$rank, I, O, K, S, P, L, G>
+        {
+            /// Applies the layer.
+            #[track_caller]
+            pub fn forward<T: Float, B: Dim, $($field: Dim),*>(
+                &self,
+                x: Tensor<T, (B, I, $($field),*)>,
+            ) -> Tensor<T, (B, O, $(P::Up<K, L, S, $field>),*)> {
+                let size = |(axis, (own, weight)): (usize, (usize, usize))| match axis {
+                    0 => own,
+                    1 => weight * G,
+                    _ => P::spread(own, Self::OVERHANG, S::STEP),
+                };
+                let shape: Vec<usize> = x.shape().into_iter().zip(self.weight().shape()).enumerate().map(size).collect();
+                Self::convolution().apply(Pass::Input, &self.affine.after(&[x.handle]), &shape)
+            }
+        }
+    )*};
+}
+forward!(1 [W] 2 [H W] 3 [D H W]);

@@ -1,0 +1,68 @@
+//! The fully connected layer.
+
+use std::marker::PhantomData;
+
+use tilewright_codelets::expr::Binary;
+use tilewright_runtime::{DType, Float};
+
+use super::{Affine, plain_value};
+use crate::module::{ParameterList, Scope};
+use crate::shape::{Const, Dim, EndsWith};
+use crate::tensor::network::matmul;
+use crate::{Module, Tensor};
+
+/// A [`LinearOf`] with constant sizes.
+pub type Linear<const I: usize, const O: usize> = LinearOf<Const<I>, Const<O>>;
+
+/// `x · weightᵀ + bias` over the last axis, from `I` features to `O`.
+pub struct LinearOf<I, O> {
+    affine: Affine,
+    sizes: PhantomData<fn() -> (I, O)>,
+}
+
+impl<I: Dim, O: Dim> LinearOf<I, O> {
+    /// With a bias.
+    pub fn new() -> Self {
+        Self { affine: Affine::NEW, sizes: PhantomData }
+    }
+
+    /// Drops the bias.
+    #[must_use]
+    pub fn without_bias(mut self) -> Self {
+        self.affine.bias = None;
+        self
+    }
+
+    /// The weight.
+    pub fn weight(&self) -> Tensor<f32, (O, I)> {
+        Tensor::new(self.affine.weight)
+    }
+
+    /// The bias, if there is one.
+    pub fn bias(&self) -> Option<Tensor<f32, (O,)>> {
+        self.affine.bias.map(Tensor::new)
+    }
+
+    /// Applies the layer.
+    #[track_caller]
+    pub fn forward<T: Float, S: EndsWith<I>>(&self, x: Tensor<T, S>) -> Tensor<T, S::With<O>> {
+        Tensor::build("Linear", &self.affine.after(&[x.handle]), |graph, values| {
+            let weight = graph.transpose(values[1])?;
+            let Some(&bias) = values.get(2) else { return matmul(graph, values[0], weight, T::DTYPE, T::DTYPE) };
+            let sums = matmul(graph, values[0], weight, T::DTYPE, DType::F32)?;
+            graph.map_one(&[sums, bias], T::DTYPE, |builder, x| builder.binary(Binary::Add, x[0], x[1]))
+        })
+    }
+}
+
+impl<I: Dim, O: Dim> Module for LinearOf<I, O> {
+    fn register(&mut self, scope: &Scope<'_>) {
+        self.affine.register(scope, |sizes| sizes.required::<(O, I)>().map(|shape| (shape.clone(), shape[0])));
+    }
+
+    fn parameters(&self, list: &mut ParameterList) {
+        self.affine.parameters(list);
+    }
+}
+
+plain_value!(LinearOf [I: Dim, O: Dim] [I, O]);

@@ -1,0 +1,90 @@
+//! Layers, with PyTorch's parameter names, layouts and initial values.
+//!
+//! Parameters are `f32`. A layer computes in its input's type, so a cast at a model's entrance gives mixed precision.
+
+mod conv;
+mod embedding;
+mod linear;
+mod norm;
+mod window;
+
+pub use conv::{
+    Conv1d, Conv2d, Conv3d, ConvOf, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, ConvTransposeOf,
+    DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv3d,
+};
+pub use embedding::{Embedding, EmbeddingOf};
+pub use linear::{Linear, LinearOf};
+pub use norm::{BatchNorm, BatchNormOf, GroupNorm, GroupNormOf, Mode};
+use tilewright_compiler::Initial;
+use tilewright_runtime::Result;
+pub use window::{Causal, Pad, Padding, Same, Stride, Striding, Unit, Valid};
+
+use crate::handle::Handle;
+use crate::module::{ParameterList, Scope};
+use crate::shape::dim::Sizes;
+
+/// A weight, and perhaps a bias.
+#[derive(Clone, Copy, Debug)]
+struct Affine {
+    weight: Handle,
+    bias: Option<Handle>,
+}
+
+impl Affine {
+    const NEW: Self = Self { weight: Handle::UNATTACHED, bias: Some(Handle::UNATTACHED) };
+
+    /// Both start within `1 / sqrt(fan in)` of zero. `describe` gives the weight's shape and the bias's size.
+    fn register(&mut self, scope: &Scope<'_>, describe: impl Fn(&Sizes) -> Result<(Vec<usize>, usize)>) {
+        let initial = |shape: &[usize]| {
+            let fan_in: f32 = shape[1..].iter().map(|&size| size as f32).product();
+            Initial::Uniform { bound: if fan_in == 0.0 { 0.0 } else { fan_in.sqrt().recip() } }
+        };
+        scope.variable("weight", &mut self.weight, |sizes| {
+            describe(sizes).map(|(shape, _)| (shape.clone(), initial(&shape)))
+        });
+        if let Some(bias) = &mut self.bias {
+            scope.variable("bias", bias, |sizes| {
+                describe(sizes).map(|(shape, outputs)| (vec![outputs], initial(&shape)))
+            });
+        }
+    }
+
+    fn parameters(self, list: &mut ParameterList) {
+        self.after(&[]).into_iter().for_each(|handle| list.push(handle));
+    }
+
+    /// `inputs`, the weight and the bias.
+    fn after(self, inputs: &[Handle]) -> Vec<Handle> {
+        inputs.iter().copied().chain([self.weight]).chain(self.bias).collect()
+    }
+}
+
+/// Implements the traits that a derive would bound by the layer's dimensions.
+macro_rules! plain_value {
+    ($name:ident [$($generics:tt)*] [$($arguments:tt)*]) => {
+        impl<$($generics)*> Clone for $name<$($arguments)*> {
+            fn clone(&self) -> Self {
+                Self { ..*self }
+            }
+        }
+
+        impl<$($generics)*> std::fmt::Debug for $name<$($arguments)*> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).field("weight", &self.weight()).finish_non_exhaustive()
+            }
+        }
+
+        impl<$($generics)*> Default for $name<$($arguments)*> {
+            fn default() -> Self {
+                Self::new()
+            }
+        }
+
+        impl<$($generics)*> $crate::DefaultModule for $name<$($arguments)*> {
+            fn default_module() -> Self {
+                Self::new()
+            }
+        }
+    };
+}
+use plain_value;

@@ -1,0 +1,228 @@
+//! Normalisation over the channels' axis. Statistics are taken in `f32`.
+
+use std::marker::PhantomData;
+
+use tilewright_codelets::expr::{Binary, Builder, Id, Op, Unary};
+use tilewright_compiler::{self as compiler, Initial, Value};
+use tilewright_runtime::{DType, Float, Result, fail};
+
+use super::plain_value;
+use crate::convolution::along_channels;
+use crate::handle::Handle;
+use crate::module::{ParameterList, Scope};
+use crate::shape::{Const, Dim, HasAxis};
+use crate::{Module, Tensor};
+
+/// Whether a layer behaves as in training or as in inference. One set of weights serves both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Mode {
+    /// Use the batch's statistics, and update the running ones.
+    Train,
+    /// Use the running statistics.
+    Infer,
+}
+
+/// Makes variables of `C` elements, each with its name and first value.
+fn register<C: Dim>(scope: &Scope<'_>, handles: &mut [Handle]) {
+    for (handle, (name, value)) in
+        handles.iter_mut().zip([("weight", 1.0), ("bias", 0.0), ("running_mean", 0.0), ("running_var", 1.0)])
+    {
+        scope.variable(name, handle, |sizes| Ok((sizes.required::<(C,)>()?, Initial::Fill(value))));
+    }
+}
+
+/// The mean and the biased variance over `axes`, which are in rising order.
+fn moments(graph: &mut compiler::Graph, x: Value, axes: &[usize]) -> Result<[Value; 2]> {
+    let mean = graph.mean(x, axes, DType::F32)?;
+    // The deviations sum to zero, so the variance does not change with the mean.
+    let centre = graph.detach(mean)?;
+    let centre = graph.unsqueeze(centre, axes)?;
+    let squares = graph.map_one(&[x, centre], DType::F32, |builder, x| {
+        let deviation = builder.binary(Binary::Sub, x[0], x[1]);
+        builder.binary(Binary::Mul, deviation, deviation)
+    })?;
+    Ok([mean, graph.mean(squares, axes, DType::F32)?])
+}
+
+/// `weight / sqrt(variance + epsilon)`.
+fn gain(graph: &mut compiler::Graph, weight: Value, variance: Value, epsilon: f32) -> Result<Value> {
+    if !(epsilon >= 0.0 && epsilon.is_finite()) {
+        fail!(Graph, "epsilon is {epsilon}, but must be finite and at least 0");
+    }
+    graph.map_one(&[weight, variance], DType::F32, |builder, x| {
+        let epsilon = builder.constant(epsilon);
+        let sum = builder.binary(Binary::Add, x[1], epsilon);
+        let deviation = builder.unary(Unary::Sqrt, sum);
+        builder.binary(Binary::Div, x[0], deviation)
+    })
+}
+
+/// `(x - mean) * gain + bias`.
+fn normalised(builder: &mut Builder, x: &[Id]) -> Id {
+    let deviation = builder.binary(Binary::Sub, x[0], x[1]);
+    builder.push(Op::MulAdd, &[deviation, x[2], x[3]])
+}
+
+macro_rules! scale_and_shift {
+    () => {
+        /// Sets what is added to the variance.
+        #[must_use]
+        pub fn epsilon(self, epsilon: f32) -> Self {
+            Self { epsilon, ..self }
+        }
+
+        /// The scale of each channel.
+        pub fn weight(&self) -> Tensor<f32, (C,)> {
+            Tensor::new(self.variables[0])
+        }
+
+        /// The shift of each channel.
+        pub fn bias(&self) -> Tensor<f32, (C,)> {
+            Tensor::new(self.variables[1])
+        }
+    };
+}
+
+/// A [`BatchNormOf`] with a constant size.
+pub type BatchNorm<const C: usize> = BatchNormOf<Const<C>>;
+
+/// Normalises each of `C` channels, which are axis 1, over all other axes.
+pub struct BatchNormOf<C> {
+    variables: [Handle; 4],
+    epsilon: f32,
+    momentum: f32,
+    channels: PhantomData<fn() -> C>,
+}
+
+impl<C: Dim> BatchNormOf<C> {
+    /// With an epsilon of 1e-5 and a momentum of 0.1.
+    pub fn new() -> Self {
+        Self { variables: [Handle::UNATTACHED; 4], epsilon: 1e-5, momentum: 0.1, channels: PhantomData }
+    }
+
+    scale_and_shift!();
+
+    /// Sets the share that each batch has in the running statistics.
+    #[must_use]
+    pub fn momentum(self, momentum: f32) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// The running mean.
+    pub fn running_mean(&self) -> Tensor<f32, (C,)> {
+        Tensor::new(self.variables[2])
+    }
+
+    /// The running variance, without bias.
+    pub fn running_variance(&self) -> Tensor<f32, (C,)> {
+        Tensor::new(self.variables[3])
+    }
+
+    /// Applies the layer. In inference after a convolution, it becomes part of that convolution's vertices.
+    #[track_caller]
+    pub fn forward<T: Float, S: HasAxis<1, Dim = C>>(&self, x: Tensor<T, S>, mode: Mode) -> Tensor<T, S> {
+        Tensor::build("BatchNorm", &[&[x.handle], &self.variables[..]].concat(), |graph, values| {
+            let (x, running) = (values[0], [values[3], values[4]]);
+            let bias = along_channels(graph, values[2], x)?;
+            let [mean, variance] = if mode == Mode::Train { self.observe(graph, x, running)? } else { running };
+            let gain = gain(graph, values[1], variance, self.epsilon)?;
+            let inputs = [x, along_channels(graph, mean, x)?, along_channels(graph, gain, x)?, bias];
+            graph.map_one(&inputs, T::DTYPE, normalised)
+        })
+    }
+
+    /// Gives the batch's statistics, and moves the running ones towards them.
+    fn observe(&self, graph: &mut compiler::Graph, x: Value, running: [Value; 2]) -> Result<[Value; 2]> {
+        let shape = graph.shape(x);
+        let axes: Vec<usize> = (0..shape.len()).filter(|&axis| axis != 1).collect();
+        let count: usize = axes.iter().map(|&axis| shape[axis]).product();
+        if count < 2 {
+            fail!(Graph, "training needs at least 2 values of each channel, but {shape:?} has {count}");
+        }
+        if !(0.0..=1.0).contains(&self.momentum) {
+            fail!(Graph, "the momentum is {}, but must be from 0 to 1", self.momentum);
+        }
+        let seen = moments(graph, x, &axes)?;
+        graph.update(&running, &[running, seen].concat(), |builder, x| {
+            let mut blend = |old: Id, new: Id, correction: f32| {
+                let [keep, take] =
+                    [1.0 - self.momentum, self.momentum * correction].map(|share| builder.constant(share));
+                let kept = builder.binary(Binary::Mul, old, keep);
+                let blended = builder.push(Op::MulAdd, &[new, take, kept]);
+                builder.push(Op::Detach, &[blended])
+            };
+            vec![blend(x[0], x[2], 1.0), blend(x[1], x[3], count as f32 / (count - 1) as f32)]
+        })?;
+        Ok(seen)
+    }
+}
+
+impl<C: Dim> Module for BatchNormOf<C> {
+    fn register(&mut self, scope: &Scope<'_>) {
+        register::<C>(scope, &mut self.variables);
+    }
+
+    fn parameters(&self, list: &mut ParameterList) {
+        list.add(&(self.weight(), self.bias()));
+    }
+}
+
+plain_value!(BatchNormOf [C: Dim] [C]);
+
+/// A [`GroupNormOf`] with a constant size.
+pub type GroupNorm<const GROUPS: usize, const C: usize> = GroupNormOf<GROUPS, Const<C>>;
+
+/// Normalises each sample over each group of its `C` channels, which are axis 1, and over the later axes.
+pub struct GroupNormOf<const GROUPS: usize, C> {
+    variables: [Handle; 2],
+    epsilon: f32,
+    channels: PhantomData<fn() -> C>,
+}
+
+impl<const GROUPS: usize, C: Dim> GroupNormOf<GROUPS, C> {
+    /// With an epsilon of 1e-5.
+    pub fn new() -> Self {
+        Self { variables: [Handle::UNATTACHED; 2], epsilon: 1e-5, channels: PhantomData }
+    }
+
+    scale_and_shift!();
+
+    /// Applies the layer.
+    #[track_caller]
+    pub fn forward<T: Float, S: HasAxis<1, Dim = C>>(&self, x: Tensor<T, S>) -> Tensor<T, S> {
+        Tensor::build("GroupNorm", &[x.handle, self.variables[0], self.variables[1]], |graph, values| {
+            let (x, bias) = (values[0], along_channels(graph, values[2], values[0])?);
+            let shape = graph.shape(x).to_vec();
+            let (batch, channels, field) = (shape[0], shape[1], (2..shape.len()).collect::<Vec<_>>());
+            if GROUPS == 0 || !channels.is_multiple_of(GROUPS) {
+                fail!(Graph, "{channels} channels do not make {GROUPS} equal groups");
+            }
+            // Each channel's statistics come first, since those are taken without moving the channels.
+            let grouped = [batch, GROUPS, channels / GROUPS];
+            let [means, variances] = moments(graph, x, &field)?.map(|statistic| graph.reshape(statistic, &grouped));
+            let ([mean, between], within) = (moments(graph, means?, &[2])?, graph.mean(variances?, &[2], DType::F32)?);
+            let variance =
+                graph.map_one(&[between, within], DType::F32, |builder, x| builder.binary(Binary::Add, x[0], x[1]))?;
+            let [mean, variance] = [mean, variance].map(|statistic| {
+                let column = graph.unsqueeze(statistic, &[2])?;
+                let repeated = graph.broadcast(column, &grouped)?;
+                graph.reshape(repeated, &[batch, channels])
+            });
+            let gain = gain(graph, values[1], variance?, self.epsilon)?;
+            let inputs = [x, graph.unsqueeze(mean?, &field)?, graph.unsqueeze(gain, &field)?, bias];
+            graph.map_one(&inputs, T::DTYPE, normalised)
+        })
+    }
+}
+
+impl<const GROUPS: usize, C: Dim> Module for GroupNormOf<GROUPS, C> {
+    fn register(&mut self, scope: &Scope<'_>) {
+        register::<C>(scope, &mut self.variables);
+    }
+
+    fn parameters(&self, list: &mut ParameterList) {
+        list.add(&(self.weight(), self.bias()));
+    }
+}
+
+plain_value!(GroupNormOf [const GROUPS: usize, C: Dim] [GROUPS, C]);

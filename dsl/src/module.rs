@@ -1,0 +1,242 @@
+//! Modules: values that hold parameters.
+
+use std::{fmt, marker::PhantomData, panic::Location};
+
+use tilewright_compiler::{Initial, Origin, Place, Type};
+use tilewright_runtime::{DType, Element, Error, Result};
+
+use crate::handle::Handle;
+use crate::shape::{Shape, dim::Sizes};
+use crate::{Graph, Init, Tensor};
+
+/// A value that holds parameters. Derive it for a struct of modules.
+///
+/// Layers and [`Parameter`]s are modules, and so are tuples, arrays, `Vec`s, `Box`es and `Option`s of modules. For
+/// [`Tensor::backward`], so are inputs, variables and references to modules.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a module",
+    note = "derive `Module` for it, or mark the field with `#[module(skip)]`"
+)]
+pub trait Module {
+    #[doc(hidden)]
+    fn register(&mut self, scope: &Scope<'_>);
+    #[doc(hidden)]
+    fn parameters(&self, list: &mut ParameterList);
+}
+
+/// A module that needs no settings, so that [`Graph::module`] can make it. `derive(Module)` gives it where it can.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` has no default settings",
+    note = "build the value yourself, and pass it to `graph.add(name, value)`"
+)]
+pub trait DefaultModule: Module + Sized {
+    /// The module, not yet in any graph.
+    fn default_module() -> Self;
+}
+
+/// A graph, and the name of the module that is being added to it.
+pub struct Scope<'a> {
+    graph: &'a Graph,
+    name: String,
+    place: Place,
+}
+
+impl<'a> Scope<'a> {
+    #[track_caller]
+    pub(crate) fn new(graph: &'a Graph, name: &str) -> Self {
+        Self { graph, name: name.into(), place: Location::caller() }
+    }
+
+    fn path(&self, name: &str) -> String {
+        [&self.name, name].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(".")
+    }
+
+    /// Registers a field.
+    pub fn child(&self, name: &str, module: &mut impl Module) {
+        module.register(&Self { name: self.path(name), ..*self });
+    }
+
+    /// Makes an `f32` variable, unless `handle` is one already. That lets two modules share a layer.
+    pub(crate) fn variable(
+        &self,
+        name: &str,
+        handle: &mut Handle,
+        describe: impl FnOnce(&Sizes) -> Result<(Vec<usize>, Initial)>,
+    ) {
+        if *handle != Handle::UNATTACHED {
+            return;
+        }
+        let (name, place) = (self.path(name), self.place);
+        let value = self.graph.id.with(|state| {
+            state.graph.place = place;
+            let made = describe(&state.sizes).and_then(|(shape, initial)| {
+                state.graph.leaf(Some(&name), Type { dtype: DType::F32, shape }, Origin::Variable(initial))
+            });
+            state.weights.extend(made.as_ref().ok());
+            let located = |error: Error| {
+                Error::new(error.kind(), format!("`{name}` at {}:{}: {error}", place.file(), place.line()))
+            };
+            made.map_err(|error| _ = state.error.get_or_insert(located(error))).ok()
+        });
+        *handle = self.graph.id.handle(value.flatten());
+    }
+}
+
+/// The distinct tensors that gradients are taken for.
+#[derive(Default)]
+pub struct ParameterList(pub(crate) Vec<Handle>);
+
+impl ParameterList {
+    /// Adds those of a field.
+    pub fn add(&mut self, module: &impl Module) {
+        module.parameters(self);
+    }
+
+    pub(crate) fn push(&mut self, handle: Handle) {
+        if !self.0.contains(&handle) {
+            self.0.push(handle);
+        }
+    }
+}
+
+/// An `f32` tensor that learns, as a field of a module of your own.
+pub struct Parameter<S> {
+    initial: Initial,
+    handle: Handle,
+    shape: PhantomData<S>,
+}
+
+impl<S: Shape> Parameter<S> {
+    /// A parameter that is not yet in any graph.
+    pub fn new(init: impl Into<Init<f32>>) -> Self {
+        Self { initial: init.into().0, handle: Handle::UNATTACHED, shape: PhantomData }
+    }
+
+    /// Its variable.
+    pub fn tensor(&self) -> Tensor<f32, S> {
+        Tensor::new(self.handle)
+    }
+}
+
+impl<S> Clone for Parameter<S> {
+    fn clone(&self) -> Self {
+        Self { initial: self.initial.clone(), ..*self }
+    }
+}
+
+impl<S: Shape> fmt::Debug for Parameter<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Parameter").field(&self.tensor()).finish()
+    }
+}
+
+impl<S: Shape> Module for Parameter<S> {
+    fn register(&mut self, scope: &Scope<'_>) {
+        scope.variable("", &mut self.handle, |sizes| Ok((sizes.required::<S>()?, self.initial.clone())));
+    }
+
+    fn parameters(&self, list: &mut ParameterList) {
+        list.push(self.handle);
+    }
+}
+
+impl<T: Element, S: Shape> Module for Tensor<T, S> {
+    fn register(&mut self, _: &Scope<'_>) {}
+
+    fn parameters(&self, list: &mut ParameterList) {
+        if T::DTYPE.is_float() {
+            list.push(self.handle);
+        }
+    }
+}
+
+impl<M: Module> Module for &M {
+    fn register(&mut self, _: &Scope<'_>) {}
+
+    fn parameters(&self, list: &mut ParameterList) {
+        list.add(*self);
+    }
+}
+
+impl<M: Module> Module for Box<M> {
+    fn register(&mut self, scope: &Scope<'_>) {
+        M::register(self, scope);
+    }
+
+    fn parameters(&self, list: &mut ParameterList) {
+        M::parameters(self, list);
+    }
+}
+
+impl<M: DefaultModule> DefaultModule for Box<M> {
+    fn default_module() -> Self {
+        Self::new(M::default_module())
+    }
+}
+
+impl<M: Module> Module for Option<M> {
+    fn register(&mut self, scope: &Scope<'_>) {
+        self.iter_mut().for_each(|module| module.register(scope));
+    }
+
+    fn parameters(&self, list: &mut ParameterList) {
+        self.iter().for_each(|module| list.add(module));
+    }
+}
+
+macro_rules! sequences {
+    ($([$($generics:tt)*] $sequence:ty),*) => {$(
+        impl<M: Module, $($generics)*> Module for $sequence {
+            fn register(&mut self, scope: &Scope<'_>) {
+                self.iter_mut().enumerate().for_each(|(index, module)| scope.child(&index.to_string(), module));
+            }
+
+            fn parameters(&self, list: &mut ParameterList) {
+                self.iter().for_each(|module| list.add(module));
+            }
+        }
+    )*};
+}
+sequences!([] Vec<M>, [const N: usize] [M; N]);
+
+impl<M: DefaultModule, const N: usize> DefaultModule for [M; N] {
+    fn default_module() -> Self {
+        std::array::from_fn(|_| M::default_module())
+    }
+}
+
+/// Calls `$then!` for tuples of 1 to 12 fields, with two type names and the index of each field.
+macro_rules! tuples {
+    ($then:ident) => {
+        $crate::module::tuples!(@ $then []
+            [A1 B1 0] [A2 B2 1] [A3 B3 2] [A4 B4 3] [A5 B5 4] [A6 B6 5] [A7 B7 6] [A8 B8 7] [A9 B9 8]
+            [A10 B10 9] [A11 B11 10] [A12 B12 11]);
+    };
+    (@ $then:ident [$($done:tt)*] [$($next:tt)*] $($rest:tt)*) => {
+        $then!($($done)* $($next)*);
+        $crate::module::tuples!(@ $then [$($done)* $($next)*] $($rest)*);
+    };
+    (@ $then:ident $done:tt) => {};
+}
+pub(crate) use tuples;
+
+macro_rules! tuple_modules {
+    ($($name:ident $unused:ident $index:tt)*) => {
+        impl<$($name: Module),*> Module for ($($name,)*) {
+            fn register(&mut self, scope: &Scope<'_>) {
+                $(scope.child(stringify!($index), &mut self.$index);)*
+            }
+
+            fn parameters(&self, list: &mut ParameterList) {
+                $(list.add(&self.$index);)*
+            }
+        }
+
+        impl<$($name: DefaultModule),*> DefaultModule for ($($name,)*) {
+            fn default_module() -> Self {
+                ($($name::default_module(),)*)
+            }
+        }
+    };
+}
+tuples!(tuple_modules);

@@ -1,0 +1,214 @@
+//! Steps, and the programs that are made of them.
+
+use std::{fmt, marker::PhantomData};
+
+use tilewright_compiler::{self as compiler, Value};
+use tilewright_runtime::{Element, Float, fail};
+
+use crate::handle::{GraphId, Handle};
+use crate::shape::{NamedDim, Shape, check::Probe, dim::Sizes};
+use crate::{Fetch, Gradients, Graph, Module, Tensor};
+
+/// Part of a program: an upload, a download, some computation, or a sequence or repetition of steps.
+#[derive(Clone, Debug)]
+#[must_use = "a step runs only as part of a program"]
+pub struct Step(Kind);
+
+#[derive(Clone, Debug)]
+enum Kind {
+    Sequence(Vec<Step>),
+    Repeat(usize, Box<Step>),
+    Block(GraphId, usize),
+    Upload(Handle),
+    Download(Handle),
+}
+
+/// Fills an input with what [`Session::write`](crate::Session::write) last gave for it.
+pub fn upload<T: Element, S: Shape>(input: Tensor<T, S>) -> Step {
+    Step(Kind::Upload(input.handle))
+}
+
+/// Copies a tensor out, for [`Session::read`](crate::Session::read).
+pub fn download<T: Element, S: Shape>(tensor: Tensor<T, S>) -> Step {
+    Step(Kind::Download(tensor.handle))
+}
+
+/// Runs `step` so many times.
+pub fn repeat(count: usize, step: Step) -> Step {
+    Step(Kind::Repeat(count, Box::new(step)))
+}
+
+impl Step {
+    /// Runs steps in order. `sequence![a, b]` is the short form.
+    pub fn sequence(steps: impl IntoIterator<Item = Self>) -> Self {
+        Self(Kind::Sequence(steps.into_iter().collect()))
+    }
+
+    fn resolve(&self, graph: GraphId) -> tilewright_runtime::Result<compiler::Step> {
+        Ok(match self.0 {
+            Kind::Sequence(ref steps) => {
+                compiler::Step::Sequence(steps.iter().map(|step| step.resolve(graph)).collect::<Result<_, _>>()?)
+            }
+            Kind::Repeat(count, ref body) => compiler::Step::Repeat(count, Box::new(body.resolve(graph)?)),
+            Kind::Block(own, block) if own == graph => compiler::Step::Block(block),
+            Kind::Block(..) => fail!(Graph, "one of its steps belongs to another graph"),
+            Kind::Upload(handle) => compiler::Step::Upload(handle.value_in(graph)?),
+            Kind::Download(handle) => compiler::Step::Download(handle.value_in(graph)?, handle.value_in(graph)?),
+        })
+    }
+}
+
+/// Something that a session can run. `In` and `Out` are the tensors that a run takes from the host and gives back.
+pub struct Program<In = (), Out = ()> {
+    pub(crate) graph: GraphId,
+    pub(crate) name: String,
+    pub(crate) index: usize,
+    pub(crate) inputs: Vec<Value>,
+    pub(crate) outputs: Vec<Value>,
+    tensors: PhantomData<fn(In) -> Out>,
+}
+
+impl<In, Out> Clone for Program<In, Out> {
+    fn clone(&self) -> Self {
+        Self { name: self.name.clone(), inputs: self.inputs.clone(), outputs: self.outputs.clone(), ..*self }
+    }
+}
+
+impl<In, Out> fmt::Debug for Program<In, Out> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Program").field(&self.name).finish()
+    }
+}
+
+/// Ends a step, even if the user's closure panics.
+pub(crate) struct OpenStep {
+    graph: GraphId,
+    outer_scope: GraphId,
+    outer: Option<(Sizes, &'static str)>,
+}
+
+impl Drop for OpenStep {
+    fn drop(&mut self) {
+        self.outer_scope.enter();
+        if let Some(outer) = self.outer.take() {
+            self.graph.with(|state| {
+                state.graph.close_block();
+                (state.sizes, state.graph.step) = outer;
+            });
+        }
+    }
+}
+
+impl Graph {
+    /// The result of `build`, and the step that computes it.
+    #[track_caller]
+    pub fn fwd<R>(&self, build: impl FnOnce() -> R) -> (R, Step) {
+        self.step("fwd", build)
+    }
+
+    /// The gradients of `output` for `module`, given the gradient `seed` of `output`, and the step that computes them.
+    #[track_caller]
+    pub fn bwd<T: Float, S: Shape>(
+        &self,
+        output: Tensor<T, S>,
+        seed: Tensor<T, S>,
+        module: impl Module,
+    ) -> (Gradients, Step) {
+        let (_open, step) = self.open("bwd");
+        (output.backward_with(seed, module), step)
+    }
+
+    /// The step that makes the assignments of `build`, such as an optimiser's.
+    #[track_caller]
+    pub fn update(&self, build: impl FnOnce()) -> Step {
+        self.step("update", build).1
+    }
+
+    /// Adds a program that is composed by hand. It takes and gives data through the session's `write` and `read`.
+    #[track_caller]
+    pub fn program(&self, name: &str, body: Step) -> Program {
+        self.add_program(name, &body, &[], &[])
+    }
+
+    #[track_caller]
+    fn step<R>(&self, label: &'static str, build: impl FnOnce() -> R) -> (R, Step) {
+        let (_open, step) = self.open(label);
+        (build(), step)
+    }
+
+    #[track_caller]
+    pub(crate) fn open(&self, label: &'static str) -> (OpenStep, Step) {
+        let opened = self.id.record(label, &[], |state, _| {
+            let block = state.graph.open_block()?;
+            Ok((block, (state.sizes.clone(), std::mem::replace(&mut state.graph.step, label))))
+        });
+        let (block, outer) = opened.unzip();
+        (
+            OpenStep { graph: self.id, outer_scope: self.id.enter(), outer },
+            Step(Kind::Block(self.id, block.unwrap_or(0))),
+        )
+    }
+
+    #[track_caller]
+    fn add_program<In, Out>(&self, name: &str, body: &Step, inputs: &[Handle], outputs: &[Handle]) -> Program<In, Out> {
+        let body = body.resolve(self.id);
+        let index =
+            self.id.record(&format!("the program `{name}`"), &[], |state, _| state.graph.add_program(name, body?));
+        let [inputs, outputs] =
+            [inputs, outputs].map(|handles| handles.iter().flat_map(|handle| handle.value_in(self.id)).collect());
+        Program {
+            graph: self.id,
+            name: name.into(),
+            index: index.unwrap_or(usize::MAX),
+            inputs,
+            outputs,
+            tensors: PhantomData,
+        }
+    }
+}
+
+/// What the body of a `#[program]` makes its arguments with.
+#[derive(Clone, Copy)]
+pub struct Tracer<'a>(&'a Graph);
+
+impl Tracer<'_> {
+    /// The input of this name.
+    #[track_caller]
+    pub fn argument<T: Element, S: Shape>(self, name: &str) -> Tensor<T, S> {
+        self.0.input(name)
+    }
+}
+
+/// Adds the program that uploads the first tensors of `body`, runs it, and downloads the second.
+#[track_caller]
+pub fn program<In: Fetch, Out: Fetch>(
+    graph: &Graph,
+    name: &str,
+    body: impl FnOnce(Tracer<'_>) -> (In, Out),
+) -> Program<In, Out> {
+    let ((inputs, outputs), block) = graph.step("fwd", || body(Tracer(graph)));
+    let (inputs, outputs) = (inputs.handles(), outputs.handles());
+    let uploads = inputs.iter().map(|&input| Step(Kind::Upload(input)));
+    let downloads = outputs.iter().map(|&output| Step(Kind::Download(output)));
+    graph.add_program(name, &Step::sequence(uploads.chain([block]).chain(downloads)), &inputs, &outputs)
+}
+
+/// Binds an argument of a `#[program]` that is a dimension.
+pub trait BindDim {
+    /// Binds it until the program ends.
+    fn bind_if_dim(&self, tracer: Tracer<'_>);
+}
+
+impl<D: NamedDim> BindDim for Probe<'_, D> {
+    fn bind_if_dim(&self, tracer: Tracer<'_>) {
+        tracer.0.bind(*self.0);
+    }
+}
+
+/// What method resolution finds for any other argument.
+pub trait BindNothing {
+    /// Does nothing.
+    fn bind_if_dim(&self, _: Tracer<'_>) {}
+}
+
+impl<X> BindNothing for &Probe<'_, X> {}

@@ -1,0 +1,312 @@
+//! Arithmetic, comparisons and functions of each element.
+
+use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
+
+use tilewright_codelets::expr::{Binary, Builder, Comparison, Id, IntegerOp, Op, Unary};
+use tilewright_codelets::library;
+use tilewright_compiler::{self as compiler, Value};
+use tilewright_runtime::{Element, Float, Number, Result, fail};
+
+use super::Tensor;
+use crate::handle::Handle;
+use crate::shape::{Broadcast, Shape};
+
+mod sealed {
+    use super::{Handle, Op};
+
+    pub enum Side {
+        Tensor(Handle),
+        Constant(Op),
+    }
+
+    pub trait Sealed {
+        fn side(self) -> Side;
+    }
+}
+use sealed::{Sealed, Side};
+
+/// What can stand beside a `Tensor<T, S>` in an operation: a tensor that broadcasts with it, or a number.
+#[diagnostic::on_unimplemented(
+    message = "a tensor of `{T}` cannot be combined with `{Self}`",
+    note = "both sides need one element type: convert one with `.cast()`. Beside floats, a number is an `f32`"
+)]
+pub trait Operand<T, S>: Sealed {
+    /// The shape of the result.
+    type Shape: Shape;
+}
+
+impl<T, S> Sealed for Tensor<T, S> {
+    fn side(self) -> Side {
+        Side::Tensor(self.handle)
+    }
+}
+
+impl<T: Element, S: Broadcast<R>, R: Shape> Operand<T, S> for Tensor<T, R> {
+    type Shape = S::Output;
+}
+
+impl Sealed for f32 {
+    fn side(self) -> Side {
+        Side::Constant(Op::Constant(self.to_bits()))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Float, S: Shape> Operand<T, S> for f32 {
+    type Shape = S;
+}
+
+macro_rules! integer_operands {
+    ($($integer:ty),*) => {$(
+        impl Sealed for $integer {
+            fn side(self) -> Side {
+                Side::Constant(Op::Integer(IntegerOp::Constant(self.into())))
+            }
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<S: Shape> Operand<$integer, S> for $integer {
+            type Shape = S;
+        }
+    )*};
+}
+integer_operands!(i32, u32, i64, u8);
+
+/// A named dimension that happens to be 1 must not be repeated, as NumPy's rule would have it.
+pub(super) fn check_broadcast<S: Shape>(graph: &compiler::Graph, values: &[Value]) -> Result {
+    let common = graph.common_shape(values)?;
+    match values.iter().map(|&value| graph.shape(value)).find(|shape| !common.ends_with(shape)) {
+        Some(shape) if S::TERMS.is_some() => {
+            fail!(Graph, "the shape {shape:?} is not the trailing dimensions of {common:?}")
+        }
+        _ => Ok(()),
+    }
+}
+
+#[track_caller]
+fn elementwise<U: Element, S: Shape, const N: usize>(
+    name: &str,
+    sides: [Side; N],
+    body: impl FnOnce(&mut Builder, [Id; N]) -> Id,
+) -> Tensor<U, S> {
+    let handles: Vec<Handle> =
+        sides.iter().filter_map(|side| if let Side::Tensor(handle) = side { Some(*handle) } else { None }).collect();
+    Tensor::build(name, &handles, |graph, values| {
+        check_broadcast::<S>(graph, values)?;
+        graph.map_one(values, U::DTYPE, |builder, mut tensors| {
+            let ids = sides.map(|side| match side {
+                Side::Constant(op) => builder.push(op, &[]),
+                Side::Tensor(_) => *tensors.split_off_first().expect("there is an input for each tensor"),
+            });
+            body(builder, ids)
+        })
+    })
+}
+
+#[track_caller]
+fn arithmetic<T: Element, S: Shape>(name: &str, op: Binary, a: impl Sealed, b: impl Sealed) -> Tensor<T, S> {
+    let op = if T::DTYPE.is_integer() { Op::Integer(IntegerOp::Binary(op, T::DTYPE)) } else { Op::Binary(op) };
+    elementwise(name, [a.side(), b.side()], |builder, ids| builder.push(op, &ids))
+}
+
+macro_rules! operators {
+    ($($trait:ident $method:ident),*) => {$(
+        impl<T: Number, S: Shape, R: Operand<T, S>> $trait<R> for Tensor<T, S> {
+            type Output = Tensor<T, R::Shape>;
+
+            #[track_caller]
+            fn $method(self, other: R) -> Self::Output {
+                arithmetic(stringify!($method), Binary::$trait, self, other)
+            }
+        }
+
+        operators!(@left $trait $method: [T: Float] T => f32, [] i32 => i32, [] u32 => u32, [] i64 => i64, [] u8 => u8);
+    )*};
+    (@left $trait:ident $method:ident: $([$($generic:ident: $bound:ident)?] $element:ty => $number:ty),*) => {$(
+        impl<$($generic: $bound,)? S: Shape> $trait<Tensor<$element, S>> for $number {
+            type Output = Tensor<$element, S>;
+
+            #[track_caller]
+            fn $method(self, other: Tensor<$element, S>) -> Self::Output {
+                arithmetic(stringify!($method), Binary::$trait, self, other)
+            }
+        }
+    )*};
+}
+operators!(Add add, Sub sub, Mul mul, Div div);
+
+impl<T: Number, S: Shape> Neg for Tensor<T, S> {
+    type Output = Self;
+
+    #[track_caller]
+    fn neg(self) -> Self {
+        if T::DTYPE.is_integer() { arithmetic("neg", Binary::Sub, 0, self) } else { self.unary("neg", Unary::Neg) }
+    }
+}
+
+impl<S: Broadcast<R>, R: Shape> BitAnd<Tensor<bool, R>> for Tensor<bool, S> {
+    type Output = Tensor<bool, S::Output>;
+
+    #[track_caller]
+    fn bitand(self, other: Tensor<bool, R>) -> Self::Output {
+        arithmetic("and", Binary::Min, self, other)
+    }
+}
+
+impl<S: Broadcast<R>, R: Shape> BitOr<Tensor<bool, R>> for Tensor<bool, S> {
+    type Output = Tensor<bool, S::Output>;
+
+    #[track_caller]
+    fn bitor(self, other: Tensor<bool, R>) -> Self::Output {
+        arithmetic("or", Binary::Max, self, other)
+    }
+}
+
+impl<S: Shape> Not for Tensor<bool, S> {
+    type Output = Self;
+
+    #[track_caller]
+    fn not(self) -> Self {
+        elementwise("not", [self.side()], |builder, [x]| builder.not(x))
+    }
+}
+
+impl<S: Shape> Tensor<bool, S> {
+    /// `then` where this is true, and `otherwise` elsewhere. The side that is not taken gets no gradient.
+    #[track_caller]
+    pub fn select<T: Element, A: Shape, B: Operand<T, A>>(
+        self,
+        then: Tensor<T, A>,
+        otherwise: B,
+    ) -> Tensor<T, S::Output>
+    where
+        S: Broadcast<B::Shape>,
+    {
+        elementwise("select", [self.side(), then.side(), otherwise.side()], |builder, [test, a, b]| {
+            builder.select(test, a, b)
+        })
+    }
+}
+
+macro_rules! comparisons {
+    ($($name:ident $sign:literal => |$a:ident, $b:ident| $op:ident($x:ident, $y:ident), $negated:literal;)*) => {$(
+        #[doc = concat!("`self ", $sign, " other`, for each element.")]
+        #[track_caller]
+        pub fn $name<R: Operand<T, S>>(self, other: R) -> Tensor<bool, R::Shape> {
+            elementwise(stringify!($name), [self.side(), other.side()], |builder, [$a, $b]| {
+                let test = builder.compare(Comparison::$op, $x, $y);
+                if $negated { builder.not(test) } else { test }
+            })
+        }
+    )*};
+}
+
+impl<T: Element, S: Shape> Tensor<T, S> {
+    comparisons! {
+        less "<" => |a, b| Less(a, b), false;
+        less_equal "<=" => |a, b| LessEqual(a, b), false;
+        greater ">" => |a, b| Less(b, a), false;
+        greater_equal ">=" => |a, b| LessEqual(b, a), false;
+        equal "==" => |a, b| Equal(a, b), false;
+        not_equal "!=" => |a, b| Equal(a, b), true;
+    }
+
+    #[track_caller]
+    fn unary(self, name: &str, op: Unary) -> Self {
+        elementwise(name, [self.side()], |builder, [x]| builder.unary(op, x))
+    }
+}
+
+impl<T: Number, S: Shape> Tensor<T, S> {
+    /// The larger of each pair, or NaN if either is. A tie shares the gradient.
+    #[track_caller]
+    pub fn maximum<R: Operand<T, S>>(self, other: R) -> Tensor<T, R::Shape> {
+        arithmetic("maximum", Binary::Maximum, self, other)
+    }
+
+    /// The smaller of each pair, or NaN if either is. A tie shares the gradient.
+    #[track_caller]
+    pub fn minimum<R: Operand<T, S>>(self, other: R) -> Tensor<T, R::Shape> {
+        arithmetic("minimum", Binary::Minimum, self, other)
+    }
+
+    /// The magnitude of each element.
+    #[track_caller]
+    pub fn abs(self) -> Self {
+        match T::DTYPE.is_integer() {
+            true => elementwise("abs", [self.side(), (-self).side(), 0.side()], |builder, [x, negated, zero]| {
+                let is_negative = builder.compare(Comparison::Less, x, zero);
+                builder.select(is_negative, negated, x)
+            }),
+            false => self.unary("abs", Unary::Abs),
+        }
+    }
+}
+
+macro_rules! functions {
+    ($($(#[$doc:meta])* $name:ident $op:ident,)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(self) -> Self {
+            self.unary(stringify!($name), Unary::$op)
+        }
+    )*};
+}
+
+impl<T: Float, S: Shape> Tensor<T, S> {
+    functions! {
+        /// `e` to the power of each element.
+        exp Exp,
+        /// The natural logarithm.
+        ln Ln,
+        /// `ln(1 + x)`, accurate near zero.
+        ln_1p Ln1p,
+        /// The square root.
+        sqrt Sqrt,
+        /// The hyperbolic tangent.
+        tanh Tanh,
+        /// `1 / (1 + exp(-x))`.
+        sigmoid Sigmoid,
+        /// The error function.
+        erf Erf,
+        /// The sine.
+        sin Sin,
+        /// The cosine.
+        cos Cos,
+        /// `max(x, 0)`. NaN stays NaN.
+        relu Relu,
+        /// The largest integer that is not above each element.
+        floor Floor,
+        /// The nearest integer, with ties to even.
+        round_ties_even RoundEven,
+    }
+
+    /// Each element to a power.
+    #[track_caller]
+    pub fn powf<R: Operand<T, S>>(self, exponent: R) -> Tensor<T, R::Shape> {
+        arithmetic("powf", Binary::Pow, self, exponent)
+    }
+
+    /// Each element, held between two bounds. The gradient passes at the bounds too.
+    #[track_caller]
+    pub fn clamp(self, least: f32, most: f32) -> Self {
+        elementwise("clamp", [self.side(), least.side(), most.side()], |builder, [x, least, most]| {
+            let is_low = builder.compare(Comparison::Less, x, least);
+            let raised = builder.select(is_low, least, x);
+            let is_high = builder.compare(Comparison::Less, most, raised);
+            builder.select(is_high, most, raised)
+        })
+    }
+
+    /// `x * (1 + erf(x / sqrt(2))) / 2`.
+    #[track_caller]
+    pub fn gelu(self) -> Self {
+        library::gelu(self)
+    }
+
+    /// `x * sigmoid(x)`.
+    #[track_caller]
+    pub fn silu(self) -> Self {
+        library::silu(self)
+    }
+}
