@@ -1,2 +1,34 @@
-//! x
-fn main() {}
+//! The `tilewright` command: validates and times layers, through the public API.
+
+mod bench;
+mod data;
+mod failure;
+mod matmul;
+mod runtime;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Validates and times Tilewright's layers.
+///
+/// The exit status is 0 for success, 1 for a failed validation or run, 2 for bad flags, and 77 if memory runs out.
+#[derive(Parser)]
+#[command(name = "tilewright", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Multiplies an M×K matrix by a constant K×N one
+    Matmul(matmul::Flags),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Matmul(flags) => matmul::run(&flags),
+    };
+    outcome.map_or_else(|failure| failure.report(), |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,107 @@
+//! Generated operands, and the check of results against an `f64` reference.
+
+use std::ops::Range;
+
+use clap::ValueEnum;
+use tilewright::Float;
+
+use crate::failure::{Failure, Outcome};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum FloatType {
+    #[value(alias = "float32")]
+    Float,
+    #[value(alias = "float16")]
+    Half,
+    Bfloat16,
+}
+
+/// Runs `$body` with `$T` standing for a [`FloatType`].
+macro_rules! with_float {
+    ($kind:expr, |$T:ident| $body:expr) => {
+        match $kind {
+            $crate::data::FloatType::Float => {
+                type $T = f32;
+                $body
+            }
+            $crate::data::FloatType::Half => {
+                type $T = tilewright::f16;
+                $body
+            }
+            $crate::data::FloatType::Bfloat16 => {
+                type $T = tilewright::bf16;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_float;
+
+/// A xorshift generator with a fixed seed, so that every run sees the same operands.
+pub struct Random(u64);
+
+impl Random {
+    pub fn new() -> Self {
+        Self(0x2545_F491_4F6C_DD1D)
+    }
+
+    pub fn uniform(&mut self, count: usize, range: Range<f32>) -> Vec<f32> {
+        let mut draw = || {
+            self.0 ^= self.0 << 13;
+            self.0 ^= self.0 >> 7;
+            self.0 ^= self.0 << 17;
+            range.start + (range.end - range.start) * (self.0 >> 40) as f32 / (1 << 24) as f32
+        };
+        (0..count).map(|_| draw()).collect()
+    }
+}
+
+pub fn narrowed<T: Float>(values: &[f32]) -> Vec<T> {
+    values.iter().map(|&value| T::from_f32(value)).collect()
+}
+
+pub fn widened<T: Float>(values: &[T]) -> Vec<f32> {
+    values.iter().map(|value| value.to_f32()).collect()
+}
+
+/// An exact sum, with what bounds its error in lower precision.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sum {
+    pub value: f64,
+    /// The sum of the terms' magnitudes.
+    pub magnitude: f64,
+}
+
+impl Sum {
+    pub fn add(&mut self, a: f32, b: f32) {
+        let term = f64::from(a) * f64::from(b);
+        self.value += term;
+        self.magnitude += term.abs();
+    }
+
+    /// One rounding to `kind`, and what accumulating terms of random sign in `f32` loses.
+    pub fn allowed_error(self, kind: FloatType) -> f64 {
+        let (epsilon, least_normal) = match kind {
+            FloatType::Float => (-23, -126),
+            FloatType::Half => (-10, -14),
+            FloatType::Bfloat16 => (-7, -126),
+        };
+        2f64.powi(epsilon) * (self.value.abs() + 2f64.powi(least_normal)) + 2f64.powi(-18) * self.magnitude
+    }
+}
+
+pub fn validate(name: &str, results: &[f32], expected: &[Sum], allowed_error: impl Fn(Sum) -> f64) -> Outcome {
+    let is_right = |position: &usize| {
+        (f64::from(results[*position]) - expected[*position].value).abs() <= allowed_error(expected[*position])
+    };
+    let mut wrong = (0..expected.len()).filter(|position| !is_right(position));
+    let Some(first) = wrong.next() else { return Ok(()) };
+    Err(Failure::failed(format!(
+        "validation failed: element {first} of {name} is {}, but should be {} ± {:.2e}; {} of {} are wrong",
+        results[first],
+        expected[first].value,
+        allowed_error(expected[first]),
+        wrong.count() + 1,
+        expected.len()
+    )))
+}

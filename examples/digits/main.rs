@@ -1,0 +1,91 @@
+//! A small convolutional network, with an activation of its own, learns handwritten digits.
+//!
+//! With a path as its argument, it saves the weights there.
+
+use tilewright::prelude::*;
+
+const BATCH: usize = 32;
+const EPOCHS: usize = 20;
+
+dim!(TestRows);
+
+/// Written for one element. Vector code, fusion and the derivative are generated.
+#[codelet]
+fn mish(x: f32) -> f32 {
+    if x > 20.0 { x } else { x * x.exp().ln_1p().tanh() }
+}
+
+#[derive(Module)]
+struct Net {
+    conv1: Conv2d<1, 16, 3>,
+    conv2: Conv2d<16, 32, 3>,
+    head: Linear<512, 10>, // With 500, `cargo check` says: 32×4×4 = 512, but the next layer expects 500.
+}
+
+#[graph]
+fn classify<B: Dim>(net: &Net, x: Tensor![f32; B, 1, 8, 8]) -> Tensor![f32; B, 10] {
+    let x = mish(net.conv1.forward(x));
+    let x = mish(net.conv2.forward(x)).max_pool::<2>();
+    net.head.forward(x.flatten())
+}
+
+/// Tensor arguments are uploaded and the result is downloaded: upload, fwd, bwd, update, download.
+#[program]
+fn train(net: &Net, adam: &Adam, x: Tensor![f32; {BATCH}, 1, 8, 8], y: Tensor![u32; {BATCH}]) -> Tensor![f32] {
+    let loss = classify(net, x).cross_entropy(y);
+    adam.update(loss.backward(net));
+    loss
+}
+
+#[program]
+fn accuracy(net: &Net, rows: TestRows, x: Tensor![f32; TestRows, 1, 8, 8], y: Tensor![u32; TestRows]) -> Tensor![f32] {
+    classify(net, x).argmax::<1>().equal(y).cast::<f32>().mean_all()
+}
+
+/// The pixels, scaled to 0..1, and the labels of some rows of the file.
+fn examples(rows: &[&str]) -> (Vec<f32>, Vec<u32>) {
+    let (mut pixels, mut labels) = (Vec::new(), Vec::new());
+    for row in rows {
+        let numbers: Vec<u8> = row.split(',').map(|text| text.parse().expect("the file holds small numbers")).collect();
+        pixels.extend(numbers[..64].iter().map(|&pixel| f32::from(pixel) / 16.0));
+        labels.push(numbers[64].into());
+    }
+    (pixels, labels)
+}
+
+fn shuffle<T>(items: &mut [T], state: &mut u64) {
+    for index in (1..items.len()).rev() {
+        *state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        items.swap(index, (*state >> 33) as usize % (index + 1));
+    }
+}
+
+fn main() -> Result<()> {
+    let (mut training_rows, mut test_rows) = (Vec::new(), Vec::new());
+    for (index, row) in include_str!("digits.csv").lines().enumerate() {
+        if index % 5 == 0 { &mut test_rows } else { &mut training_rows }.push(row);
+    }
+
+    let graph = Graph::new();
+    let net: Net = graph.module("net");
+    let adam = Adam::new(&graph, 3e-3);
+    let train = train(&graph, &net, &adam);
+    let accuracy = accuracy(&graph, &net, TestRows(test_rows.len()));
+
+    let mut session = graph.compile()?;
+    let mut random_state = 1;
+    for epoch in 1..=EPOCHS {
+        shuffle(&mut training_rows, &mut random_state);
+        let mut total = 0.0;
+        for batch in training_rows.chunks_exact(BATCH) {
+            let (pixels, labels) = examples(batch);
+            total += session.run(&train, (&pixels, &labels))?;
+        }
+        println!("epoch {epoch:2}: loss {:.4}", total / (training_rows.len() / BATCH) as f32);
+    }
+    if let Some(path) = std::env::args_os().nth(1) {
+        session.save_weights(path)?;
+    }
+    println!("test accuracy {:.3}", session.run(&accuracy, examples(&test_rows))?);
+    Ok(())
+}
