@@ -65,3 +65,69 @@ fn silu_slope(x: f32, gradient: f32) -> f32 {
     let gate = x.sigmoid();
     gradient * gate * x.mul_add(1.0 - gate, 1.0)
 }
+
+#[cfg(test)]
+mod tests {
+    use tilewright_runtime::{Cpu, DType};
+
+    use super::*;
+    use crate::element::{Argument, Codelet, Value, trace};
+    use crate::expr::{Expr, Function};
+    use crate::strip::{Program, STRIP, Slot};
+
+    /// Calling a codelet with this gives the codelet itself.
+    #[derive(Clone, Copy)]
+    struct Quoted(Option<fn() -> Function>);
+
+    impl Value for Quoted {
+        type Handle = ();
+
+        fn apply<C: Codelet<I, O>, const I: usize, const O: usize>(_: [Argument<()>; I]) -> [Self; O] {
+            [Self(Some(trace::<C, I, O>)); O]
+        }
+    }
+
+    impl crate::element::Operand<Self> for Quoted {
+        fn into_argument(self) -> Argument<()> {
+            Argument::Varying(())
+        }
+    }
+
+    impl<Other> crate::element::Join<Other> for Quoted {
+        type Output = Self;
+    }
+
+    fn bits(cpu: Cpu, function: Function, inputs: usize) -> Vec<u32> {
+        let (inputs, outputs) = (vec![DType::F32; inputs], vec![DType::F32; function.body.outputs.len()]);
+        let expr = Expr::new(&inputs, |builder, inputs| builder.call(function, inputs));
+        let program = Program::new(&expr, &vec![(DType::F32, false); inputs.len()], &outputs);
+        let mut scratch = vec![0u64; program.scratch_bytes() / size_of::<u64>()];
+        let mut load = |input: usize, slot: Slot<'_>| {
+            let Slot::Float(register) = slot else { unreachable!() };
+            register.iter_mut().zip(0u16..).for_each(|(value, at)| *value = 9.0 * (f32::from(at) + input as f32).sin());
+        };
+        let mut machine = program.start(cpu, bytemuck::cast_slice_mut(&mut scratch), &mut load).unwrap();
+        machine.run(STRIP, &mut load).unwrap();
+        let output = |index| match machine.output(index) {
+            Slot::Float(register) => {
+                register[..STRIP].iter().map(|value| if value.is_nan() { 0 } else { value.to_bits() }).collect()
+            }
+            Slot::Integer(_) => Vec::new(),
+        };
+        (0..outputs.len()).flat_map(output).collect()
+    }
+
+    #[test]
+    fn vector_code_and_expressions_give_the_same_bits() {
+        let x = Quoted(None);
+        let codelets =
+            [(gelu(x), 1), (gelu_slope(x, x), 2), (silu(x), 1), (adam(x, x, x, x, x, x, x, x, x, x, x).0, 11)];
+        for (codelet, inputs) in codelets {
+            let function = codelet.0.unwrap();
+            assert!(function().native.is_some(), "this crate is built without debug assertions");
+            for cpu in Cpu::all() {
+                assert_eq!(bits(cpu, function(), inputs), bits(cpu, Function { native: None, ..function() }, inputs));
+            }
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Counts allocations on every thread, so it has a binary of its own.
+
+use std::alloc::System;
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use tilewright::prelude::*;
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+type Net = (Conv2d<3, 16, 3>, Linear<1024, 10>);
+
+#[codelet]
+fn reverse(x: &[f32], y: &mut [f32]) {
+    y.iter_mut().zip(x.iter().rev()).for_each(|(y, x)| *y = *x);
+}
+
+#[program]
+fn train(
+    net: &Net,
+    adam: &Adam,
+    x: Tensor![f32; 16, 3, 16, 16],
+    y: Tensor![u32; 16],
+) -> (Tensor![f32], Tensor![bf16; 16, 10]) {
+    let logits = net.1.forward(net.0.forward(reverse::rows(x).cast::<bf16>()).gelu().max_pool::<2>().flatten());
+    let loss = logits.cross_entropy(y);
+    adam.update(loss.backward(net));
+    (loss, logits.softmax::<1>())
+}
+
+#[test]
+fn a_run_allocates_nothing() {
+    let graph = Graph::new();
+    let train = train(&graph, &graph.module("net"), &Adam::new(&graph, 1e-3));
+    let (pixels, labels) = (vec![0.5; 16 * 3 * 256], [3; 16]);
+    for threads in [1, 2, 8] {
+        let compiling = Region::new(ALLOCATOR);
+        let mut session = graph.compile_with(&Options::new().threads(threads)).unwrap();
+        assert!(compiling.change().allocations > 0);
+        let running = Region::new(ALLOCATOR);
+        (0..5).for_each(|_| _ = session.run(&train, (&pixels, &labels)).unwrap());
+        assert_eq!((running.change().allocations, running.change().reallocations), (0, 0), "with {threads} threads");
+    }
+}

@@ -1,0 +1,13 @@
+//! The library through its public API. One binary keeps the link time down.
+
+mod codelets;
+mod convolution;
+mod errors;
+mod gradients;
+mod harness;
+mod layers;
+mod operators;
+mod programs;
+mod reference;
+mod training;
+mod types;
