@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use bytemuck::cast_slice;
 use tilewright_runtime::simd::{Simd, Stored};
-use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, fail, with_simd, with_stored};
+use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, fail, with_float, with_simd};
 
 use crate::strip::with_integer;
 
@@ -72,6 +72,7 @@ pub struct ScatterSum {
 }
 
 impl Kernel for ScatterSum {
+    #[allow(clippy::useless_conversion)]
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
         let indices = operands.read::<u8>(1);
         let mut output = operands.output(2);
@@ -90,7 +91,7 @@ impl Kernel for ScatterSum {
                 });
             } else {
                 let sums = &mut output.row::<f32>(0)[sums];
-                with_stored!(self.dtype, |T| with_simd!(cpu, |simd| add_row(
+                with_float!(self.dtype, |T| with_simd!(cpu, |simd| add_row(
                     simd,
                     &operands.read::<T>(0)[update],
                     sums

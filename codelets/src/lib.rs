@@ -13,6 +13,7 @@ pub mod library;
 pub mod map;
 pub mod max_pool;
 pub mod pack;
+pub mod random;
 pub mod reduce;
 pub mod rows;
 pub mod slice;

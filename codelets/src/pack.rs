@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 use tilewright_runtime::simd::{MAX_LANES, Simd, Stored, pair_bf16};
-use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, with_float, with_simd};
+use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, with_any_float, with_simd};
 
 use crate::strip::{gather, transposed_square};
 
@@ -43,7 +43,7 @@ pub struct Pack {
 impl Kernel for Pack {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
         let words = operands.write::<f32>(1);
-        with_float!(self.dtype, |T| {
+        with_any_float!(self.dtype, |T| {
             let source = operands.read::<T>(0);
             for piece in self.pieces.iter().filter(|piece| piece.rows > 0 && piece.columns > 0) {
                 let (source, words) = (&source[piece.source..], &mut words[piece.target..]);
@@ -61,12 +61,7 @@ impl Kernel for Pack {
 impl Pack {
     #[inline(always)]
     fn rounded<S: Simd>(&self, simd: S, vector: S::Vector) -> S::Vector {
-        match self.round {
-            round if round == self.dtype => vector,
-            DType::Bf16 => bf16::round(simd, vector),
-            DType::F16 => f16::round(simd, vector),
-            _ => vector,
-        }
+        rounded(simd, vector, self.dtype, self.round)
     }
 
     /// Copies the rows from `first_row` on, a few at a time across all panels, so that the source is read in order.
@@ -135,5 +130,49 @@ impl Pack {
             }
         }
         self.by_rows(simd, piece, piece.rows / square_rows * square_rows, source, words);
+    }
+}
+
+/// Operands: elements, and the same as words: `f32`, or pairs of neighbours in bf16.
+#[derive(Debug)]
+pub struct Convert {
+    /// The elements' type.
+    pub from: DType,
+    /// The type that they are rounded to.
+    pub round: DType,
+    /// Whether words are pairs.
+    pub pairs: bool,
+}
+
+impl Kernel for Convert {
+    fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
+        with_any_float!(self.from, |T| with_simd!(cpu, |simd| match self.pairs {
+            true => self.convert::<_, T, bf16>(simd, DType::F32, operands.read(0), operands.write(1)),
+            false => self.convert::<_, T, f32>(simd, self.round, operands.read(0), operands.write(1)),
+        }));
+        Ok(())
+    }
+}
+
+impl Convert {
+    #[inline(always)]
+    fn convert<S: Simd, T: Stored, W: Stored>(&self, simd: S, round: DType, source: &[T], target: &mut [W]) {
+        let (source, source_tail) = source.split_at(source.len() / S::LANES * S::LANES);
+        let (target, target_tail) = target.split_at_mut(source.len());
+        for (source, target) in source.chunks_exact(S::LANES).zip(target.chunks_exact_mut(S::LANES)) {
+            W::store(simd, rounded(simd, T::load(simd, source), self.from, round), target);
+        }
+        W::store(simd, rounded(simd, T::load(simd, source_tail), self.from, round), target_tail);
+    }
+}
+
+/// A vector that was stored as `from`, rounded to `round`.
+#[inline(always)]
+fn rounded<S: Simd>(simd: S, vector: S::Vector, from: DType, round: DType) -> S::Vector {
+    match round {
+        _ if round == from || from.is_fp8() => vector,
+        DType::Bf16 => bf16::round(simd, vector),
+        DType::F16 => f16::round(simd, vector),
+        _ => vector,
     }
 }

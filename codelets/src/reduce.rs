@@ -60,14 +60,14 @@ impl Kernel for Reduce {
         if self.dtype.is_integer() {
             with_integer!(self.dtype, |T| self.integers::<T>(operands.read(0), output));
         } else {
-            with_stored!(self.dtype, |T| {
+            with_stored!(@match self.dtype, T, {
                 let input = operands.read::<T>(0);
                 match self.reduction {
                     Reduction::Sum => with_simd!(cpu, |simd| self.floats(simd, Reduction::Sum, input, output)),
                     Reduction::Max => with_simd!(cpu, |simd| self.floats(simd, Reduction::Max, input, output)),
                     Reduction::Min => with_simd!(cpu, |simd| self.floats(simd, Reduction::Min, input, output)),
                 }
-            });
+            }, F32 => f32, F16 => half::f16, Bf16 => half::bf16, Bool => u8);
         }
         Ok(())
     }

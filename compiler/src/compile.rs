@@ -1,12 +1,15 @@
 //! The pipeline from a graph to an executable.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
 use tilewright_runtime::{self as runtime, Executable, Phase, Program, Result, TileWork, fail};
 
 use crate::Machine;
 use crate::graph::{Graph, Node, Origin, Step, Value};
-use crate::lower::{Lowering, Strided, Task};
+use crate::lower::{Lowering, Planned, Strided, Task};
+use crate::memory::{Memory, check_sizes};
+use crate::ops::conv::Plan;
 use crate::passes::{allocate::Allocator, fuse::fuse, layout, prune::prune, schedule::schedule};
 
 /// An executable, and what a session needs to know of it.
@@ -18,6 +21,23 @@ pub struct Compiled {
     pub programs: Vec<ProgramInfo>,
     /// For each leaf that has memory, where that is.
     pub places: Vec<Option<Strided>>,
+    /// One for each pass of a convolution.
+    pub plans: Vec<PlanUse>,
+    /// What it takes.
+    pub memory: Memory,
+}
+
+/// A plan, and what became of it in the executable.
+#[derive(Debug)]
+pub struct PlanUse {
+    /// The plan.
+    pub plan: Arc<Plan>,
+    /// The compute set.
+    pub set: usize,
+    /// The scratch memory that the allocator gave it on a tile.
+    pub tile_bytes: usize,
+    /// The size of its packed weights or partial sums.
+    pub shared_bytes: usize,
 }
 
 /// What running a program involves.
@@ -40,10 +60,29 @@ pub struct ProgramInfo {
     blocks: BTreeSet<usize>,
 }
 
-/// Compiles every program of `graph`.
-pub fn compile(graph: &Graph, machine: Machine) -> Result<Compiled> {
+/// Below this, no plan gets smaller.
+const LEAST_SCRATCH_BYTES: usize = 256;
+
+/// Compiles every program of `graph`. To fit `bytes_per_tile`, it splits work serially ever more.
+pub fn compile(graph: &Graph, mut machine: Machine, bytes_per_tile: Option<usize>) -> Result<Compiled> {
+    let (limit, mut smallest) = (bytes_per_tile.unwrap_or(usize::MAX), None::<Memory>);
+    loop {
+        let compiled = compile_for(graph, machine)?;
+        if compiled.memory.bytes_per_tile() <= limit {
+            return Ok(compiled);
+        }
+        machine.scratch_bytes = limit.saturating_sub(compiled.memory.share()).min(machine.scratch_bytes / 2);
+        let memory = smallest.filter(|smallest| smallest.bytes_per_tile() < compiled.memory.bytes_per_tile()).unwrap_or(compiled.memory);
+        if machine.scratch_bytes < LEAST_SCRATCH_BYTES {
+            fail!(OutOfMemory, "the limit is {limit} bytes for each tile, but {memory}");
+        }
+        smallest = Some(memory);
+    }
+}
+
+fn compile_for(graph: &Graph, machine: Machine) -> Result<Compiled> {
     let blocks = prune(graph)?;
-    check_sizes(graph, &blocks.live)?;
+    check_sizes(graph, &blocks)?;
     let mut programs: Vec<ProgramInfo> =
         graph.programs.iter().map(|(_, body)| survey(graph, &blocks.nodes, body)).collect();
     let orders = layout::choose(graph, &blocks);
@@ -94,24 +133,18 @@ pub fn compile(graph: &Graph, machine: Machine) -> Result<Compiled> {
         entries.push(Program { name: name.clone(), body: linker.step(body) });
     }
     let Allocator { buffers, shared_bytes, local_bytes, .. } = allocator;
-    let (Machine { target, tiles, .. }, Linker { sets, phases, .. }) = (machine, linker);
+    let (Machine { target, tiles, .. }, Linker { sets, phases, planned_sets, .. }) = (machine, linker);
     let executable = Executable { target, tiles, shared_bytes, local_bytes, buffers, sets, phases, programs: entries };
     let mut places = lowering.places;
     (0..places.len()).filter(|&index| graph.producer(Value(index)).is_some()).for_each(|index| places[index] = None);
-    Ok(Compiled { executable, programs, places })
-}
-
-/// Refuses a tensor that cannot fit, before any time or memory goes into planning it.
-fn check_sizes(graph: &Graph, live: &HashSet<Value>) -> Result {
-    let stored =
-        (0..graph.values().len()).map(Value).filter(|&value| live.contains(&value) && graph.root(value) == value);
-    match (stored.max_by_key(|&value| graph.ty(value).bytes()), runtime::machine::memory_bytes()) {
-        (Some(largest), Some(limit)) if graph.ty(largest).bytes() > limit => {
-            let (name, ty) = (graph.describe(largest), graph.ty(largest));
-            fail!(OutOfMemory, "{name} is {ty}, which takes {} bytes, but this machine has {limit}", ty.bytes());
-        }
-        _ => Ok(()),
-    }
+    let used = |(index, Planned { plan, scratch, shared }): (usize, Planned)| PlanUse {
+        plan,
+        set: planned_sets[&index],
+        tile_bytes: scratch.iter().map(|buffer| executable.buffers[buffer.0].bytes).sum(),
+        shared_bytes: shared.map_or(0, |buffer| lowering.storage[buffer.0].bytes),
+    };
+    let plans = lowering.plans.into_iter().enumerate().map(used).collect();
+    Ok(Compiled { memory: Memory::of(&executable), executable, programs, places, plans })
 }
 
 fn survey(graph: &Graph, blocks: &[Vec<Node>], body: &Step) -> ProgramInfo {
@@ -157,6 +190,7 @@ struct Linker {
     phases: Vec<Phase>,
     ranges: HashMap<Unit, std::ops::Range<usize>>,
     host_buffers: HashMap<Unit, runtime::BufferId>,
+    planned_sets: HashMap<usize, usize>,
 }
 
 impl Linker {
@@ -168,6 +202,7 @@ impl Linker {
                 for (tile, vertex) in task.vertices {
                     tiles.entry(tile).or_default().push(runtime::Vertex { set: self.sets.len(), ..vertex });
                 }
+                self.planned_sets.extend(task.plan.map(|plan| (plan, self.sets.len())));
                 self.sets.push(task.set);
             }
             self.phases

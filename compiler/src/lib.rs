@@ -7,10 +7,12 @@ mod gradient;
 mod graph;
 mod lower;
 mod machine;
+mod memory;
 pub mod ops;
 mod passes;
 
-pub use compile::{Compiled, ProgramInfo, compile};
+pub use compile::{Compiled, PlanUse, ProgramInfo, compile};
 pub use graph::{Graph, Info, Initial, Origin, Place, Step, Type, Value};
-pub use lower::Strided;
+pub use lower::{Limits, Strided, Tiling};
+pub use memory::Memory;
 pub use machine::Machine;

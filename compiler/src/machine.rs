@@ -18,6 +18,8 @@ pub struct Machine {
     pub threads: usize,
     /// The sizes of a core's two nearest caches.
     pub cache_bytes: [usize; 2],
+    /// The scratch memory that a plan should stay within.
+    pub scratch_bytes: usize,
 }
 
 impl Machine {

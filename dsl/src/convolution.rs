@@ -1,13 +1,13 @@
 //! The general convolution, of any rank.
 
-use tilewright_codelets::expr::Binary;
-use tilewright_compiler::ops::conv::{self, ConvShape, Pass};
+use tilewright_compiler::ops::conv::{self, Conv, ConvShape, Pass};
 use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{DType, Float, Result, fail};
 
-use crate::Tensor;
-use crate::handle::Handle;
+use crate::plan::{Constraints, Plan};
+use crate::product::{Product, rounding};
 use crate::shape::{AnyShape, Shape};
+use crate::{Factor, Options, Tensor};
 
 /// What a [`Convolution`] does along one spatial axis.
 ///
@@ -68,16 +68,18 @@ impl Window {
 ///
 /// Inputs are `[batch, channels, field…]`, and weights are `[output channels, input channels of a group, kernel…]`.
 /// An `f32` operand beside a 16-bit one is rounded to that type. Sums are `f32`, and each pass is differentiable.
+/// Operands may also be 8-bit floats, with or without a scale.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Convolution {
     windows: Vec<conv::Window>,
     groups: usize,
+    constraints: [conv::Constraints; 3],
 }
 
 impl Convolution {
     /// With one window for each spatial axis, and one group.
     pub fn new(windows: impl IntoIterator<Item = Window>) -> Self {
-        Self { windows: windows.into_iter().map(|window| window.0).collect(), groups: 1 }
+        Self { windows: windows.into_iter().map(|window| window.0).collect(), groups: 1, constraints: Default::default() }
     }
 
     /// Splits the channels into groups that do not mix.
@@ -86,75 +88,67 @@ impl Convolution {
         Self { groups, ..self }
     }
 
+    /// Fixes parts of one pass's plan. They hold too where that pass arises as a gradient.
+    #[must_use]
+    pub fn constrain(mut self, pass: Pass, constraints: Constraints) -> Self {
+        self.constraints[pass as usize] = constraints.0;
+        self
+    }
+
     /// The output.
     #[track_caller]
-    pub fn forward<U: Float>(
-        &self,
-        input: Tensor<impl Float, impl Shape>,
-        weights: Tensor<impl Float, impl Shape>,
-    ) -> Tensor<U, AnyShape> {
-        self.apply(Pass::Forward, &[input.handle, weights.handle], &[])
+    pub fn forward<U: Float>(&self, input: impl Factor, weights: impl Factor) -> Tensor<U, AnyShape> {
+        self.apply(Pass::Forward, Product::new(input, weights), &[])
     }
 
     /// The output, with a bias for each channel added before the one rounding.
     #[track_caller]
-    pub fn forward_with_bias<U: Float>(
-        &self,
-        input: Tensor<impl Float, impl Shape>,
-        weights: Tensor<impl Float, impl Shape>,
-        bias: Tensor<impl Float, impl Shape>,
-    ) -> Tensor<U, AnyShape> {
-        self.apply(Pass::Forward, &[input.handle, weights.handle, bias.handle], &[])
+    pub fn forward_with_bias<U: Float>(&self, input: impl Factor, weights: impl Factor, bias: Tensor<impl Float, impl Shape>) -> Tensor<U, AnyShape> {
+        self.apply(Pass::Forward, Product::new(input, weights).plus(Some(bias.handle)), &[])
     }
 
     /// The gradient of an input of `input_shape`. This is the transposed convolution.
     #[track_caller]
-    pub fn input_gradient<U: Float>(
-        &self,
-        output_gradient: Tensor<impl Float, impl Shape>,
-        weights: Tensor<impl Float, impl Shape>,
-        input_shape: &[usize],
-    ) -> Tensor<U, AnyShape> {
-        self.apply(Pass::Input, &[output_gradient.handle, weights.handle], input_shape)
+    pub fn input_gradient<U: Float>(&self, output_gradient: impl Factor, weights: impl Factor, input_shape: &[usize]) -> Tensor<U, AnyShape> {
+        self.apply(Pass::Input, Product::new(output_gradient, weights), input_shape)
     }
 
     /// The gradient of weights of `weights_shape`.
     #[track_caller]
-    pub fn weights_gradient<U: Float>(
-        &self,
-        input: Tensor<impl Float, impl Shape>,
-        output_gradient: Tensor<impl Float, impl Shape>,
-        weights_shape: &[usize],
-    ) -> Tensor<U, AnyShape> {
-        self.apply(Pass::Weights, &[input.handle, output_gradient.handle], weights_shape)
+    pub fn weights_gradient<U: Float>(&self, input: impl Factor, output_gradient: impl Factor, weights_shape: &[usize]) -> Tensor<U, AnyShape> {
+        self.apply(Pass::Weights, Product::new(input, output_gradient), weights_shape)
     }
 
-    /// `handles` are the pass's two operands, and perhaps a bias. `result` is the shape of a gradient.
+    /// Plans one pass ahead of compiling, which then finds the plan in the cache.
+    ///
+    /// `types` are those of the pass's two operands. A layer without elements needs no plan.
+    pub fn plan(&self, pass: Pass, input_shape: &[usize], weights_shape: &[usize], types: [DType; 2], options: &Options) -> Result<Option<Plan>> {
+        if !types.iter().all(|dtype| dtype.is_float()) {
+            fail!(Graph, "a convolution needs floats, not {} and {}", types[0], types[1]);
+        }
+        let request = self.pass(pass, input_shape, weights_shape, rounding(types))?.request(types);
+        request.check_size()?;
+        (!request.is_empty()).then(|| request.plan(options.machine()?).map(Plan)).transpose()
+    }
+
+    fn pass(&self, pass: Pass, input: &[usize], weights: &[usize], round: DType) -> Result<Conv> {
+        let mut conv = Conv::new(ConvShape::new(input, weights, self.groups, &self.windows)?, pass, round);
+        conv.constraints = self.constraints;
+        Ok(conv)
+    }
+
+    /// `result` is the shape of a gradient.
     #[track_caller]
-    pub(crate) fn apply<U: Float, S: Shape>(&self, pass: Pass, handles: &[Handle], result: &[usize]) -> Tensor<U, S> {
-        Tensor::build("convolution", handles, |graph, values| {
-            let [first, second] = [0, 1].map(|index| graph.shape(values[index]));
+    pub(crate) fn apply<U: Float, S: Shape>(&self, pass: Pass, product: Product, result: &[usize]) -> Tensor<U, S> {
+        product.build("convolution", along_channels, |graph, operands, round, dtype| {
+            let [first, second] = operands.map(|operand| graph.shape(operand));
             let (input, weights) = match pass {
                 Pass::Forward => (first, second),
                 Pass::Input => (result, second),
                 Pass::Weights => (first, result),
             };
-            let shape = ConvShape::new(input, weights, self.groups, &self.windows)?;
-            let (operands, round) = ([values[0], values[1]], narrower(graph.dtype(values[0]), graph.dtype(values[1])));
-            let Some(&bias) = values.get(2) else { return graph.conv(shape, pass, operands, round, U::DTYPE) };
-            let sums = graph.conv(shape, pass, operands, round, DType::F32)?;
-            let bias = along_channels(graph, bias, sums)?;
-            graph.map_one(&[sums, bias], U::DTYPE, |builder, x| builder.binary(Binary::Add, x[0], x[1]))
+            graph.conv(self.pass(pass, input, weights, round)?, operands, dtype)
         })
-    }
-}
-
-/// The type that a product rounds its operands to.
-pub(crate) fn narrower(a: DType, b: DType) -> DType {
-    match (a, b) {
-        (DType::F32, other) | (other, DType::F32) => other,
-        _ if a == b => a,
-        _ => DType::F32,
     }
 }
 

@@ -11,6 +11,8 @@ pub mod layers;
 mod loss_scale;
 mod module;
 pub mod optimisers;
+pub mod plan;
+mod product;
 mod program;
 mod session;
 pub mod shape;
@@ -23,9 +25,11 @@ pub use graph::Graph;
 pub use init::Init;
 pub use loss_scale::LossScale;
 pub use module::{DefaultModule, Module, Parameter};
+pub use product::Factor;
 pub use program::{Program, Step, download, repeat, upload};
 pub use session::{Feed, Fetch, HostData, Options, Profile, Session};
-pub use tensor::{Combine, Operand, Tensor};
+pub use tensor::{Combine, Operand, Scaled, Tensor};
+pub use tilewright_compiler::Memory;
 pub use vertex::{ComputeSet, Elements, Vertex};
 
 /// What the macros' output refers to.

@@ -6,7 +6,7 @@ use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{DType, Result, fail};
 
 use crate::handle::Handle;
-use crate::optimisers::{state_scalar, unused_name};
+use crate::optimisers::state_scalar;
 use crate::{Gradients, Graph, Module, Tensor};
 
 /// Multiplies the loss before the backward pass, and divides the gradients after it.
@@ -28,7 +28,7 @@ impl LossScale {
             if !(scale.is_normal() && scale > 0.0) {
                 fail!(Graph, "the scale must be positive and finite, not {scale}");
             }
-            let name = unused_name(&state.graph, "loss_scale", "scale");
+            let name = state.graph.unused_name("loss_scale", "scale");
             state_scalar(&mut state.graph, &format!("{name}.scale"), DType::F32, scale)
         }));
         Self { scale, streak: None, growth_interval: 2000 }

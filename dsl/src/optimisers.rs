@@ -9,12 +9,6 @@ use crate::handle::{GraphId, Handle};
 use crate::tensor::codelet::Traced;
 use crate::{Gradients, Graph, Tensor};
 
-/// `base`, with a number if the graph already has a variable `base.field`.
-pub(crate) fn unused_name(graph: &compiler::Graph, base: &str, field: &str) -> String {
-    let mut names = (0..).map(|number| if number == 0 { base.to_string() } else { format!("{base}_{number}") });
-    names.find(|name| graph.variable_named(&format!("{name}.{field}")).is_none()).unwrap_or_default()
-}
-
 pub(crate) fn state_scalar(graph: &mut compiler::Graph, name: &str, dtype: DType, value: f32) -> Result<Value> {
     let initial = if value == 0.0 { Initial::Zeros } else { Initial::Fill(value) };
     graph.leaf(Some(name), Type::new(dtype, &[]), Origin::Variable(initial))
@@ -50,7 +44,7 @@ impl Common {
     fn new(graph: &Graph, base: &str, rate: f32, weight_decay: f32) -> Self {
         let made = graph.id.record(base, &[], |state, _| {
             check_setting("the learning rate", rate, f32::INFINITY)?;
-            let name = unused_name(&state.graph, base, "learning_rate");
+            let name = state.graph.unused_name(base, "learning_rate");
             Ok((state_scalar(&mut state.graph, &format!("{name}.learning_rate"), DType::F32, rate)?, name))
         });
         let (rate, name) = made.unzip();

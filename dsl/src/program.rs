@@ -130,8 +130,9 @@ impl Graph {
         self.add_program(name, &body, &[], &[])
     }
 
+    /// As [`fwd`](Self::fwd), for a step that listings and profiles call `label`.
     #[track_caller]
-    fn step<R>(&self, label: &'static str, build: impl FnOnce() -> R) -> (R, Step) {
+    pub fn step<R>(&self, label: &'static str, build: impl FnOnce() -> R) -> (R, Step) {
         let (_open, step) = self.open(label);
         (build(), step)
     }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use crate::{E4M3, E5M2, F143, F152};
+
 /// The element type of a tensor, as a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -24,6 +26,14 @@ pub enum DType {
     U8,
     /// `bool`, stored as a byte.
     Bool,
+    /// [`F143`].
+    F143,
+    /// [`F152`].
+    F152,
+    /// [`E4M3`].
+    E4M3,
+    /// [`E5M2`].
+    E5M2,
 }
 
 impl DType {
@@ -33,13 +43,18 @@ impl DType {
             Self::I64 => 8,
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::F16 | Self::Bf16 => 2,
-            Self::U8 | Self::Bool => 1,
+            Self::U8 | Self::Bool | Self::F143 | Self::F152 | Self::E4M3 | Self::E5M2 => 1,
         }
     }
 
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
         !self.is_integer() && !matches!(self, Self::Bool)
+    }
+
+    /// Whether this is an 8-bit float.
+    pub const fn is_fp8(self) -> bool {
+        self.is_float() && self.bytes() == 1
     }
 
     /// Whether this is an integer type. `bool` is not.
@@ -61,14 +76,14 @@ mod sealed {
 /// A Rust type that tensors can hold.
 #[diagnostic::on_unimplemented(
     message = "a tensor cannot hold `{Self}`",
-    note = "write f32, f16, bf16, i32, u32, i64, u8 or bool"
+    note = "write f32, f16, bf16, i32, u32, i64, u8, bool or an 8-bit float"
 )]
 pub trait Element:
     sealed::Sealed + bytemuck::NoUninit + bytemuck::CheckedBitPattern + Default + PartialEq + fmt::Debug + Send + Sync
 {
     /// This type as a value.
     const DTYPE: DType;
-    /// The type of a sum: `i64` for integers and `bool`.
+    /// The type of a sum: `i64` for integers and `bool`, and `f32` for 8-bit floats.
     type Sum: Element;
 }
 
@@ -117,6 +132,10 @@ elements! {
     i64 => I64, i64, Number, Integer;
     u8 => U8, i64, Number, Integer;
     bool => Bool, i64;
+    F143 => F143, f32;
+    F152 => F152, f32;
+    E4M3 => E4M3, f32;
+    E5M2 => E5M2, f32;
 }
 
 impl Float for f32 {

@@ -210,7 +210,7 @@ callables!(A B C D E F G H I J K L M N O P);
 
 /// Checks the arguments of a call inside a codelet. The call itself stays direct, so that it is surely inlined.
 #[inline(always)]
-pub fn nested<Callee: Callable<Passed>, Passed>(_: Callee, arguments: Passed) -> Callee::Checked {
+pub fn nested<Callee: Callable<Passed>, Passed>(arguments: Passed, _: Callee) -> Callee::Checked {
     Callee::check(arguments)
 }
 

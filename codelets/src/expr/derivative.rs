@@ -157,7 +157,7 @@ impl Sweep<'_> {
                 let [first, second] = binary_rule(builder, Binary::Mul, [values[0], values[1]], result, seed);
                 vec![first, second, seed]
             }
-            Op::Round(_) => vec![seed],
+            Op::Round(_) | Op::RoundAtRandom(_) => vec![seed],
             // A call collects from its results, and the rest never vary.
             _ => vec![],
         };

@@ -75,6 +75,8 @@ pub enum Op {
     Select,
     /// The nearest value of a narrower float type.
     Round(DType),
+    /// One of the two nearest such values, picked without bias by a second argument between 0 and 1.
+    RoundAtRandom(DType),
     /// Its argument, with no derivative.
     Detach,
     /// An element codelet. Only `Result` nodes use it.
@@ -104,12 +106,14 @@ pub enum IntegerOp {
     FromFloat(DType),
     /// To the nearest float of this type.
     ToFloat(DType),
+    /// The float `2^scale`. It fails unless the scale is from -32 to 31.
+    Scale,
 }
 
 impl Op {
     /// Whether the result is an `i64`.
     pub fn gives_integer(&self) -> bool {
-        matches!(self, Self::Integer(op) if !matches!(op, IntegerOp::Compare(_) | IntegerOp::ToFloat(_)))
+        matches!(self, Self::Integer(op) if !matches!(op, IntegerOp::Compare(_) | IntegerOp::ToFloat(_) | IntegerOp::Scale))
     }
 
     /// The index of the input that this reads.
@@ -165,7 +169,7 @@ impl Expr {
 
     /// Whether some data make it fail.
     pub fn is_fallible(&self) -> bool {
-        self.nodes.iter().any(|node| matches!(node.op, Op::Integer(IntegerOp::Binary(Binary::Div, _))))
+        self.nodes.iter().any(|node| matches!(node.op, Op::Integer(IntegerOp::Binary(Binary::Div, _) | IntegerOp::Scale)))
     }
 
     /// Roughly the cycles that one vector takes.
@@ -248,6 +252,15 @@ impl Builder {
     /// One of two floats or two integers.
     pub fn select(&mut self, condition: Id, a: Id, b: Id) -> Id {
         self.push(if self.is_integer(a) { Op::Integer(IntegerOp::Select) } else { Op::Select }, &[condition, a, b])
+    }
+
+    /// A float held between two bounds. NaN stays NaN.
+    pub fn clamp(&mut self, a: Id, least: f32, most: f32) -> Id {
+        let [least, most] = [least, most].map(|bound| self.constant(bound));
+        let is_low = self.compare(Comparison::Less, a, least);
+        let raised = self.select(is_low, least, a);
+        let is_high = self.compare(Comparison::Less, most, raised);
+        self.select(is_high, most, raised)
     }
 
     /// True where both are.

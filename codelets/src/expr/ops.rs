@@ -1,6 +1,6 @@
 //! The operations of an expression, and their vector code.
 
-use tilewright_runtime::simd::Simd;
+use tilewright_runtime::{DType, simd::Simd};
 
 /// Calls `$then!` with the name, variant and vector code of each function of one float.
 macro_rules! unary_table {
@@ -67,4 +67,39 @@ pub(crate) fn max<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
 #[inline(always)]
 pub(crate) fn min<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
     simd.select(simd.equal(b, b), simd.min(a, b), a)
+}
+
+/// Where the values of a float type lie.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    least_normal: f32,
+    /// The distance from 1 to the next value.
+    epsilon: f32,
+}
+
+impl Grid {
+    pub fn of(dtype: DType) -> Self {
+        let (least_exponent, mantissa) = match dtype {
+            DType::F16 => (-14, 10),
+            DType::Bf16 => (-126, 7),
+            DType::F143 => (-7, 3),
+            DType::F152 => (-15, 2),
+            DType::E4M3 => (-6, 3),
+            DType::E5M2 => (-14, 2),
+            _ => (-126, 23),
+        };
+        let power = |exponent: i32| f32::from_bits(((127 + exponent) as u32) << 23);
+        Self { least_normal: power(least_exponent), epsilon: power(-mantissa) }
+    }
+}
+
+/// The grid's next value above `x` if `chance` is below the share of the way that `x` has gone, or else the one below.
+#[inline(always)]
+pub(crate) fn round_at_random<S: Simd>(simd: S, x: S::Vector, chance: S::Vector, grid: Grid) -> S::Vector {
+    let binade = simd.min(simd.bits_and(x, simd.splat(f32::INFINITY)), simd.splat_bits(254 << 23));
+    let spacing = simd.mul(simd.max(binade, simd.splat(grid.least_normal)), simd.splat(grid.epsilon));
+    let steps = simd.div(x, spacing);
+    let below = simd.floor(steps);
+    let goes_up = simd.less(chance, simd.sub(steps, below));
+    simd.mul(simd.select(goes_up, simd.add(below, simd.splat(1.0)), below), spacing)
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use tilewright_runtime::simd::{Simd, Stored};
-use tilewright_runtime::{Cpu, DType, Operands, Output, Result, with_float, with_simd};
+use tilewright_runtime::{Cpu, DType, Element, Operands, Output, Result, with_float};
 
-use super::{MAX_BLOCK_ROWS, Panel, TILE_ROWS};
+use super::Panel;
 use crate::expr::ops::relu;
 use crate::strip::{self, Machine, Program, STRIP, Source};
 
@@ -55,24 +55,64 @@ pub struct EpilogueInput {
     pub column_stride: usize,
 }
 
-impl Finish {
-    pub(super) fn scratch_bytes(&self) -> usize {
-        if let Self::Strips(epilogue) = self { epilogue.program.scratch_bytes() } else { 0 }
+pub(super) enum Finisher<'a> {
+    Plain(Plain<'a>),
+    Strips(Strips<'a>),
+}
+
+impl<'a> Finisher<'a> {
+    pub(super) fn new(cpu: Cpu, finish: &'a Finish, operands: &'a Operands<'a>) -> Result<Self> {
+        Ok(match finish {
+            &Finish::Store { dtype, bias, relu } => {
+                let bias = bias.then(|| operands.read(OUTPUTS + 1));
+                Self::Plain(Plain { output: operands.output(OUTPUTS), dtype, bias, relu, adds: false })
+            }
+            Finish::Add { clear_rows } => {
+                let mut output = operands.output(OUTPUTS);
+                (0..*clear_rows).for_each(|row| output.row::<f32>(row).fill(0.0));
+                Self::Plain(Plain { output, dtype: DType::F32, bias: None, relu: false, adds: true })
+            }
+            Finish::Strips(epilogue) => {
+                let scratch = operands.write(OUTPUTS + epilogue.outputs.len() + epilogue.inputs.len());
+                let mut load = |input: usize, slot: strip::Slot<'_>| epilogue.source(operands, input - 1).load(cpu, &[0], STRIP, slot);
+                Self::Strips(Strips { cpu, operands, epilogue, machine: epilogue.program.start(cpu, scratch, &mut load)? })
+            }
+        })
     }
 }
 
-pub(super) struct Finisher<'a> {
-    cpu: Cpu,
-    operands: &'a Operands<'a>,
-    /// Between the rows of the sums.
-    pitch: usize,
-    method: Method<'a>,
+/// A finish that is compiled into the micro-kernels.
+pub(super) struct Plain<'a> {
+    output: Output<'a>,
+    dtype: DType,
+    bias: Option<&'a [f32]>,
+    relu: bool,
+    adds: bool,
 }
 
-enum Method<'a> {
-    Store { output: Output<'a>, dtype: DType, bias: Option<&'a [f32]>, relu: bool },
-    Add(Output<'a>),
-    Strips(&'a Epilogue, Machine<'a>),
+impl Plain<'_> {
+    /// The panel's last column is in the last of `VECTORS`.
+    #[inline(always)]
+    pub(super) fn finish<S: Simd, const VECTORS: usize>(&mut self, simd: S, sums: &[f32], pitch: usize, rows: &[usize], panel: &Panel) {
+        let columns = panel.column..panel.column + panel.width;
+        // Adding -0 changes nothing, not even the sign of a zero.
+        let mut biases = [simd.splat(-0.0); VECTORS];
+        if let Some(bias) = self.bias {
+            for (vector, target) in biases.iter_mut().enumerate() {
+                *target = simd.load(&bias[columns.start + vector * S::LANES..]);
+            }
+        }
+        with_float!(self.dtype, |T| for (index, &row) in rows.iter().enumerate() {
+            let (sums, target) = (&sums[index * pitch..][..VECTORS * S::LANES], &mut self.output.row::<T>(row)[columns.clone()]);
+            let (whole, last) = target.split_at_mut((VECTORS - 1) * S::LANES);
+            for (vector, &bias) in biases.iter().enumerate() {
+                let target = if vector + 1 < VECTORS { &mut whole[vector * S::LANES..][..S::LANES] } else { &mut *last };
+                let other = if T::DTYPE == DType::F32 && self.adds { T::load(simd, target) } else { bias };
+                let value = simd.add(simd.load(&sums[vector * S::LANES..]), other);
+                T::store(simd, if self.relu { relu(simd, value) } else { value }, target);
+            }
+        });
+    }
 }
 
 impl Epilogue {
@@ -82,112 +122,36 @@ impl Epilogue {
     }
 }
 
-impl<'a> Finisher<'a> {
-    pub(super) fn new(
-        cpu: Cpu,
-        finish: &'a Finish,
-        operands: &'a Operands<'a>,
-        scratch: &'a mut [u8],
-        pitch: usize,
-    ) -> Result<Self> {
-        let method = match finish {
-            &Finish::Store { dtype, bias, relu } => Method::Store {
-                output: operands.output(OUTPUTS),
-                dtype,
-                bias: bias.then(|| operands.read(OUTPUTS + 1)),
-                relu,
-            },
-            Finish::Add { clear_rows } => {
-                let mut output = operands.output(OUTPUTS);
-                (0..*clear_rows).for_each(|row| output.row::<f32>(row).fill(0.0));
-                Method::Add(output)
-            }
-            Finish::Strips(epilogue) => {
-                let mut load = |input: usize, slot: strip::Slot<'_>| {
-                    epilogue.source(operands, input - 1).load(cpu, &[0], STRIP, slot)
+pub(super) struct Strips<'a> {
+    cpu: Cpu,
+    operands: &'a Operands<'a>,
+    epilogue: &'a Epilogue,
+    machine: Machine<'a>,
+}
+
+impl Strips<'_> {
+    pub(super) fn finish(&mut self, sums: &[f32], pitch: usize, rows: &[usize], panel: &Panel) -> Result {
+        const MAX_ROWS: usize = 64;
+        let (&mut Self { cpu, operands, epilogue, .. }, &Panel { column, width, .. }) = (&mut *self, panel);
+        let (count, mut offsets) = ((STRIP / width).min(MAX_ROWS), [0; MAX_ROWS]);
+        for (rows, sums) in rows.chunks(count).zip(sums.chunks(count * pitch)) {
+            let offsets = &mut offsets[..rows.len()];
+            self.machine.run(rows.len() * width, &mut |input, slot| {
+                let Some(input) = input.checked_sub(1) else {
+                    let sums = Source { bytes: bytemuck::cast_slice(sums), dtype: DType::F32, step: 1 };
+                    if width == pitch {
+                        return sums.load(cpu, &[0], rows.len() * width, slot);
+                    }
+                    offsets.iter_mut().enumerate().for_each(|(index, offset)| *offset = index * pitch);
+                    return sums.load(cpu, offsets, width, slot);
                 };
-                Method::Strips(epilogue, epilogue.program.start(cpu, scratch, &mut load)?)
-            }
-        };
-        Ok(Self { cpu, operands, pitch, method })
-    }
-
-    /// The most rows that [`Self::finish`] should get.
-    pub(super) fn rows_at_once(&self) -> usize {
-        if matches!(self.method, Method::Strips(..)) { (STRIP / self.pitch).min(MAX_BLOCK_ROWS) } else { TILE_ROWS }
-    }
-
-    #[inline(always)]
-    pub(super) fn finish(&mut self, sums: &[f32], rows: &[usize], panel: &Panel) -> Result {
-        let block = Block { sums, pitch: self.pitch, rows, column: panel.column, width: panel.width };
-        match &mut self.method {
-            Method::Store { output, dtype, bias, relu } => {
-                let (bias, relu) = (*bias, *relu);
-                with_float!(*dtype, |T| with_simd!(self.cpu, |simd| block.store::<_, T>(simd, output, bias, relu)));
-            }
-            Method::Add(output) => with_simd!(self.cpu, |simd| block.add(simd, output)),
-            Method::Strips(epilogue, machine) => block.run_strips(self.cpu, self.operands, epilogue, machine)?,
-        }
-        Ok(())
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Block<'a> {
-    sums: &'a [f32],
-    pitch: usize,
-    rows: &'a [usize],
-    column: usize,
-    width: usize,
-}
-
-impl Block<'_> {
-    #[inline(always)]
-    fn store<S: Simd, T: Stored>(self, simd: S, output: &mut Output<'_>, bias: Option<&[f32]>, rectify: bool) {
-        for first in (0..self.width).step_by(S::LANES) {
-            // Adding -0 changes nothing, not even the sign of a zero.
-            let bias = if let Some(bias) = bias { simd.load(&bias[self.column + first..]) } else { simd.splat(-0.0) };
-            let (column, count) = (self.column + first, S::LANES.min(self.width - first));
-            for (&row, sums) in self.rows.iter().zip(self.sums.chunks_exact(self.pitch)) {
-                let value = simd.add(simd.load(&sums[first..first + S::LANES]), bias);
-                let value = if rectify { relu(simd, value) } else { value };
-                T::store(simd, value, &mut output.row(row)[column..column + count]);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn add<S: Simd>(self, simd: S, output: &mut Output<'_>) {
-        for (&row, sums) in self.rows.iter().zip(self.sums.chunks_exact(self.pitch)) {
-            let target = &mut output.row::<f32>(row)[self.column..self.column + self.width];
-            for (target, sums) in target.chunks_mut(S::LANES).zip(sums.chunks_exact(S::LANES)) {
-                simd.store(simd.add(simd.load(target), simd.load(sums)), target);
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn run_strips(self, cpu: Cpu, operands: &Operands<'_>, epilogue: &Epilogue, machine: &mut Machine<'_>) -> Result {
-        let mut offsets = [0; STRIP / 4];
-        let offsets = &mut offsets[..self.rows.len()];
-        machine.run(self.rows.len() * self.width, &mut |input, slot| {
-            let Some(input) = input.checked_sub(1) else {
-                offsets.iter_mut().enumerate().for_each(|(index, offset)| *offset = index * self.pitch);
-                let sums = Source { bytes: bytemuck::cast_slice(self.sums), dtype: DType::F32, step: 1 };
-                return sums.load(cpu, offsets, self.width, slot);
-            };
-            let EpilogueInput { row_stride, column_stride, .. } = epilogue.inputs[input];
-            offsets
-                .iter_mut()
-                .zip(self.rows)
-                .for_each(|(offset, row)| *offset = row * row_stride + self.column * column_stride);
-            epilogue.source(operands, input).load(cpu, offsets, self.width, slot);
-        })?;
-        for (index, &dtype) in epilogue.outputs.iter().enumerate() {
-            let (slot, mut output) = (machine.output(index), operands.output(OUTPUTS + index));
-            for (position, &row) in self.rows.iter().enumerate() {
-                let target = &mut output.row(row)[self.column * dtype.bytes()..][..self.width * dtype.bytes()];
-                strip::store(cpu, &slot, position * self.width, dtype, target);
+                let EpilogueInput { row_stride, column_stride, .. } = epilogue.inputs[input];
+                offsets.iter_mut().zip(rows).for_each(|(offset, row)| *offset = row * row_stride + column * column_stride);
+                epilogue.source(operands, input).load(cpu, offsets, width, slot);
+            })?;
+            for (index, &dtype) in epilogue.outputs.iter().enumerate() {
+                let mut output = operands.output(OUTPUTS + index);
+                strip::store_rows(cpu, &self.machine.output(index), dtype, &mut output, rows, column..column + width);
             }
         }
         Ok(())

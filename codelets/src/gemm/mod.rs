@@ -3,16 +3,21 @@
 //! Element `(row, column)` of the result is a sum over segments, and over the steps of each, of a word of A times a
 //! word of B. A word is an `f32` or a pair of bf16. The order of the sum depends only on the list of segments.
 
+mod clock;
 mod finish;
+mod job;
 #[allow(unsafe_code)]
 mod micro;
 
-use std::sync::Arc;
-
+pub use clock::cycle_seconds;
 use finish::Finisher;
 pub use finish::{Epilogue, EpilogueInput, Finish};
-pub use micro::{Job, Panel, Product, Segment, TILE_ROWS};
+pub use job::{Job, Panel, Segment};
+use micro::Rows;
 use tilewright_runtime::{Cpu, Isa, Kernel, Operands, Result, Target};
+
+/// The most rows in a micro-tile.
+pub const TILE_ROWS: usize = 6;
 
 /// The most rows that pass over one panel before the next panel is taken.
 pub const MAX_BLOCK_ROWS: usize = 32 * TILE_ROWS;
@@ -22,61 +27,61 @@ pub const fn max_vectors(target: Target) -> usize {
     if matches!(target.isa, Isa::Avx512) { 4 } else { 2 }
 }
 
-/// Operands: scratch, A, B, the outputs as rows, then the inputs of the finish.
+/// What the lanes of a vector hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Spread {
+    /// Columns of B, which all meet one word of A.
+    Columns,
+    /// Columns of both. This is a depthwise convolution.
+    Channels,
+    /// Terms of one sum, which suits a result with few columns. A step takes a vector of A, and one of each column.
+    Terms,
+}
+
+/// How words of A meet words of B.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    /// What the lanes hold.
+    pub spread: Spread,
+    /// Whether a word is a pair of bf16, for `dpbf16`.
+    pub pairs: bool,
+}
+
+/// Operands: scratch, A, B, the outputs as rows, the inputs of the finish, and an epilogue's scratch.
 #[derive(Debug)]
 pub struct Gemm {
     /// Run in order.
-    pub jobs: Arc<[Job]>,
+    pub jobs: Vec<Job>,
     /// How words are multiplied.
     pub product: Product,
     /// At most [`MAX_BLOCK_ROWS`].
     pub block_rows: usize,
-    /// At least the width of any panel, in whole vectors.
+    /// The words across the widest panel, in whole vectors.
     pub panel_width: usize,
     /// What becomes of the sums.
     pub finish: Finish,
 }
 
-impl Gemm {
-    fn sum_bytes(&self) -> usize {
-        (self.block_rows * self.panel_width * size_of::<f32>()).next_multiple_of(tilewright_runtime::ALIGNMENT)
-    }
-
-    /// The size of the scratch operand.
-    pub fn scratch_bytes(&self) -> usize {
-        self.sum_bytes() + self.finish.scratch_bytes()
-    }
+/// The size of the first operand of a [`Gemm`].
+pub const fn scratch_bytes(block_rows: usize, panel_width: usize) -> usize {
+    block_rows * panel_width * size_of::<f32>()
 }
 
 impl Kernel for Gemm {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        let (sums, scratch) = operands.write::<u8>(0).split_at_mut(self.sum_bytes());
-        let sums: &mut [f32] = bytemuck::cast_slice_mut(sums);
-        let mut finisher = Finisher::new(cpu, &self.finish, operands, scratch, self.panel_width)?;
-        let finish_rows = finisher.rows_at_once();
-        for job in self.jobs.iter() {
-            let mut rows = job.rows(cpu, self.product, operands.read(1), operands.read(2));
+        let (sums, pitch) = (operands.write::<f32>(0), self.panel_width);
+        let mut finisher = Finisher::new(cpu, &self.finish, operands)?;
+        let Some(first) = self.jobs.first() else { return Ok(()) };
+        let mut rows = Rows::new(first, cpu, self.product, operands.read(1), operands.read(2));
+        for job in &self.jobs {
+            rows.start(job);
             while rows.advance(self.block_rows) {
-                let count = rows.targets().len();
-                for panel in 0..job.panels().len() {
-                    for depth in 0..job.depth_blocks() {
-                        let (mut start, mut finished) = (0, 0);
-                        while start < count {
-                            // Two middling tiles beat a full one and a thin one.
-                            let left = count - start;
-                            let end = start + if left > TILE_ROWS { TILE_ROWS.min(left.div_ceil(2)) } else { left };
-                            // Sums that nothing resumes take the same few cache lines each time.
-                            let base = if job.depth_blocks() == 1 { finished } else { 0 };
-                            let tile = &mut sums[(start - base) * self.panel_width..];
-                            rows.multiply(start..end, panel, depth, tile, self.panel_width);
-                            if depth + 1 == job.depth_blocks()
-                                && (end == count || end - finished + TILE_ROWS > finish_rows)
-                            {
-                                let sums = &sums[(finished - base) * self.panel_width..];
-                                finisher.finish(sums, &rows.targets()[finished..end], &job.panels()[panel])?;
-                                finished = end;
-                            }
-                            start = end;
+                for (index, panel) in job.panels().iter().enumerate() {
+                    match &mut finisher {
+                        Finisher::Plain(plain) => rows.multiply(index, sums, pitch, Some(plain)),
+                        Finisher::Strips(strips) => {
+                            rows.multiply(index, sums, pitch, None);
+                            strips.finish(sums, pitch, rows.targets(), panel)?;
                         }
                     }
                 }

@@ -53,6 +53,10 @@ pub(super) fn execute(
         }),
         IntegerOp::ToFloat(DType::F32) => each!(floats, a in integers 0 => a as f32),
         IntegerOp::ToFloat(_) => each!(floats, a in integers 0 => round_to_odd(a)),
+        IntegerOp::Scale => each!(floats, scale in integers 0 => match scale {
+            -32..32 => f32::from_bits(((127 + scale) as u32) << 23),
+            _ => fail!(Input, "the scale of an 8-bit tensor is {scale}, but must be from -32 to 31"),
+        }),
         IntegerOp::Input(_) => unreachable!("inputs are loaded"),
     }
     Ok(())

@@ -7,7 +7,7 @@ mod transfer;
 
 pub use program::{Machine, Program, Slot};
 use tilewright_runtime::simd::MAX_LANES;
-pub use transfer::{Source, store};
+pub use transfer::{Source, store, store_rows};
 pub(crate) use transfer::{gather, transposed_square, with_integer};
 
 /// The most elements in a strip.

@@ -1,8 +1,10 @@
 //! Moves blocks of rows between tensors and registers, where they lie without gaps.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use tilewright_runtime::simd::{MAX_LANES, Simd, Stored, transpose};
-use tilewright_runtime::{Cpu, DType, with_simd, with_stored};
+use tilewright_runtime::{Cpu, DType, Output, with_simd, with_stored};
 
 use super::{Register, Slot};
 
@@ -136,6 +138,19 @@ pub fn store(cpu: Cpu, slot: &Slot<'_>, start: usize, dtype: DType, target: &mut
         Slot::Integer(register) => with_integer!(dtype, |T| {
             cast_slice_mut(target).iter_mut().zip(&register[start..]).for_each(|(target, &value)| *target = value as T);
         }),
+    }
+}
+
+/// Fills the same columns of some rows of `output` from the register.
+pub fn store_rows(cpu: Cpu, slot: &Slot<'_>, dtype: DType, output: &mut Output<'_>, rows: &[usize], columns: Range<usize>) {
+    if let Slot::Float(register) = slot {
+        return with_stored!(dtype, |T| with_simd!(cpu, |simd| for (index, &row) in rows.iter().enumerate() {
+            store_floats::<_, T>(simd, &register[index * columns.len()..], &mut output.row(row)[columns.clone()]);
+        }));
+    }
+    for (index, &row) in rows.iter().enumerate() {
+        let bytes = columns.start * dtype.bytes()..columns.end * dtype.bytes();
+        store(cpu, slot, index * columns.len(), dtype, &mut output.row(row)[bytes]);
     }
 }
 

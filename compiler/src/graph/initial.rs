@@ -3,6 +3,7 @@
 use std::{f32::consts::TAU, sync::Arc};
 
 use half::{bf16, f16};
+use tilewright_codelets::random::mix;
 use tilewright_runtime::{DType, Result, fail};
 
 use super::Type;
@@ -24,6 +25,8 @@ pub enum Initial {
         /// Its standard deviation.
         deviation: f32,
     },
+    /// One `i64` that only the seed and the name decide.
+    Key,
     /// These elements, in row-major order.
     Bytes(Arc<[u8]>),
 }
@@ -35,7 +38,7 @@ impl Initial {
                 let given = bytes.len() / ty.dtype.bytes();
                 fail!(Graph, "the shape {:?} has {} elements, but {given} were given", ty.shape, ty.elements());
             }
-            Self::Zeros | Self::Bytes(_) => Ok(()),
+            Self::Zeros | Self::Key | Self::Bytes(_) => Ok(()),
             _ if ty.dtype.is_float() => Ok(()),
             _ => fail!(Graph, "only floats can be initialised as {self:?}, and this tensor holds {}", ty.dtype),
         }
@@ -45,7 +48,7 @@ impl Initial {
     pub fn write(&self, dtype: DType, seed: u64, name: &str, bytes: &mut [u8]) {
         let key = name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)));
         let draw = |position: usize| {
-            let bits = mix(key.wrapping_add((position as u64).wrapping_mul(GOLDEN)));
+            let bits = mix(key ^ mix(position as u64));
             // Odd multiples of 2^-24 are exact, and neither 0 nor 1.
             [bits as u32, (bits >> 32) as u32].map(|half| (half >> 8 | 1) as f32 / (1 << 24) as f32)
         };
@@ -56,10 +59,11 @@ impl Initial {
                 let [radius, angle] = draw(position);
                 (-2.0 * radius.ln()).sqrt() * (TAU * angle).cos() * deviation
             }
-            Self::Zeros | Self::Bytes(_) => 0.0,
+            Self::Zeros | Self::Key | Self::Bytes(_) => 0.0,
         };
         match self {
             Self::Zeros => bytes.fill(0),
+            Self::Key => bytes.copy_from_slice(&key.to_ne_bytes()),
             Self::Bytes(given) => bytes.copy_from_slice(given),
             _ => {
                 for (position, target) in bytes.chunks_exact_mut(dtype.bytes()).enumerate() {
@@ -72,14 +76,4 @@ impl Initial {
             }
         }
     }
-}
-
-const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
-
-/// The finaliser of SplitMix64.
-fn mix(state: u64) -> u64 {
-    let state = state.wrapping_add(GOLDEN);
-    let state = (state ^ state >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    let state = (state ^ state >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
-    state ^ state >> 31
 }

@@ -177,6 +177,12 @@ impl Graph {
         self.names.get(name).copied()
     }
 
+    /// `base`, with a number if there is already a variable `base.field`.
+    pub fn unused_name(&self, base: &str, field: &str) -> String {
+        let mut names = (0..).map(|number| if number == 0 { base.to_string() } else { format!("{base}_{number}") });
+        names.find(|name| self.variable_named(&format!("{name}.{field}")).is_none()).unwrap_or_default()
+    }
+
     /// Adds an input, a variable or a constant. The names of variables must differ.
     pub fn leaf(&mut self, name: Option<&str>, ty: Type, origin: Origin) -> Result<Value> {
         check_size(&ty)?;

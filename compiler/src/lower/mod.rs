@@ -8,6 +8,7 @@ mod task;
 mod tiling;
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 pub(crate) use panels::{Arithmetic, Columns, stage_flat};
 pub(crate) use sink::Sink;
@@ -15,10 +16,12 @@ pub use strided::Strided;
 pub(crate) use strided::row_major;
 pub(crate) use task::{Life, Storage, Task, read, write};
 use tilewright_runtime::{BufferId, DType, Result, SetInfo, SetKind};
-pub(crate) use tiling::{Tiling, Workload};
+pub(crate) use tiling::{FAR_BANDWIDTH, VERTEX_CYCLES, WORD, Workload, panel_cycles, parallel_cycles};
+pub use tiling::{Limits, Tiling};
 
 use crate::Machine;
 use crate::graph::{Graph, Node, Origin, Value};
+use crate::ops::conv::Plan;
 use crate::passes::prune::Blocks;
 
 /// The tasks of a block.
@@ -29,6 +32,13 @@ pub(crate) struct Tasks {
     pub each_run: Vec<Task>,
 }
 
+/// A plan, with the memory that one use of it was given.
+pub(crate) struct Planned {
+    pub plan: Arc<Plan>,
+    pub scratch: Vec<BufferId>,
+    pub shared: Option<BufferId>,
+}
+
 pub(crate) struct Lowering<'a> {
     pub graph: &'a Graph,
     pub machine: Machine,
@@ -36,6 +46,8 @@ pub(crate) struct Lowering<'a> {
     orders: Vec<Option<Vec<usize>>>,
     pub places: Vec<Option<Strided>>,
     pub storage: Vec<Storage>,
+    /// One for each convolution so far.
+    pub plans: Vec<Planned>,
     /// The rest is about the block that is being lowered.
     step: &'static str,
     tasks: Tasks,
@@ -46,8 +58,8 @@ pub(crate) struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     /// Places the leaves.
     pub fn new(graph: &'a Graph, machine: Machine, blocks: &'a Blocks, orders: Vec<Option<Vec<usize>>>) -> Self {
-        let (places, (storage, tasks, steady, copies)) = (vec![None; orders.len()], Default::default());
-        let mut lowering = Self { graph, machine, blocks, orders, places, storage, step: "", tasks, steady, copies };
+        let (places, (storage, plans, tasks, steady, copies)) = (vec![None; orders.len()], Default::default());
+        let mut lowering = Self { graph, machine, blocks, orders, places, storage, plans, step: "", tasks, steady, copies };
         for (value, info) in (0..).map(Value).zip(graph.values()) {
             let life = match info.origin {
                 Origin::Variable(_) => Life::Variable,
@@ -195,7 +207,13 @@ impl<'a> Lowering<'a> {
     }
 
     pub fn task(&self, name: String, kind: SetKind) -> Task {
-        Task { set: SetInfo { name, step: self.step.into(), kind }, vertices: Vec::new(), is_fallible: false }
+        Task { set: SetInfo { name, step: self.step.into(), kind }, vertices: Vec::new(), is_fallible: false, plan: None }
+    }
+
+    /// Marks `task` as the work of the latest plan, and notes that plan's memory.
+    pub fn attribute(&mut self, task: &mut Task, scratch: Vec<BufferId>, shared: Option<BufferId>) {
+        task.plan = self.plans.len().checked_sub(1);
+        self.plans.last_mut().into_iter().for_each(|planned| (planned.scratch, planned.shared) = (scratch.clone(), shared));
     }
 
     pub fn push(&mut self, mut task: Task) {

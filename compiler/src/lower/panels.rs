@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use tilewright_codelets::gemm::{Panel, Product, max_vectors};
-use tilewright_codelets::pack::{Pack, Piece};
+use tilewright_codelets::gemm::{Panel, Spread, max_vectors};
+use tilewright_codelets::pack::{Convert, Pack, Piece};
 use tilewright_runtime::{BufferId, DType, Region, Target};
 
 use super::{Strided, Task, read, write};
@@ -26,10 +26,6 @@ impl Arithmetic {
         1 + usize::from(self.pairs)
     }
 
-    pub fn product(self) -> Product {
-        if self.pairs { Product::Pairs } else { Product::Float }
-    }
-
     /// Whether elements of `dtype` that follow one another are words as they stand.
     pub fn reads_in_place(self, dtype: DType) -> bool {
         dtype == self.round && (self.pairs || dtype == DType::F32)
@@ -48,23 +44,12 @@ impl Arithmetic {
     }
 }
 
-/// Converts some elements of `source` to `f32` words at the start of `scratch`.
-pub fn stage_flat(
-    task: &mut Task,
-    tile: usize,
-    source: &Strided,
-    elements: &Range<usize>,
-    round: DType,
-    scratch: BufferId,
-) -> Region {
-    let (length, arithmetic) = (elements.len(), Arithmetic { round, pairs: false });
+/// Converts some elements of `source` to words at the start of `scratch`.
+pub fn stage_flat(task: &mut Task, tile: usize, source: &Strided, elements: &Range<usize>, arithmetic: Arithmetic, scratch: BufferId) -> Region {
+    let length = elements.len() / arithmetic.terms_per_word();
     let words = Region::contiguous(scratch, 0..length * size_of::<f32>());
-    let pieces = vec![Piece { source: 0, target: 0, rows: 1, columns: length }];
-    task.add(
-        tile,
-        arithmetic.pack(source.dtype, [0, 1], [length, 0], pieces),
-        vec![read(source.rows(elements, 1)), write(words)],
-    );
+    let operands = vec![read(source.rows(elements, 1)), write(words)];
+    task.add(tile, Convert { from: source.dtype, round: arithmetic.round, pairs: arithmetic.pairs }, operands);
     words
 }
 
@@ -73,15 +58,20 @@ pub fn stage_flat(
 pub struct Columns {
     pub groups: usize,
     pub per_group: usize,
-    /// The width of a panel, in whole vectors.
+    pub spread: Spread,
+    /// The columns of a panel.
     pub width: usize,
+    /// The words of one step of a panel, in whole vectors.
+    pub words: usize,
 }
 
 impl Columns {
     /// Panels as wide as the registers allow, and as even as can be.
-    pub fn new(target: Target, groups: usize, per_group: usize) -> Self {
-        let vectors = per_group.div_ceil(target.lanes()).max(1);
-        Self { groups, per_group, width: vectors.div_ceil(vectors.div_ceil(max_vectors(target))) * target.lanes() }
+    pub fn new(target: Target, spread: Spread, groups: usize, per_group: usize) -> Self {
+        let in_vector = if spread == Spread::Terms { 1 } else { target.lanes() };
+        let vectors = per_group.div_ceil(in_vector).max(1);
+        let vectors = vectors.div_ceil(vectors.div_ceil(max_vectors(target)));
+        Self { groups, per_group, spread, width: vectors * in_vector, words: vectors * target.lanes() }
     }
 
     pub fn panels_per_group(self) -> usize {

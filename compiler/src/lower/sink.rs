@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use tilewright_codelets::expr::{Binary, Expr, Id, Op, Unary};
 use tilewright_codelets::gemm::{Epilogue, EpilogueInput, Finish};
 use tilewright_codelets::strip::Program;
-use tilewright_runtime::{DType, Operand, Result};
+use tilewright_runtime::{DType, Operand, Region, Result};
 
 use super::{Lowering, Strided, Task, read, write};
 use crate::graph::Node;
@@ -17,6 +17,7 @@ pub struct Sink<'a> {
     width: usize,
     outputs: Vec<Strided>,
     inputs: Vec<(Strided, EpilogueInput)>,
+    scratch: Option<Region>,
     /// The node's epilogue, and whether `finish` applies it.
     epilogue: Option<(&'a Node, bool)>,
 }
@@ -37,7 +38,7 @@ impl<'a> Sink<'a> {
         let (Some(map), Some(inputs)) = (epilogue, inputs) else {
             let (finish, outputs) =
                 (Finish::Store { dtype, bias: false, relu: false }, vec![lowering.output(sums, order)]);
-            return Self { finish, width, outputs, inputs: Vec::new(), epilogue: epilogue.map(|map| (map, false)) };
+            return Self { finish, width, outputs, inputs: Vec::new(), scratch: None, epilogue: epilogue.map(|map| (map, false)) };
         };
 
         let mut kinds = vec![(DType::F32, false)];
@@ -55,7 +56,11 @@ impl<'a> Sink<'a> {
             let program = Program::new(&expr, &kinds, &dtypes);
             Finish::Strips(Arc::new(Epilogue { program, inputs: described, outputs: dtypes }))
         });
-        Self { finish, width, outputs, inputs, epilogue: Some((map, true)) }
+        let scratch = match &finish {
+            Finish::Strips(epilogue) => Some(Region::contiguous(lowering.scratch(), 0..epilogue.program.scratch_bytes())),
+            _ => None,
+        };
+        Self { finish, width, outputs, inputs, scratch, epilogue: Some((map, true)) }
     }
 
     /// The operands that follow A and B, for a block of the result.
@@ -65,7 +70,7 @@ impl<'a> Sink<'a> {
             let offset = |row: usize, column: usize| row * input.row_stride + column * input.column_stride;
             read(place.rows(&(offset(rows.start, columns.start)..offset(rows.end - 1, columns.end - 1) + 1), 1))
         });
-        outputs.chain(inputs).collect()
+        outputs.chain(inputs).chain(self.scratch.map(write)).collect()
     }
 
     /// Adds the product's task, and the epilogue's if it could not be applied on the way.
@@ -97,5 +102,5 @@ fn as_store(expr: &Expr, inputs: &[EpilogueInput], outputs: &[DType]) -> Option<
         ) => true,
         _ => return None,
     };
-    dtype.is_float().then_some(Finish::Store { dtype, bias, relu })
+    (dtype.is_float() && !dtype.is_fp8()).then_some(Finish::Store { dtype, bias, relu })
 }

@@ -34,6 +34,8 @@ pub struct Task {
     pub vertices: Vec<(usize, Vertex)>,
     /// Whether bad data or a user's code can make it fail.
     pub is_fallible: bool,
+    /// The number of the plan that it carries out.
+    pub plan: Option<usize>,
 }
 
 impl Task {

@@ -2,45 +2,101 @@
 
 use std::ops::Range;
 
-use tilewright_codelets::gemm::{Finish, Gemm, Job, MAX_BLOCK_ROWS, Product, TILE_ROWS};
+use tilewright_codelets::gemm::{self, Finish, Gemm, Job, MAX_BLOCK_ROWS, Product, Spread, TILE_ROWS};
 use tilewright_runtime::{BufferId, Operand, Region};
 
 use super::{Columns, Task, read, write};
 use crate::Machine;
 use crate::machine::{evenly, split};
 
-const WORD: usize = size_of::<f32>();
+pub const WORD: usize = size_of::<f32>();
 /// Bytes that reach a core in a cycle from beyond its own caches.
-const FAR_BANDWIDTH: f64 = 12.0;
-const VERTEX_CYCLES: f64 = 600.0;
+pub const FAR_BANDWIDTH: f64 = 12.0;
+pub const VERTEX_CYCLES: f64 = 600.0;
 const BARRIER_CYCLES: f64 = 3000.0;
 /// The share of one part by which threads finish apart.
 const STRAGGLING: f64 = 0.15;
 
+/// The cycles that micro-tiles take over one panel, for `rows` sums of `steps` each.
+pub fn panel_cycles(machine: &Machine, columns: Columns, rows: f64, steps: f64) -> f64 {
+    let (vectors, tiles) = ((columns.words / machine.lanes()) as f64, (rows / TILE_ROWS as f64).ceil().max(1.0));
+    // Two multiplications or two loads start in a cycle, and a multiplication takes four.
+    let loads = if columns.spread == Spread::Channels { vectors } else { 0.0 };
+    let step = ((rows / tiles * vectors + loads) / 2.0).max(4.0);
+    let finish = if columns.spread == Spread::Terms { 20.0 + 4.0 * vectors } else { 4.0 + 2.0 * vectors };
+    tiles * (steps * step * 1.06 + 25.0) + rows * finish
+}
+
+/// The cycles until `parts` equal parts are done.
+pub fn parallel_cycles(machine: &Machine, part: f64, parts: usize) -> f64 {
+    match parts.min(machine.threads) {
+        1 => part * parts as f64,
+        threads => part * (parts.div_ceil(threads) as f64 + STRAGGLING) + BARRIER_CYCLES,
+    }
+}
+
+/// What the user has fixed of a [`Tiling`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Limits {
+    pub row_parts: Option<usize>,
+    pub column_parts: Option<usize>,
+    pub vertex_rows: Option<usize>,
+    pub vertex_panels: Option<usize>,
+    pub block_rows: Option<usize>,
+    pub block_depth: Option<usize>,
+}
+
+impl Limits {
+    /// The cheapest split of at most so many rows and panels. A fixed count is held to what there is.
+    pub(crate) fn best_split(&self, machine: &Machine, [rows, panels]: [usize; 2], cycles: impl Fn(usize, usize) -> f64) -> [usize; 2] {
+        let counts = |fixed: Option<usize>, limit: usize| -> Vec<usize> {
+            let limit = limit.min(machine.tiles).max(1);
+            let multiples = (0..=limit.ilog2()).flat_map(|power| [1 << power, machine.threads << power]);
+            match fixed {
+                Some(count) => vec![count.clamp(1, limit)],
+                None => multiples.filter(|&count| count <= limit).chain([limit]).collect(),
+            }
+        };
+        let reserved = self.column_parts.unwrap_or(1).clamp(1, panels.max(1));
+        let with_columns = |rows: usize| counts(self.column_parts, panels.min(machine.tiles / rows)).into_iter().map(move |columns| [rows, columns]);
+        // Whole rows on every tile let the next operation go on without a barrier, and from the cache.
+        let cost = |&[rows, columns]: &[usize; 2]| cycles(rows, columns) * if rows == machine.tiles { 0.96 } else { 1.0 };
+        let splits = counts(self.row_parts, rows.min(machine.tiles / reserved)).into_iter().flat_map(with_columns);
+        splits.min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or([1, 1])
+    }
+}
+
 /// A product of rows of A with packed panels of B.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug)]
 pub struct Workload {
     /// The axes that the rows are made of.
     pub rows: Vec<usize>,
     pub columns: Columns,
-    /// The words in a panel's column.
+    /// The steps that a panel holds.
     pub depth: usize,
-    /// The words in one sum. It is less than `depth` where taps are skipped.
-    pub terms: usize,
+    /// The steps of one sum. They are fewer than `depth` where taps are skipped.
+    pub steps: f64,
     /// The words of A that one more row brings in.
     pub row_words: usize,
-    pub product: Product,
+    /// Whether they are converted first.
+    pub is_staged: bool,
 }
 
+/// How a product is cut.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tiling {
+    /// Over tiles.
     pub row_parts: usize,
+    /// Over tiles.
     pub column_parts: usize,
-    /// The rows and the panels of one vertex, whose A and B share the second-level cache.
+    /// The rows of one vertex, whose A and B share the second-level cache.
     pub vertex_rows: usize,
+    /// The panels of one vertex.
     pub vertex_panels: usize,
-    /// The rows that pass over a panel's `block_depth` words while those are in the first-level cache.
+    /// The rows that pass over part of a panel while that is in the first-level cache.
     pub block_rows: usize,
+    /// The steps in that part.
     pub block_depth: usize,
 }
 
@@ -56,70 +112,60 @@ impl Workload {
         self.rows.iter().product()
     }
 
-    fn panel_bytes(&self) -> usize {
-        self.depth.max(1) * self.columns.width * WORD
+    pub fn panel_bytes(&self) -> usize {
+        self.depth.max(1) * self.columns.words * WORD
     }
 
     /// The cycles that the slowest thread takes.
     pub fn cycles(&self, machine: &Machine, row_parts: usize, column_parts: usize) -> f64 {
         let (rows, panels) = (self.row_count().div_ceil(row_parts), self.columns.panels().div_ceil(column_parts));
-        let vectors = (self.columns.width / machine.lanes()) as f64;
-        let tiles = rows.div_ceil(TILE_ROWS).max(1) as f64;
-        // Two multiplications start in a cycle, and each takes four.
-        let step = (rows as f64 / tiles * vectors / 2.0).max(4.0);
-        let compute = panels as f64 * (tiles * (self.terms as f64 * step + 30.0) + rows as f64 * vectors * 2.0);
-        let a_bytes = rows * self.row_words * WORD / column_parts.min(self.columns.groups);
-        let b_bytes = panels * self.panel_bytes();
+        let compute = panels as f64 * panel_cycles(machine, self.columns, rows as f64, self.steps);
+        let sharing = if self.is_staged { 1 } else { column_parts.min(self.columns.groups) };
+        let (a_words, b_bytes) = (rows * self.row_words / sharing, panels * self.panel_bytes());
         let b_stays = self.columns.panels() * self.panel_bytes() <= machine.cache_bytes[1] / 2;
-        let traffic = (a_bytes + if b_stays { b_bytes / 8 } else { b_bytes }) as f64 / FAR_BANDWIDTH;
-        let (part, parts) = (compute + traffic + VERTEX_CYCLES, row_parts * column_parts);
-        match parts.min(machine.threads) {
-            1 => part * parts as f64,
-            threads => part * (parts.div_ceil(threads) as f64 + STRAGGLING) + BARRIER_CYCLES,
-        }
+        let result_bytes = rows * panels * self.columns.width * WORD;
+        let traffic = (a_words * WORD + result_bytes + if b_stays { b_bytes / 8 } else { b_bytes }) as f64 / FAR_BANDWIDTH;
+        let staging = if self.is_staged { (a_words / machine.lanes()) as f64 } else { 0.0 };
+        parallel_cycles(machine, compute + traffic + staging + VERTEX_CYCLES, row_parts * column_parts)
     }
 
-    pub fn plan(&self, machine: &Machine) -> Tiling {
-        let (rows, panels) = (self.row_count(), self.columns.panels());
-        let counts = |limit: usize| {
-            let limit = limit.min(machine.tiles).max(1);
-            let multiples = (0..=limit.ilog2()).flat_map(|power| [1 << power, machine.threads << power]);
-            multiples.filter(move |&count| count <= limit).chain([limit])
-        };
-        let splits = counts(rows).flat_map(|row_parts| {
-            counts(panels.min(machine.tiles / row_parts)).map(move |columns| (row_parts, columns))
-        });
-        // Whole rows on every tile let the next operation go on without a barrier, and from the cache.
-        let cost = |&(row_parts, column_parts): &(usize, usize)| {
-            let bonus = if row_parts == machine.tiles { 0.96 } else { 1.0 };
-            self.cycles(machine, row_parts, column_parts) * bonus
-        };
-        let (row_parts, column_parts) = splits.min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or((1, 1));
-        self.blocked(machine, row_parts, column_parts)
-    }
-
-    fn blocked(&self, machine: &Machine, row_parts: usize, column_parts: usize) -> Tiling {
-        let [near, far] = machine.cache_bytes;
+    pub fn plan(&self, machine: &Machine, limits: &Limits) -> Tiling {
+        let ([near, far], panels) = (machine.cache_bytes, self.columns.panels());
+        let [row_parts, column_parts] = limits.best_split(machine, [self.row_count(), panels], |rows, columns| self.cycles(machine, rows, columns));
         let row_bytes = (self.row_words * WORD).max(1);
-        let in_tiles = |rows: usize| (rows / TILE_ROWS * TILE_ROWS).clamp(8 * TILE_ROWS, MAX_BLOCK_ROWS);
-        let block_rows = match self.columns.panels().div_ceil(column_parts) * self.panel_bytes() <= near / 2 {
-            true => 2 * TILE_ROWS,
-            false => in_tiles(far / 3 / (self.terms * WORD).max(1)),
+        let block_rows = match panels.div_ceil(column_parts) * self.panel_bytes() <= near / 2 {
+            true => 4 * TILE_ROWS,
+            false => (far / 3 / row_bytes / TILE_ROWS * TILE_ROWS).max(8 * TILE_ROWS),
         };
+        let staged_rows = if self.is_staged { machine.scratch_bytes / 2 / row_bytes } else { usize::MAX };
         Tiling {
             row_parts,
             column_parts,
-            vertex_rows: (far / 2 / row_bytes).max(MAX_BLOCK_ROWS),
+            vertex_rows: (far / 2 / row_bytes).max(MAX_BLOCK_ROWS).min(staged_rows),
             vertex_panels: (far / 2 / self.panel_bytes()).max(4),
             block_rows,
-            block_depth: near / 2 / (self.columns.width * WORD),
+            block_depth: 0,
         }
+        .completed(machine, self.columns, limits)
     }
 }
 
 impl Tiling {
+    /// Sets the depth of a block, and brings the rest within the memory limit and the user's wishes.
+    pub(crate) fn completed(self, machine: &Machine, columns: Columns, limits: &Limits) -> Self {
+        let row_bytes = columns.words * WORD;
+        let block_rows = limits.block_rows.unwrap_or(self.block_rows.min(machine.scratch_bytes / 2 / row_bytes));
+        Self {
+            vertex_rows: limits.vertex_rows.unwrap_or(self.vertex_rows).max(1),
+            vertex_panels: limits.vertex_panels.unwrap_or(self.vertex_panels).clamp(1, columns.panels().max(1)),
+            block_rows: block_rows.clamp(1, MAX_BLOCK_ROWS),
+            block_depth: limits.block_depth.unwrap_or(machine.cache_bytes[0] / 2 / row_bytes).max(1),
+            ..self
+        }
+    }
+
     /// The parts that have work. Neighbouring tiles, which share a thread, share the larger operand's blocks.
-    pub fn parts(&self, workload: &Workload, machine: &Machine) -> Vec<Part> {
+    pub(crate) fn parts(&self, workload: &Workload, machine: &Machine) -> Vec<Part> {
         let panels = workload.columns.panels();
         let by_columns = panels * workload.panel_bytes() > workload.row_count() * workload.row_words * WORD;
         let mut parts = Vec::new();
@@ -137,16 +183,16 @@ impl Tiling {
     }
 
     /// A kernel with this blocking.
-    pub fn kernel(&self, jobs: Vec<Job>, product: Product, columns: Columns, finish: Finish) -> Gemm {
-        Gemm { jobs: jobs.into(), product, block_rows: self.block_rows, panel_width: columns.width, finish }
+    pub(crate) fn kernel(&self, jobs: Vec<Job>, columns: Columns, pairs: bool, finish: Finish) -> Gemm {
+        let product = Product { spread: columns.spread, pairs };
+        Gemm { jobs, product, block_rows: self.block_rows, panel_width: columns.words, finish }
     }
 }
 
 impl Task {
     /// Adds a product of the words `a` and `b`. `rest` are the operands of its finish.
     pub fn multiply(&mut self, tile: usize, kernel: Gemm, scratch: BufferId, [a, b]: [Region; 2], rest: Vec<Operand>) {
-        let mut operands = vec![write(Region::contiguous(scratch, 0..kernel.scratch_bytes())), read(a), read(b)];
-        operands.extend(rest);
-        self.add(tile, kernel, operands);
+        let sums = Region::contiguous(scratch, 0..gemm::scratch_bytes(kernel.block_rows, kernel.panel_width));
+        self.add(tile, kernel, [vec![write(sums), read(a), read(b)], rest].concat());
     }
 }

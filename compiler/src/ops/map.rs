@@ -62,10 +62,19 @@ impl Graph {
     pub fn cast(&mut self, value: Value, dtype: DType) -> Result<Value> {
         match self.dtype(value) {
             same if same == dtype => Ok(value),
+            _ if dtype.is_fp8() => fail!(Graph, "a cast to {dtype} must say what overflows become: use `to_fp8`"),
             // Storing rounds, and leaving that out lets a gradient pass unchanged.
             from if from.is_float() && dtype.is_float() => self.map_one(&[value], dtype, |_, inputs| inputs[0]),
             _ => self.map_one(&[value], dtype, |builder, inputs| builder.cast(inputs[0], dtype)),
         }
+    }
+
+    /// The open block's value of which `value` is only `op`, or only a cast if there is no `op`.
+    pub(super) fn argument_of(&self, value: Value, op: Option<Op>) -> Option<Value> {
+        let node = self.producer(value).filter(|node| node.block == self.current_block())?;
+        let (Map(expr), &[input]) = (node.op()?, &node.inputs[..]) else { return None };
+        let is_all = expr.nodes[1..].iter().map(|node| &node.op).eq(&op) && expr.outputs == [Id(expr.nodes.len() - 1)];
+        (is_all && !self.is_variable(self.root(input))).then_some(input)
     }
 
     /// The same elements, with no gradient.
@@ -184,7 +193,7 @@ impl Operator for Map {
         for index in (0..node.inputs.len()).filter(|&index| expr.reads(index)) {
             known[index] = backward.input(index)?;
         }
-        let dtypes: Vec<DType> = positions.iter().map(|&index| backward.graph.dtype(node.inputs[index])).collect();
+        let dtypes: Vec<DType> = positions.iter().map(|&index| backward.graph.gradient_type(node.inputs[index])).collect();
         let values = backward.graph.map(&known, &dtypes, |builder, inputs| builder.inline(&expr, inputs))?;
         positions.into_iter().zip(values).for_each(|(index, value)| gradients[index] = Some(value));
         Ok(gradients)

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use tilewright_codelets::gemm::{Job, Segment};
+use tilewright_codelets::gemm::{Job, Segment, Spread};
 use tilewright_codelets::pack::Piece;
 use tilewright_codelets::rows::Run;
 use tilewright_runtime::{BufferId, DType, Region, Result, SetKind, fail};
@@ -12,7 +12,7 @@ use super::map::common_shape;
 use super::view::{View, last_two_swapped};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value};
-use crate::lower::{Arithmetic, Columns, Lowering, Sink, Strided, Task, Tiling, Workload, read, row_major, write};
+use crate::lower::{Arithmetic, Columns, Limits, Lowering, Sink, Strided, Task, Tiling, Workload, read, row_major, write};
 use crate::machine::blocks;
 
 /// The rows of a transposed left side that are staged side by side: whole micro-tiles, and whole vectors.
@@ -73,7 +73,7 @@ impl Operator for Matmul {
         backward.each(|backward, index| {
             let (mut other, mut seed) = (backward.input(1 - index)?, backward.seed());
             let (graph, input) = (&mut *backward.graph, backward.node.inputs[index]);
-            let dtype = graph.dtype(input);
+            let dtype = graph.gradient_type(input);
             if index == 0 {
                 let right = graph.transpose(other)?;
                 return graph.matmul(seed, right, self.round, dtype);
@@ -95,21 +95,18 @@ impl Operator for Matmul {
         let (a, b) = (lowering.place(node.inputs[0]).clone(), lowering.place(node.inputs[1]).clone());
         let (rank, depth) = (shape.len(), a.shape[shape.len() - 1]);
         let arithmetic = Arithmetic::new(machine.target, self.round, depth);
-        let (words, columns) = (depth / arithmetic.terms_per_word(), Columns::new(machine.target, 1, shape[rank - 1]));
-        let rows = shape[..rank - 1].to_vec();
-        let workload =
-            Workload { rows, columns, depth: words, terms: words, row_words: words, product: arithmetic.product() };
-        let tiling = workload.plan(&machine);
-
+        let (words, rows) = (depth / arithmetic.terms_per_word(), shape[..rank - 1].to_vec());
+        let columns = Columns::new(machine.target, Spread::Columns, 1, shape[rank - 1]);
         let left = Left::new(lowering, a, b.shape.len() == 2, arithmetic);
+        let workload = Workload { rows, columns, depth: words, steps: words as f64, row_words: words, is_staged: !left.is_in_place };
+        let tiling = workload.plan(&machine, &Limits::default());
+        let staged_rows = if left.is_in_place { usize::MAX } else { tiling.block_rows.max(STAGED_WIDTH).min(tiling.vertex_rows) };
         let right = Right::new(lowering, b, &left, &workload, &tiling);
         let sink = Sink::new(lowering, node, &row_major(rank));
         let (sums, staged, mut task) =
             (lowering.scratch(), lowering.scratch(), lowering.task(self.name(), SetKind::Compute));
         for part in tiling.parts(&workload, &machine) {
-            for rows in
-                blocks(part.rows, if left.is_in_place { usize::MAX } else { tiling.block_rows.max(STAGED_WIDTH) })
-            {
+            for rows in blocks(part.rows, staged_rows) {
                 let (a, a_step, pieces) = left.fetch(&mut task, part.tile, &rows, staged);
                 let (b, b_step, origin) = right.region(&pieces, &part.panels);
                 let job = |(matrix, runs): (usize, Vec<Run>)| {
@@ -118,8 +115,7 @@ impl Operator for Matmul {
                 };
                 let kernel = tiling.kernel(
                     pieces.into_iter().map(job).collect(),
-                    workload.product,
-                    columns,
+                    columns, arithmetic.pairs,
                     sink.finish.clone(),
                 );
                 task.multiply(part.tile, kernel, sums, [a, b], sink.operands(&rows, &columns.of(&part.panels)));

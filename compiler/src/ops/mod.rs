@@ -7,6 +7,7 @@ mod index;
 pub(crate) mod map;
 mod matmul;
 mod pool;
+mod random;
 mod reduce;
 mod rows;
 mod softmax;
@@ -15,7 +16,7 @@ mod view;
 use std::{any::Any, fmt};
 
 pub use compute_set::{PlacedVertex, Span};
-use tilewright_runtime::{Result, fail};
+use tilewright_runtime::{DType, Result, fail};
 
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Value};
@@ -66,6 +67,16 @@ impl Graph {
             fail!(Graph, "it needs floats, but {} holds {}", self.describe(value), self.dtype(value));
         }
         Ok(())
+    }
+
+    /// `value`, as `f32` if it has 8-bit floats.
+    fn without_fp8(&mut self, value: Value) -> Result<Value> {
+        if self.dtype(value).is_fp8() { self.cast(value, DType::F32) } else { Ok(value) }
+    }
+
+    /// The type of a value's gradient. Eight bits are too few for one.
+    pub(crate) fn gradient_type(&self, value: Value) -> DType {
+        if self.dtype(value).is_fp8() { DType::F32 } else { self.dtype(value) }
     }
 }
 

@@ -7,8 +7,7 @@ use tilewright_codelets::max_pool::{self, PoolPass};
 use tilewright_runtime::{DType, Result, SetKind, fail};
 
 use super::Operator;
-use super::conv::{Axis, ConvShape, Geometry, Pass, Window, channels_last};
-use super::map::Map;
+use super::conv::{Axis, Conv, ConvShape, Geometry, Pass, Window, channels_last};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value};
 use crate::lower::{Lowering, read, write};
@@ -39,7 +38,7 @@ impl Graph {
     /// The largest element of each window. Padding never wins.
     pub fn max_pool(&mut self, value: Value, kernel: &[usize], windows: &[Window]) -> Result<Value> {
         // A ReLU commutes with the maximum, and is cheaper on the smaller tensor, in both directions.
-        if let Some(input) = self.input_of_relu(value) {
+        if let Some(input) = self.argument_of(value, Some(Op::Unary(Unary::Relu))) {
             let pooled = self.max_pool(input, kernel, windows)?;
             return self.map_one(&[pooled], self.dtype(value), |builder, x| builder.unary(Unary::Relu, x[0]));
         }
@@ -55,18 +54,11 @@ impl Graph {
         Ok(self.add(Arc::new(MaxPool { axes: shape.axes, is_gradient: false }), &[value], outputs.into(), &[])?[0])
     }
 
-    fn input_of_relu(&self, value: Value) -> Option<Value> {
-        let node = self.producer(value).filter(|node| node.block == self.current_block())?;
-        let (Map(expr), &[input]) = (node.op()?, &node.inputs[..]) else { return None };
-        let is_relu = expr.nodes.len() == 2 && expr.output(0).op == Op::Unary(Unary::Relu) && expr.outputs.len() == 1;
-        (is_relu && self.dtype(input) == self.dtype(value) && !self.is_variable(input)).then_some(input)
-    }
-
     /// The mean of each window. Padding counts as zeros.
     pub fn mean_pool(&mut self, value: Value, kernel: &[usize], windows: &[Window]) -> Result<Value> {
         let (shape, dtype) = (self.pool_shape(value, kernel, windows)?, self.dtype(value));
         let ones = self.fill(Op::Constant(1f32.to_bits()), DType::F32, &shape.result(Pass::Weights))?;
-        let sums = self.conv(shape, Pass::Forward, [value, ones], DType::F32, DType::F32)?;
+        let sums = self.conv(Conv::new(shape, Pass::Forward, DType::F32), [value, ones], DType::F32)?;
         self.map_one(&[sums], dtype, |builder, sum| {
             let count = builder.constant(kernel.iter().product::<usize>() as f32);
             builder.binary(Binary::Div, sum[0], count)

@@ -25,6 +25,12 @@ struct ArgExtreme {
 impl Graph {
     /// Reduces and drops `axes`. The result is `i64` for integers, and otherwise `f32`.
     pub fn reduce(&mut self, reduction: Reduction, value: Value, axes: &[usize]) -> Result<Value> {
+        // The kernels widen 16-bit floats as they read them.
+        let is_narrow = |narrow: &Value| self.dtype(value) == DType::F32 && matches!(self.dtype(*narrow), DType::F16 | DType::Bf16);
+        let value = match self.argument_of(value, None).filter(is_narrow) {
+            Some(narrow) => narrow,
+            None => self.without_fp8(value)?,
+        };
         let mut sorted = axes.to_vec();
         sorted.sort_unstable();
         for (position, &axis) in sorted.iter().enumerate() {
@@ -54,7 +60,7 @@ impl Graph {
 
     /// The position, as `u32`, of the first largest or smallest element along `axis`.
     pub fn arg_extreme(&mut self, value: Value, axis: usize, smallest: bool) -> Result<Value> {
-        let size = self.check_axis(value, axis)?;
+        let (size, value) = (self.check_axis(value, axis)?, self.without_fp8(value)?);
         if size == 0 || size > u32::MAX as usize {
             fail!(Graph, "axis {axis} of {:?} must have from 1 to {} elements", self.shape(value), u32::MAX);
         }

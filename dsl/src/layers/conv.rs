@@ -7,6 +7,8 @@ use tilewright_runtime::{Float, Result, fail};
 
 use super::{Affine, Padding, Same, Striding, Unit, plain_value};
 use crate::module::{ParameterList, Scope};
+use crate::plan::Constraints;
+use crate::product::Product;
 use crate::shape::{AnyShape, Const, Dim, dim::Sizes};
 use crate::{Convolution, Module, Tensor, Window};
 
@@ -41,6 +43,7 @@ macro_rules! layers {
         $(#[$doc])*
         pub struct $name<const RANK: usize, I, O, const K: usize, S = Unit, P = Same, const DILATION: usize = 1, const GROUPS: usize = 1> {
             affine: Affine,
+            constraints: [Constraints; 3],
             types: PhantomData<fn() -> (I, O, S, P)>,
         }
 
@@ -49,13 +52,20 @@ macro_rules! layers {
 
             /// With a bias.
             pub fn new() -> Self {
-                Self { affine: Affine::NEW, types: PhantomData }
+                Self { affine: Affine::NEW, constraints: Default::default(), types: PhantomData }
             }
 
             /// Drops the bias.
             #[must_use]
             pub fn without_bias(mut self) -> Self {
                 self.affine.bias = None;
+                self
+            }
+
+            /// As [`Convolution::constrain`].
+            #[must_use]
+            pub fn constrain(mut self, pass: Pass, constraints: Constraints) -> Self {
+                self.constraints[pass as usize] = constraints;
                 self
             }
 
@@ -69,9 +79,13 @@ macro_rules! layers {
                 self.affine.bias.map(Tensor::new)
             }
 
-            fn convolution() -> Convolution {
+            fn convolution(&self) -> Convolution {
                 let [lower, upper] = P::ends(Self::OVERHANG);
-                Convolution::new([Window::new().stride(S::STEP).kernel_dilation(L).input_padding(lower, upper); R]).groups(G)
+                let window = Window::new().stride(S::STEP).kernel_dilation(L).input_padding(lower, upper);
+                [Pass::Forward, Pass::Input, Pass::Weights].into_iter().fold(
+                    Convolution::new([window; R]).groups(G),
+                    |convolution, pass| convolution.constrain(pass, self.constraints[pass as usize]),
+                )
             }
         }
 
@@ -115,7 +129,7 @@ macro_rules! forward {
                 &self,
                 x: Tensor<T, (B, I, $($field),*)>,
             ) -> Tensor<T, (B, O, $(S::Down<P::Down<K, L, $field>>),*)> {
-                Self::convolution().apply(Pass::Forward, &self.affine.after(&[x.handle]), &[])
+                self.convolution().apply(Pass::Forward, Product::new(x, self.weight()).plus(self.affine.bias), &[])
             }
         }
 
@@ -135,7 +149,7 @@ macro_rules! forward {
                     _ => P::spread(own, Self::OVERHANG, S::STEP),
                 };
                 let shape: Vec<usize> = x.shape().into_iter().zip(self.weight().shape()).enumerate().map(size).collect();
-                Self::convolution().apply(Pass::Input, &self.affine.after(&[x.handle]), &shape)
+                self.convolution().apply(Pass::Input, Product::new(x, self.weight()).plus(self.affine.bias), &shape)
             }
         }
     )*};

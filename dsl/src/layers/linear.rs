@@ -2,13 +2,12 @@
 
 use std::marker::PhantomData;
 
-use tilewright_codelets::expr::Binary;
-use tilewright_runtime::{DType, Float};
+use tilewright_runtime::Float;
 
 use super::{Affine, plain_value};
 use crate::module::{ParameterList, Scope};
 use crate::shape::{Const, Dim, EndsWith};
-use crate::tensor::network::matmul;
+use crate::product::Product;
 use crate::{Module, Tensor};
 
 /// A [`LinearOf`] with constant sizes.
@@ -46,12 +45,7 @@ impl<I: Dim, O: Dim> LinearOf<I, O> {
     /// Applies the layer.
     #[track_caller]
     pub fn forward<T: Float, S: EndsWith<I>>(&self, x: Tensor<T, S>) -> Tensor<T, S::With<O>> {
-        Tensor::build("Linear", &self.affine.after(&[x.handle]), |graph, values| {
-            let weight = graph.transpose(values[1])?;
-            let Some(&bias) = values.get(2) else { return matmul(graph, values[0], weight, T::DTYPE, T::DTYPE) };
-            let sums = matmul(graph, values[0], weight, T::DTYPE, DType::F32)?;
-            graph.map_one(&[sums, bias], T::DTYPE, |builder, x| builder.binary(Binary::Add, x[0], x[1]))
-        })
+        Product::new(x, self.weight().transpose()).plus(self.affine.bias).matmul("Linear")
     }
 }
 

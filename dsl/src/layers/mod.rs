@@ -50,12 +50,7 @@ impl Affine {
     }
 
     fn parameters(self, list: &mut ParameterList) {
-        self.after(&[]).into_iter().for_each(|handle| list.push(handle));
-    }
-
-    /// `inputs`, the weight and the bias.
-    fn after(self, inputs: &[Handle]) -> Vec<Handle> {
-        inputs.iter().copied().chain([self.weight]).chain(self.bias).collect()
+        [self.weight].into_iter().chain(self.bias).for_each(|handle| list.push(handle));
     }
 }
 

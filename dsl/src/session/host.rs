@@ -3,7 +3,7 @@
 use std::slice;
 
 use tilewright_compiler::Value;
-use tilewright_runtime::{Element, Host, Result};
+use tilewright_runtime::{E4M3, E5M2, Element, F143, F152, Host, Result};
 
 use crate::Tensor;
 use crate::handle::Handle;
@@ -60,7 +60,7 @@ macro_rules! scalars {
         }
     )*};
 }
-scalars!(f32, half::f16, half::bf16, i32, u32, i64, u8, bool);
+scalars!(f32, half::f16, half::bf16, i32, u32, i64, u8, bool, F143, F152, E4M3, E5M2);
 
 /// The inputs of a program, for which `D` is the data: a [`HostData`] for one tensor, or a tuple of them.
 #[diagnostic::on_unimplemented(

@@ -11,10 +11,11 @@ pub use host::{Feed, Fetch, HostData};
 use host::{Staging, Streams};
 pub use options::Options;
 pub use profile::Profile;
-use tilewright_compiler::{self as compiler, Initial, Origin, ProgramInfo, Strided, Value};
+use tilewright_compiler::{self as compiler, Initial, Memory, Origin, PlanUse, ProgramInfo, Strided, Value};
 use tilewright_runtime::{Element, Engine, Error, ErrorKind, Result, fail};
 
 use crate::handle::{GraphId, Handle, State};
+use crate::plan::Plan;
 use crate::shape::Shape;
 use crate::{Program, Tensor};
 
@@ -25,6 +26,8 @@ pub struct Session {
     weights: Vec<Value>,
     engine: Engine,
     programs: Vec<ProgramInfo>,
+    plans: Vec<PlanUse>,
+    memory: Memory,
     /// Counts the changes of variables.
     version: u64,
     /// For each program, the version for which it has been prepared.
@@ -48,7 +51,7 @@ impl Session {
             });
         }
         let machine = options.machine()?;
-        let compiler::Compiled { executable, mut programs, places } = compiler::compile(&state.graph, machine)?;
+        let compiler::Compiled { executable, mut programs, places, plans, memory } = compiler::compile(&state.graph, machine, options.bytes_per_tile)?;
         let needed: BTreeSet<Value> = programs.iter().flat_map(|info| &info.needs).copied().collect();
         programs.iter_mut().for_each(|info| info.leaves.retain(|value| needed.contains(value)));
         let mut session = Self {
@@ -59,6 +62,8 @@ impl Session {
             version: 0,
             prepared: vec![None; programs.len()],
             programs,
+            plans,
+            memory,
             is_on_tiles: vec![false; places.len()],
             written: vec![Staging::default(); places.len()],
             downloaded: vec![Staging::default(); places.len()],
@@ -178,7 +183,17 @@ impl Session {
         let Some(timings) = self.engine.take_timings() else {
             fail!(Options, "this session is not timed: compile it with `Options::profile(true)`");
         };
-        Ok(Profile::new(self.engine.executable(), &timings, self.engine.threads()))
+        Ok(Profile::new(self.engine.executable(), &timings, self.engine.threads(), &self.plans))
+    }
+
+    /// The plan of each pass of each convolution. Identical layers share one.
+    pub fn plans(&self) -> impl Iterator<Item = Plan> {
+        self.plans.iter().map(|used| Plan(used.plan.clone()))
+    }
+
+    /// The memory that it takes.
+    pub fn memory(&self) -> &Memory {
+        &self.memory
     }
 
     fn value(&self, handle: Handle) -> Result<Value> {

@@ -10,13 +10,14 @@ const TILES_PER_THREAD: usize = 8;
 const MAX_THREADS: usize = 1 << 10;
 const MAX_TILES: usize = 1 << 16;
 
-/// How a graph is compiled and run. The tiles and threads never change a result.
+/// How a graph is compiled and run. The tiles, the threads and the memory limit never change a result.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
     tiles: Option<usize>,
     threads: Option<usize>,
     isa: Option<Isa>,
+    pub(super) bytes_per_tile: Option<usize>,
     pub(super) seed: u64,
     pub(super) profile: bool,
 }
@@ -43,6 +44,11 @@ impl Options {
         Self { isa: Some(isa), ..self }
     }
 
+    /// Limits the memory of each tile, as [`Memory`](crate::Memory) counts it. Work is split serially to fit.
+    pub fn bytes_per_tile(self, bytes: usize) -> Self {
+        Self { bytes_per_tile: Some(bytes), ..self }
+    }
+
     /// Sets the seed of all random numbers. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
@@ -53,7 +59,7 @@ impl Options {
         Self { profile, ..self }
     }
 
-    pub(super) fn machine(&self) -> Result<Machine> {
+    pub(crate) fn machine(&self) -> Result<Machine> {
         let count = |what: &str, count: usize, limit: usize| match count {
             0 => fail!(Options, "there must be at least one {what}"),
             _ if count > limit => fail!(Options, "{count} {what}s are more than the limit of {limit}"),
@@ -73,7 +79,7 @@ impl Options {
         };
         let target = cpu.or_else(|| Cpu::all().next()).map_or_else(|| Cpu::new(Isa::Portable), Ok)?.target();
         let tiles = count("tile", self.tiles.unwrap_or(TILES_PER_THREAD * threads), MAX_TILES)?;
-        Ok(Machine { target, tiles, threads, cache_bytes: machine::cache_bytes() })
+        Ok(Machine { target, tiles, threads, cache_bytes: machine::cache_bytes(), scratch_bytes: usize::MAX })
     }
 }
 

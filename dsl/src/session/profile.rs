@@ -2,7 +2,10 @@
 
 use std::{fmt, time::Duration};
 
+use tilewright_compiler::PlanUse;
 use tilewright_runtime::{Executable, SetInfo, SetKind, Timings};
+
+use crate::plan::Measured;
 
 /// The time that threads spent in compute, in exchange and in waiting. It prints as two tables.
 ///
@@ -12,13 +15,15 @@ pub struct Profile {
     /// Each step's compute, exchange and waiting.
     steps: Vec<(String, [Duration; 3])>,
     sets: Vec<(SetInfo, Duration)>,
+    plans: Vec<Measured>,
 }
 
 impl Profile {
-    pub(super) fn new(executable: &Executable, timings: &Timings, threads: usize) -> Self {
+    pub(super) fn new(executable: &Executable, timings: &Timings, threads: usize, plans: &[PlanUse]) -> Self {
         let busy: Vec<Duration> =
             timings.sets.iter().map(|tiles| tiles.iter().sum::<Duration>() / threads as u32).collect();
-        let mut profile = Self { steps: Vec::new(), sets: Vec::new() };
+        let plans = plans.iter().map(|used| Measured::new(used, &timings.sets[used.set], threads)).collect();
+        let mut profile = Self { steps: Vec::new(), sets: Vec::new(), plans };
         for (phase, &elapsed) in executable.phases.iter().zip(&timings.phases).filter(|(_, elapsed)| !elapsed.is_zero())
         {
             let mut sets: Vec<usize> =
@@ -45,6 +50,11 @@ impl Profile {
             self.steps.push((name.into(), Default::default()));
         }
         &mut self.steps[position].1
+    }
+
+    /// What each pass of each convolution took.
+    pub fn plans(&self) -> &[Measured] {
+        &self.plans
     }
 
     /// The time in all phases.

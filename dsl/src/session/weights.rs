@@ -19,6 +19,10 @@ fn stored_type(dtype: DType) -> Result<Dtype> {
         DType::I64 => Dtype::I64,
         DType::U8 => Dtype::U8,
         DType::Bool => Dtype::BOOL,
+        DType::E4M3 => Dtype::F8_E4M3,
+        DType::E5M2 => Dtype::F8_E5M2,
+        DType::F143 => Dtype::F8_E4M3FNUZ,
+        DType::F152 => Dtype::F8_E5M2FNUZ,
         other => fail!(Io, "safetensors has no type for {other}"),
     })
 }

@@ -290,12 +290,7 @@ impl<T: Float, S: Shape> Tensor<T, S> {
     /// Each element, held between two bounds. The gradient passes at the bounds too.
     #[track_caller]
     pub fn clamp(self, least: f32, most: f32) -> Self {
-        elementwise("clamp", [self.side(), least.side(), most.side()], |builder, [x, least, most]| {
-            let is_low = builder.compare(Comparison::Less, x, least);
-            let raised = builder.select(is_low, least, x);
-            let is_high = builder.compare(Comparison::Less, most, raised);
-            builder.select(is_high, most, raised)
-        })
+        elementwise("clamp", [self.side()], |builder, [x]| builder.clamp(x, least, most))
     }
 
     /// `x * (1 + erf(x / sqrt(2))) / 2`.

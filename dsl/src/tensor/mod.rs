@@ -3,13 +3,16 @@
 pub(crate) mod codelet;
 mod elementwise;
 mod layout;
-pub(crate) mod network;
+mod narrow;
+mod network;
 mod reduce;
 
 use std::{fmt, marker::PhantomData};
 
 pub use elementwise::Operand;
 pub use layout::Combine;
+pub use narrow::Scaled;
+pub(crate) use narrow::scale_factor;
 use tilewright_codelets::expr::Op;
 use tilewright_compiler::{self as compiler, Origin, Type, Value};
 use tilewright_runtime::{Element, Float, Result};
@@ -98,6 +101,8 @@ impl<T: Element, S: Shape> Tensor<T, S> {
     }
 
     /// Converts each element. Floats round to the nearest, with ties to even; the rest is as Rust's `as`.
+    ///
+    /// For an 8-bit float, use [`to_fp8`](Self::to_fp8).
     #[track_caller]
     pub fn cast<U: Element>(self) -> Tensor<U, S> {
         self.then("cast", |graph, x| graph.cast(x, U::DTYPE))

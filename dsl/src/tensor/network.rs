@@ -6,25 +6,8 @@ use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{DType, Float, Integer, Result, fail};
 
 use super::Tensor;
+use crate::Factor;
 use crate::shape::{HasAxis, Image, Matmul, Rows, Shape};
-
-/// A product whose left side may be a vector.
-pub(crate) fn matmul(
-    graph: &mut compiler::Graph,
-    left: Value,
-    right: Value,
-    round: DType,
-    dtype: DType,
-) -> Result<Value> {
-    if graph.shape(left).len() != 1 {
-        return graph.matmul(left, right, round, dtype);
-    }
-    let row = graph.unsqueeze(left, &[0])?;
-    let product = graph.matmul(row, right, round, dtype)?;
-    let mut shape = graph.shape(product).to_vec();
-    shape.remove(shape.len() - 2);
-    graph.reshape(product, &shape)
-}
 
 type Pooling = fn(&mut compiler::Graph, Value, &[usize], &[Window]) -> Result<Value>;
 
@@ -35,7 +18,7 @@ impl<T: Float, S: Shape> Tensor<T, S> {
     where
         S: Matmul<R>,
     {
-        Tensor::build("matmul", &[self.handle, right.handle], |graph, x| matmul(graph, x[0], x[1], T::DTYPE, T::DTYPE))
+        self.matmul_as(right)
     }
 
     /// `exp(x) / sum(exp(x))` along `AXIS`.

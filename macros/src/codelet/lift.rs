@@ -66,6 +66,10 @@ impl<'a> Lifter<'a> {
                     !is_member && self.locals.iter().rfind(|local| local.0 == name).is_some_and(|local| local.1)
                 }
                 TokenTree::Group(group) => self.varies(&group.stream()),
+                // A format string can name a local.
+                TokenTree::Literal(text) => self.locals.iter().any(|(name, varies)| {
+                    *varies && ["}", ":"].iter().any(|end| text.to_string().contains(&format!("{{{name}{end}")))
+                }),
                 _ => false,
             }
         })
@@ -221,7 +225,8 @@ impl<'a> Lifter<'a> {
                     .map(|index| format_ident!("passed_{index}", span = Span::mixed_site()))
                     .collect();
                 quote_spanned!(span=> ({
-                    let (#(#names,)*) = ::tilewright::__private::nested(#callee, (#(#arguments,)*));
+                    let (#(#names,)*) = (#(#arguments,)*);
+                    let (#(#names,)*) = ::tilewright::__private::nested((#(#names,)*), #callee);
                     #callee(#(#names),*)
                 }))
             }

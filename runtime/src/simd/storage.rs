@@ -99,7 +99,7 @@ impl Stored for u8 {
 macro_rules! with_stored {
     ($dtype:expr, |$T:ident| $body:expr) => {
         $crate::with_stored!(@match $dtype, $T, $body, F32 => f32, F16 => half::f16, Bf16 => half::bf16,
-            U8 => u8, Bool => u8)
+            U8 => u8, Bool => u8, F143 => $crate::F143, F152 => $crate::F152, E4M3 => $crate::E4M3, E5M2 => $crate::E5M2)
     };
     (@match $dtype:expr, $T:ident, $body:expr, $($variant:ident => $type:ty),*) => {
         match $dtype {
@@ -117,5 +117,14 @@ macro_rules! with_stored {
 macro_rules! with_float {
     ($dtype:expr, |$T:ident| $body:expr) => {
         $crate::with_stored!(@match $dtype, $T, $body, F32 => f32, F16 => half::f16, Bf16 => half::bf16)
+    };
+}
+
+/// As [`with_float`], with the 8-bit floats too.
+#[macro_export]
+macro_rules! with_any_float {
+    ($dtype:expr, |$T:ident| $body:expr) => {
+        $crate::with_stored!(@match $dtype, $T, $body, F32 => f32, F16 => half::f16, Bf16 => half::bf16,
+            F143 => $crate::F143, F152 => $crate::F152, E4M3 => $crate::E4M3, E5M2 => $crate::E5M2)
     };
 }

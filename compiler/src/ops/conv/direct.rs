@@ -1,128 +1,168 @@
 //! The forward pass and the input's gradient: each pixel is a row, and each tap adds a segment to its sum.
 
-use tilewright_codelets::gemm::{Job, Product, Segment};
+use std::ops::Range;
+
+use tilewright_codelets::gemm::{self, Job, Segment, Spread};
 use tilewright_codelets::pack::Piece;
 use tilewright_codelets::rows::{Class, Run};
-use tilewright_runtime::{DType, Result, SetKind};
+use tilewright_runtime::{DType, Result, SetKind, Target};
 
-use super::{Conv, Geometry, Pass, channels_last};
+use super::plan::Model;
+use super::{ConvShape, Geometry, Method, Pass, Plan, Request, channels_last};
+use crate::Machine;
 use crate::graph::Node;
-use crate::lower::{Arithmetic, Columns, Lowering, Sink, Strided, Workload, read, stage_flat, write};
+use crate::lower::{Arithmetic, Columns, Limits, Lowering, Sink, Strided, Tiling, WORD, Workload, read, stage_flat, write};
 use crate::machine::blocks;
-use crate::ops::Operator;
 
-pub(super) fn lower(
-    conv: &Conv,
-    node: &Node,
-    [mut source, weights]: [Strided; 2],
-    lowering: &mut Lowering<'_>,
-) -> Result {
-    let (shape, machine, rank) = (&*conv.shape, lowering.machine, source.shape.len());
-    let (geometry, summed, produced) = match conv.pass {
-        Pass::Forward => (Geometry::forward(&shape.axes), shape.input_channels, shape.output_channels),
-        _ => (Geometry::backward(&shape.axes), shape.output_channels, shape.input_channels),
-    };
-    let arithmetic = Arithmetic::new(machine.target, conv.round, summed);
-    let terms = arithmetic.terms_per_word();
-    if arithmetic.pairs && (source.dtype != conv.round || !source.offset.is_multiple_of(terms)) {
-        source = lowering.copy(&source, &channels_last(rank), conv.round);
+/// The arithmetic of one method.
+pub(super) struct Scheme<'a> {
+    shape: &'a ConvShape,
+    pass: Pass,
+    geometry: &'a Geometry,
+    arithmetic: Arithmetic,
+    workload: Workload,
+    /// The words of a source pixel that one sum takes, all its words, and those of one step.
+    tap_words: usize,
+    pixel_words: usize,
+    step_words: usize,
+}
+
+impl<'a> Scheme<'a> {
+    /// `None` if the method's vectors do not fit the channels.
+    pub fn new(request: &'a Request, method: Method, geometry: &'a Geometry, target: Target) -> Option<Self> {
+        let (shape, pass) = (&*request.shape, request.pass);
+        let (summed, produced) = match pass {
+            Pass::Forward => (shape.input_channels, shape.output_channels),
+            _ => (shape.output_channels, shape.input_channels),
+        };
+        let arithmetic = Arithmetic::new(target, request.round, summed);
+        let (columns, step_words) = match method {
+            Method::Depthwise => (Columns::new(target, Spread::Channels, 1, shape.groups), 1),
+            Method::FewChannels => (Columns::new(target, Spread::Terms, shape.groups, produced), target.lanes()),
+            _ => (Columns::new(target, Spread::Columns, shape.groups, produced), 1),
+        };
+        let tap_words = summed / arithmetic.terms_per_word();
+        let (result, pixel_words) = (shape.result(pass), shape.groups * tap_words);
+        let workload = Workload {
+            rows: [&result[..1], &result[2..]].concat(),
+            columns,
+            depth: shape.pixels(Pass::Weights) * tap_words / step_words,
+            steps: geometry.mean_taps() * (tap_words / step_words) as f64,
+            row_words: (pixel_words * shape.pixels(pass.operands()[0])).div_ceil(shape.pixels(pass)),
+            is_staged: !arithmetic.reads_in_place(request.dtypes[0]),
+        };
+        let scheme = Self { shape, pass, geometry, arithmetic, workload, tap_words, pixel_words, step_words };
+        tap_words.is_multiple_of(step_words).then_some(scheme)
     }
-    let (columns, product) = match shape.is_depthwise() {
-        true => (Columns::new(machine.target, 1, shape.groups), Product::Lanewise),
-        false => (Columns::new(machine.target, shape.groups, produced), arithmetic.product()),
-    };
-    let (tap_words, pixel_words) = (summed / terms, shape.groups * summed / terms);
-    let result = shape.result(conv.pass);
-    let source_pixels = shape.pixels(conv.pass.operands()[0]);
-    let workload = Workload {
-        rows: [&result[..1], &result[2..]].concat(),
-        columns,
-        depth: shape.pixels(Pass::Weights) * tap_words,
-        terms: (geometry.mean_taps() * tap_words as f64) as usize,
-        row_words: (pixel_words * source_pixels).div_ceil(shape.pixels(conv.pass)),
-        product,
-    };
-    let tiling = workload.plan(&machine);
-    let packed = pack_weights(conv, &weights, arithmetic, &workload, lowering);
-    let panel_pitch = workload.depth * columns.width;
 
-    let sink = Sink::new(lowering, node, &channels_last(rank));
-    let (sums, staged, mut task) =
-        (lowering.scratch(), lowering.scratch(), lowering.task(conv.name(), SetKind::Compute));
-    for part in tiling.parts(&workload, &machine) {
-        for rows in blocks(part.rows, tiling.vertex_rows) {
-            let (classes, pixels) = geometry.classes(&rows);
-            let elements = pixels.start * pixel_words * terms..pixels.end * pixel_words * terms;
-            let a = match arithmetic.reads_in_place(source.dtype) {
-                true => source.rows(&elements, 1),
-                false => stage_flat(&mut task, part.tile, &source, &elements, conv.round, staged),
-            };
-            for panels in blocks(part.panels.clone(), tiling.vertex_panels) {
-                let list = columns.list(&panels, |panel| {
-                    let a = if shape.is_depthwise() { panel * columns.width } else { columns.group(panel) * tap_words };
-                    [a, (panel - panels.start) * panel_pitch]
-                });
-                let job = |class: &Class| {
-                    let segments = segments(class, [tap_words, pixel_words], columns.width);
-                    Job::new(in_words(&class.runs, pixel_words), &segments, list.clone(), tiling.block_depth)
-                };
-                let kernel = tiling.kernel(classes.iter().map(job).collect(), product, columns, sink.finish.clone());
-                let operands = sink.operands(&rows, &columns.of(&panels));
-                task.multiply(part.tile, kernel, sums, [a, packed.rows(&panels, panel_pitch)], operands);
+    /// Each run of rows that is staged at once, with its tile and panels.
+    fn row_blocks(&self, machine: &Machine, tiling: &Tiling) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
+        let parts = tiling.parts(&self.workload, machine).into_iter();
+        parts.flat_map(|part| blocks(part.rows, tiling.vertex_rows).map(move |rows| (part.tile, rows, part.panels.clone())))
+    }
+
+    /// A segment for each tap, or for each row of taps that follow one another, which matters with few channels.
+    fn segments(&self, class: &Class) -> Vec<Segment> {
+        let (length, b_step) = (self.tap_words / self.step_words, self.workload.columns.words);
+        let mut segments: Vec<Segment> = Vec::new();
+        for tap in &class.taps {
+            let (a, b) = (tap.offset * self.pixel_words as isize, tap.index * length * b_step);
+            match segments.last_mut().filter(|last| last.b + last.length * b_step == b) {
+                Some(last) if last.length == 1 => (last.a_step, last.length) = (a - last.a, 2),
+                Some(last) if last.a + last.length as isize * last.a_step == a => last.length += length,
+                _ => segments.push(Segment { a, a_step: self.step_words as isize, b, b_step, length }),
             }
         }
+        segments
     }
+
+    /// Packs weights that are dense as `[taps, input channels, output channels]` into panels of steps.
+    fn pack_weights(&self, weights: &Strided, lowering: &mut Lowering<'_>) -> Strided {
+        let (shape, &Workload { columns, depth, .. }) = (self.shape, &self.workload);
+        let (row, pitch) = (shape.groups * shape.output_channels, depth * columns.words);
+        let packed = lowering.temporary("packed weights", DType::F32, &[columns.panels(), pitch]);
+        let is_transposed = self.pass == Pass::Input && columns.spread != Spread::Channels;
+        let (matrices, steps) = if is_transposed { (shape.pixels(Pass::Weights), [1, row]) } else { (1, [row, 1]) };
+        let mut task = lowering.task("pack".into(), SetKind::Exchange);
+        for (tile, share) in lowering.machine.deal(&[columns.panels()], packed.elements() / 2) {
+            let runs: Vec<Range<usize>> = match columns.spread {
+                Spread::Terms => share.clone().map(|panel| panel..panel + 1).collect(),
+                _ => columns.by_group(&share).collect(),
+            };
+            let mut pieces = Vec::new();
+            for panels in runs {
+                let (group, own) = (columns.group(panels.start), columns.of(&panels));
+                let first = group * shape.output_channels + (own.start - group * columns.per_group) * steps[1];
+                pieces.extend((0..matrices).map(|tap| Piece {
+                    source: first + tap * shape.input_channels * row,
+                    target: (panels.start - share.start) * pitch + tap * pitch / matrices,
+                    rows: depth * self.step_words / matrices,
+                    columns: own.len(),
+                }));
+            }
+            let mut kernel = self.arithmetic.pack(weights.dtype, steps, [columns.words, pitch], pieces);
+            if columns.spread == Spread::Terms {
+                // A step is a small panel of the transposed matrix.
+                (kernel.row_step, kernel.column_step) = (kernel.column_step, kernel.row_step);
+                (kernel.width, kernel.panel_pitch) = (self.step_words, columns.words);
+                kernel.pieces.iter_mut().for_each(|piece| (piece.rows, piece.columns) = (piece.columns, piece.rows));
+            }
+            task.add(tile, kernel, vec![read(weights.whole()), write(packed.rows(&share, pitch))]);
+        }
+        lowering.push(task);
+        packed
+    }
+}
+
+impl Model for Scheme<'_> {
+    fn tiling(&self, machine: &Machine, limits: &Limits) -> Tiling {
+        self.workload.plan(machine, limits)
+    }
+
+    fn cycles(&self, machine: &Machine, tiling: &Tiling) -> f64 {
+        self.workload.cycles(machine, tiling.row_parts, tiling.column_parts)
+    }
+
+    fn bytes(&self, machine: &Machine, tiling: &Tiling) -> [usize; 2] {
+        let Workload { columns, is_staged, .. } = self.workload;
+        let pixels = |(_, rows, _)| self.geometry.classes(&rows).1.len();
+        let staged = if is_staged { self.row_blocks(machine, tiling).map(pixels).max().unwrap_or(0) } else { 0 };
+        let sums = gemm::scratch_bytes(tiling.block_rows, columns.words);
+        [sums + staged * self.pixel_words * WORD, columns.panels() * self.workload.panel_bytes()]
+    }
+}
+
+pub(super) fn lower(plan: &Plan, node: &Node, [mut source, weights]: [Strided; 2], lowering: &mut Lowering<'_>) -> Result {
+    let (machine, tiling, order) = (lowering.machine, &plan.tiling, channels_last(source.shape.len()));
+    let scheme = Scheme::new(&plan.request, plan.method, &plan.geometry, machine.target).expect("the planner tried it");
+    let Scheme { arithmetic, pixel_words, workload: Workload { columns, is_staged, .. }, .. } = scheme;
+    let terms = arithmetic.terms_per_word();
+    if !is_staged && !source.offset.is_multiple_of(terms) {
+        source = lowering.copy(&source, &order, source.dtype);
+    }
+    let packed = scheme.pack_weights(&weights, lowering);
+    let panel_pitch = packed.shape[1];
+    let sink = Sink::new(lowering, node, &order);
+    let (sums, staged, mut task) = (lowering.scratch(), lowering.scratch(), lowering.task(node.op.name(), SetKind::Compute));
+    for (tile, rows, panels) in scheme.row_blocks(&machine, tiling) {
+        let (classes, pixels) = plan.geometry.classes(&rows);
+        let elements = pixels.start * pixel_words * terms..pixels.end * pixel_words * terms;
+        let a = if is_staged { stage_flat(&mut task, tile, &source, &elements, arithmetic, staged) } else { source.rows(&elements, 1) };
+        for panels in blocks(panels, tiling.vertex_panels) {
+            let list = columns.list(&panels, |panel| {
+                let a = if columns.spread == Spread::Channels { panel * columns.width } else { columns.group(panel) * scheme.tap_words };
+                [a, (panel - panels.start) * panel_pitch]
+            });
+            let job = |class: &Class| Job::new(in_words(&class.runs, pixel_words), &scheme.segments(class), list.clone(), tiling.block_depth);
+            let kernel = tiling.kernel(classes.iter().map(job).collect(), columns, arithmetic.pairs, sink.finish.clone());
+            task.multiply(tile, kernel, sums, [a, packed.rows(&panels, panel_pitch)], sink.operands(&rows, &columns.of(&panels)));
+        }
+    }
+    lowering.attribute(&mut task, vec![sums, staged], Some(packed.buffer));
     sink.close(lowering, task)
 }
 
 fn in_words(runs: &[Run], pixel_words: usize) -> Vec<Run> {
     let words = pixel_words as isize;
     runs.iter().map(|run| Run { source: run.source * words, source_step: run.source_step * words, ..*run }).collect()
-}
-
-/// A segment for each tap, or for each row of taps that follow one another, which matters with few channels.
-fn segments(class: &Class, [tap_words, pixel_words]: [usize; 2], width: usize) -> Vec<Segment> {
-    let mut segments: Vec<Segment> = Vec::new();
-    for tap in &class.taps {
-        let (a, b) = (tap.offset * pixel_words as isize, tap.index * tap_words * width);
-        match segments.last_mut().filter(|last| last.b + last.length * width == b) {
-            Some(last) if last.length == 1 => (last.a_step, last.length) = (a - last.a, 2),
-            Some(last) if last.a + last.length as isize * last.a_step == a => last.length += tap_words,
-            _ => segments.push(Segment { a, a_step: 1, b, b_step: width, length: tap_words }),
-        }
-    }
-    segments
-}
-
-/// Packs weights that are dense as `[taps, input channels, output channels]` into panels of `[taps, terms, width]`.
-fn pack_weights(
-    conv: &Conv,
-    weights: &Strided,
-    arithmetic: Arithmetic,
-    workload: &Workload,
-    lowering: &mut Lowering<'_>,
-) -> Strided {
-    let (shape, &Workload { columns, depth, .. }) = (&*conv.shape, workload);
-    let (row, pitch) = (shape.groups * shape.output_channels, depth * columns.width);
-    let packed = lowering.temporary("packed weights", DType::F32, &[columns.panels(), pitch]);
-    let is_transposed = conv.pass == Pass::Input && !shape.is_depthwise();
-    let (matrices, steps) = if is_transposed { (shape.pixels(Pass::Weights), [1, row]) } else { (1, [row, 1]) };
-    let mut task = lowering.task("pack".into(), SetKind::Exchange);
-    for (tile, share) in lowering.machine.deal(&[columns.panels()], packed.elements() / 2) {
-        let mut pieces = Vec::new();
-        for panels in columns.by_group(&share) {
-            let (group, own) = (columns.group(panels.start), columns.of(&panels));
-            let first = group * shape.output_channels + (own.start - group * columns.per_group) * steps[1];
-            pieces.extend((0..matrices).map(|tap| Piece {
-                source: first + tap * shape.input_channels * row,
-                target: (panels.start - share.start) * pitch + tap * pitch / matrices,
-                rows: depth / matrices,
-                columns: own.len(),
-            }));
-        }
-        let kernel = arithmetic.pack(weights.dtype, steps, [columns.width, pitch], pieces);
-        task.add(tile, kernel, vec![read(weights.whole()), write(packed.rows(&share, pitch))]);
-    }
-    lowering.push(task);
-    packed
 }

@@ -16,6 +16,7 @@ struct Reach {
     positions: Vec<(usize, usize)>,
     sources: usize,
     kernel: usize,
+    is_identity: bool,
 }
 
 impl Reach {
@@ -30,8 +31,9 @@ impl Reach {
             });
             (*index, anchor)
         };
-        let positions = taps.map(classify).collect();
-        Self { classes, positions, sources, kernel }
+        let positions: Vec<_> = taps.map(classify).collect();
+        let is_identity = kernel == 1 && classes == [[(0, 0)]] && positions.iter().map(|(_, anchor)| *anchor).eq(0..sources);
+        Self { classes, positions, sources, kernel, is_identity }
     }
 }
 
@@ -70,10 +72,22 @@ impl Geometry {
         self.0.iter().map(mean).product()
     }
 
+    /// The number of classes.
+    pub fn class_count(&self) -> f64 {
+        self.0.iter().map(|reach| reach.classes.len() as f64).product()
+    }
+
+    /// Whether each pixel has one tap, whose source is the same pixel.
+    pub fn is_identity(&self) -> bool {
+        self.0.iter().all(|reach| reach.is_identity)
+    }
+
     /// The classes of some pixels, and the source pixels that they read. Rows and sources count from those starts.
     pub fn classes(&self, pixels: &Range<usize>) -> (Vec<Class>, Range<usize>) {
-        let single = Reach { classes: vec![vec![(0, 0)]], positions: vec![(0, 0)], sources: 1, kernel: 1 };
-        let (line, outer) = self.0.split_last().unwrap_or((&single, &[]));
+        let Some((line, outer)) = self.0.split_last().filter(|_| !self.is_identity()) else {
+            let run = Run { source: 0, source_step: 1, row: 0, row_step: 1, count: pixels.len() };
+            return (vec![Class { taps: vec![Tap { index: 0, offset: 0 }], runs: vec![run] }], pixels.clone());
+        };
         let width = line.positions.len();
         // For each class of the outer axes, the runs of each class of the innermost.
         let mut runs: BTreeMap<Vec<usize>, Vec<Vec<Run>>> = BTreeMap::new();

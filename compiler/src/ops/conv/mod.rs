@@ -3,19 +3,22 @@
 
 mod direct;
 mod geometry;
+mod plan;
+mod staging;
 mod weights;
 mod window;
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 pub(crate) use geometry::Geometry;
+pub use plan::{Constraints, Method, Plan, Request};
 use tilewright_runtime::{DType, Result, fail};
 pub use window::{Axis, Transform, Window};
 
 use super::Operator;
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value};
-use crate::lower::Lowering;
+use crate::lower::{Lowering, Planned};
 use crate::passes::layout::Layouts;
 
 /// The sizes and parameters of a convolution.
@@ -44,9 +47,15 @@ pub enum Pass {
     Weights,
 }
 
+impl fmt::Display for Pass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["forward", "input gradient", "weights gradient"][*self as usize])
+    }
+}
+
 impl Pass {
     /// The passes whose results are shaped like this one's operands.
-    fn operands(self) -> [Self; 2] {
+    pub fn operands(self) -> [Self; 2] {
         match self {
             Self::Forward => [Self::Input, Self::Weights],
             Self::Input => [Self::Forward, Self::Weights],
@@ -106,43 +115,42 @@ impl ConvShape {
     fn pixels(&self, pass: Pass) -> usize {
         self.result(pass)[2..].iter().product()
     }
-
-    fn is_depthwise(&self) -> bool {
-        self.input_channels == 1 && self.output_channels == 1 && self.groups > 1
-    }
 }
 
-/// Operands are rounded to `round`, and sums are `f32`.
+/// One pass of a convolution. Operands are rounded to `round`, and sums are `f32`.
 #[derive(Clone, Debug)]
-struct Conv {
+pub struct Conv {
     shape: Arc<ConvShape>,
     pass: Pass,
     round: DType,
+    /// For each pass, since its gradients are the others.
+    pub constraints: [Constraints; 3],
+}
+
+impl Conv {
+    /// Without constraints.
+    pub fn new(shape: ConvShape, pass: Pass, round: DType) -> Self {
+        Self { shape: Arc::new(shape), pass, round, constraints: Default::default() }
+    }
+
+    /// What the planner is asked, for operands of these types.
+    pub fn request(&self, dtypes: [DType; 2]) -> Request {
+        let Self { shape, pass, round, constraints } = self.clone();
+        Request { shape, pass, dtypes, round, constraints: constraints[pass as usize] }
+    }
 }
 
 impl Graph {
-    /// One pass of a convolution, with the operands that [`Pass`] lists. They are rounded to `round` first.
-    pub fn conv(
-        &mut self,
-        shape: ConvShape,
-        pass: Pass,
-        operands: [Value; 2],
-        round: DType,
-        dtype: DType,
-    ) -> Result<Value> {
-        for (operand, role) in operands.into_iter().zip(pass.operands()) {
+    /// One pass of a convolution, with the operands that [`Pass`] lists.
+    pub fn conv(&mut self, conv: Conv, operands: [Value; 2], dtype: DType) -> Result<Value> {
+        for (operand, role) in operands.into_iter().zip(conv.pass.operands()) {
             self.check_float(operand)?;
-            if self.shape(operand) != shape.result(role) {
-                let (name, has, needed) = (self.describe(operand), self.shape(operand), shape.result(role));
+            if self.shape(operand) != conv.shape.result(role) {
+                let (name, has, needed) = (self.describe(operand), self.shape(operand), conv.shape.result(role));
                 fail!(Graph, "{name} has the shape {has:?}, but this convolution needs {needed:?}");
             }
         }
-        self.conv_pass(Conv { shape: Arc::new(shape), pass, round }, operands, dtype)
-    }
-
-    fn conv_pass(&mut self, conv: Conv, operands: [Value; 2], dtype: DType) -> Result<Value> {
-        let shape = conv.shape.result(conv.pass);
-        let summed = if conv.pass == Pass::Weights { DType::F32 } else { dtype };
+        let (shape, summed) = (conv.shape.result(conv.pass), if conv.pass == Pass::Weights { DType::F32 } else { dtype });
         let sums = self.apply(conv, &operands, Type { dtype: summed, shape })?;
         self.cast(sums, dtype)
     }
@@ -166,8 +174,8 @@ impl Operator for Conv {
         backward.each(|backward, index| {
             let (pass, other, seed) = (self.pass.operands()[index], backward.input(1 - index)?, backward.seed());
             let operands = pass.operands().map(|role| if role == self.pass { seed } else { other });
-            let dtype = backward.graph.dtype(backward.node.inputs[index]);
-            backward.graph.conv_pass(Self { pass, ..self.clone() }, operands, dtype)
+            let dtype = backward.graph.gradient_type(backward.node.inputs[index]);
+            backward.graph.conv(Self { pass, ..self.clone() }, operands, dtype)
         })
     }
 
@@ -180,14 +188,17 @@ impl Operator for Conv {
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let rank = self.shape.axes.len() + 2;
-        if node.inputs.iter().any(|&input| lowering.graph.ty(input).elements() == 0) {
+        let request = self.request([0, 1].map(|index| lowering.graph.dtype(node.inputs[index])));
+        if request.is_empty() {
             lowering.zeros(node.outputs[0], &self.pass.order(rank));
             return node.epilogue.as_ref().map_or(Ok(()), |map| map.op.lower(map, lowering));
         }
         let operands = [0, 1].map(|index| lowering.dense(node.inputs[index], &self.pass.operands()[index].order(rank)));
+        let plan = request.plan(lowering.machine)?;
+        lowering.plans.push(Planned { plan: plan.clone(), scratch: Vec::new(), shared: None });
         match self.pass {
-            Pass::Weights => weights::lower(self, node, operands, lowering),
-            _ => direct::lower(self, node, operands, lowering),
+            Pass::Weights => weights::lower(&plan, node, operands, lowering),
+            _ => direct::lower(&plan, node, operands, lowering),
         }
     }
 }

@@ -5,238 +5,236 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use tilewright_codelets::gemm::{Finish, Gemm, Job, MAX_BLOCK_ROWS, Product, Segment};
-use tilewright_codelets::pack::Piece;
+use tilewright_codelets::gemm::{self, Finish, Job, MAX_BLOCK_ROWS, Segment, Spread};
 use tilewright_codelets::reduce::Reduction;
 use tilewright_codelets::rows::{Class, Run, push_row};
-use tilewright_runtime::{BufferId, DType, Region, Result, SetKind};
+use tilewright_runtime::{DType, Result, SetKind, Target};
 
-use super::{Conv, ConvShape, Geometry, Pass};
+use super::plan::Model;
+use super::staging::{STRIP_CHANNELS, Staging};
+use super::{ConvShape, Geometry, Method, Pass, Plan, Request};
+use crate::Machine;
 use crate::graph::Node;
-use crate::lower::{Arithmetic, Columns, Lowering, Strided, Task, read, write};
+use crate::lower::{Arithmetic, Columns, FAR_BANDWIDTH, Limits, Lowering, Strided, Tiling, VERTEX_CYCLES, WORD, panel_cycles, parallel_cycles, write};
 use crate::machine::{blocks, evenly, split};
-use crate::ops::Operator;
 
 /// With fewer pixels, a chunk's sums cost too much to store and add.
 const MIN_CHUNK_PIXELS: usize = 384;
 const MAX_CHUNKS: usize = 16;
 /// Roughly the words of both operands in a block.
 const BLOCK_WORDS: usize = 64 << 10;
-const MIN_BLOCK_PIXELS: usize = 192;
-/// Below so many input channels, several taps share a micro-tile.
-const FEW_CHANNELS: usize = 12;
-/// Wider pixels are staged in strips of this many channels, so that a walk down the pixels uses every cache set.
-const STRIP_CHANNELS: usize = 48;
+const MIN_BLOCK_PIXELS: usize = 256;
+/// Wider pixels are staged in strips, so that a walk down the pixels uses every cache set.
 const MAX_PIXEL_CHANNELS: usize = 96;
+/// With no more rows than this, packing the output's gradient does not pay.
+const FEW_ROWS: usize = 24;
 
-pub(super) fn lower(conv: &Conv, node: &Node, [input, seed]: [Strided; 2], lowering: &mut Lowering<'_>) -> Result {
-    let (shape, machine) = (&*conv.shape, lowering.machine);
-    // A pair is the same pixel of two images.
-    let arithmetic = Arithmetic::new(machine.target, conv.round, if shape.is_depthwise() { 1 } else { shape.batch });
-    let (columns, product) = match shape.is_depthwise() {
-        true => (Columns::new(machine.target, 1, shape.groups), Product::Lanewise),
-        false => (Columns::new(machine.target, shape.groups, shape.output_channels), arithmetic.product()),
-    };
-    let mut sizes = shape.result(Pass::Forward);
-    let width = sizes.remove(1);
-    sizes[0] /= arithmetic.terms_per_word();
-    let (pixels, rows) = (sizes.iter().product::<usize>(), shape.pixels(Pass::Weights) * shape.input_channels);
-    let chunks = 1 << (pixels / MIN_CHUNK_PIXELS).clamp(1, MAX_CHUNKS).ilog2();
-    let pixel_words =
-        width + shape.groups * shape.input_channels * shape.pixels(Pass::Input) / shape.pixels(Pass::Forward);
-    let block_pixels = (BLOCK_WORDS / pixel_words).max(MIN_BLOCK_PIXELS);
-
-    // Each column part stages the input again, so there are only enough to occupy the threads.
-    let cycles = pixels.saturating_mul(rows * columns.panels() * columns.width / machine.lanes()) / 2;
-    let parts = machine.parts(cycles);
-    let column_parts = (parts.min(2 * machine.threads) / chunks).clamp(1, columns.panels());
-
-    let output = lowering.output(node.outputs[0], &Pass::Weights.order(sizes.len() + 1));
-    let sums = if chunks == 1 {
-        output.clone()
-    } else {
-        lowering.temporary("partial gradients", DType::F32, &[chunks, rows, width])
-    };
-    let (geometry, [scratch, staged_input, staged_seed]) =
-        (Geometry::forward(&shape.axes), [(); 3].map(|()| lowering.scratch()));
-    let mut task = lowering.task(conv.name(), SetKind::Compute);
-    for (chunk, pixels) in split(&sizes, chunks).enumerate() {
-        for (column_part, panels) in evenly(0..columns.panels(), column_parts).enumerate() {
-            let tile = machine.tile((chunk * column_parts + column_part) * parts / (chunks * column_parts), parts);
-            let target = sums.block(&(chunk * rows..(chunk + 1) * rows), &columns.of(&panels), width);
-            for (block, pixels) in blocks(pixels.clone(), block_pixels).enumerate() {
-                let (classes, sources) = geometry.classes(&pixels);
-                let mut stage = Stage { task: &mut task, tile, arithmetic, shape, columns, panels: &panels };
-                let (a, b) = (stage.input(&input, &sources, staged_input), stage.seed(&seed, &pixels, staged_seed));
-                let list = columns.list(&panels, |panel| [a.offset(panel), b.offset(panel)]);
-                let job = |(runs, segments): (Vec<Run>, Vec<Segment>)| {
-                    Job::new(
-                        runs,
-                        &segments,
-                        list.clone(),
-                        machine.cache_bytes[0] / 2 / (columns.width * size_of::<f32>()),
-                    )
-                };
-                let jobs = sums_of(&classes, shape.input_channels, &a, b.pixel_step).into_iter().map(job).collect();
-                let finish = Finish::Add { clear_rows: if block == 0 { rows } else { 0 } };
-                let kernel = Gemm { jobs, product, block_rows: MAX_BLOCK_ROWS, panel_width: columns.width, finish };
-                task.multiply(tile, kernel, scratch, [a.words, b.words], vec![write(target)]);
-            }
-        }
-    }
-    lowering.push(task);
-    if chunks > 1 {
-        lowering.reduce(Reduction::Sum, &sums, [1, chunks, rows * width], &output);
-    }
-    Ok(())
-}
-
-/// The rows and segments of each job.
-fn sums_of(classes: &[Class], channels: usize, a: &Words, b_step: usize) -> Vec<(Vec<Run>, Vec<Segment>)> {
-    let a_step = a.pixel_step as isize;
-    let segment = |run: &Run, offset: isize| Segment {
-        a: (run.source + offset) * a_step,
-        a_step: run.source_step * a_step,
-        b: run.row * b_step,
-        b_step: run.row_step * b_step,
-        length: run.count,
-    };
-    let push_tap = |runs: &mut Vec<Run>, tap: usize, offset: isize| {
-        (0..channels).for_each(|channel| {
-            push_row(runs, offset * a_step + a.channel(channel) as isize, tap * channels + channel)
-        });
-    };
-    if channels < FEW_CHANNELS {
-        let of_class = |class: &Class| {
-            let mut runs = Vec::new();
-            class.taps.iter().for_each(|tap| push_tap(&mut runs, tap.index, tap.offset));
-            (runs, class.runs.iter().map(|run| segment(run, 0)).collect())
-        };
-        return classes.iter().map(of_class).collect();
-    }
-    let mut taps = BTreeMap::<usize, Vec<Segment>>::new();
-    for class in classes {
-        for tap in &class.taps {
-            taps.entry(tap.index).or_default().extend(class.runs.iter().map(|run| segment(run, tap.offset)));
-        }
-    }
-    let of_tap = |(tap, segments)| {
-        let mut runs = Vec::new();
-        push_tap(&mut runs, tap, 0);
-        (runs, segments)
-    };
-    taps.into_iter().map(of_tap).collect()
-}
-
-/// One block's pixels of an operand.
-struct Words {
-    words: Region,
-    pixel_step: usize,
-    /// Where each of the vertex's panels starts, after the first panel's index.
-    panels: (usize, Vec<usize>),
-    /// From one strip of channels to the next.
-    strip_pitch: usize,
-}
-
-impl Words {
-    fn offset(&self, panel: usize) -> usize {
-        self.panels.1[panel - self.panels.0]
-    }
-
-    fn channel(&self, channel: usize) -> usize {
-        channel / STRIP_CHANNELS * self.strip_pitch + channel % STRIP_CHANNELS
-    }
-}
-
-/// Makes the operands of one block readable.
-struct Stage<'a> {
-    task: &'a mut Task,
-    tile: usize,
-    arithmetic: Arithmetic,
+/// The arithmetic of one method.
+pub(super) struct Scheme<'a> {
     shape: &'a ConvShape,
+    geometry: &'a Geometry,
+    arithmetic: Arithmetic,
     columns: Columns,
-    panels: &'a Range<usize>,
+    /// Whether a job is a class of pixels with all its taps. Otherwise it is a tap with all its pixels.
+    by_class: bool,
+    /// For the input and for the output's gradient.
+    stagings: [Staging; 2],
+    /// The axes of the pixels that are summed. With pairs, an image is two.
+    pixels: Vec<usize>,
+    rows: usize,
+    chunks: usize,
+    block_pixels: usize,
 }
 
-impl Stage<'_> {
-    fn words(&self, words: Region, pixel_step: usize, strip_pitch: usize, offset: impl Fn(usize) -> usize) -> Words {
-        Words { words, pixel_step, panels: (self.panels.start, self.panels.clone().map(offset).collect()), strip_pitch }
-    }
+/// One vertex.
+struct Block {
+    tile: usize,
+    chunk: usize,
+    is_first: bool,
+    pixels: Range<usize>,
+    panels: Range<usize>,
+    /// The panels that share its staged input.
+    part: Range<usize>,
+}
 
-    fn is_plain(&self, tensor: &Strided) -> bool {
-        !self.arithmetic.pairs && self.arithmetic.reads_in_place(tensor.dtype)
-    }
+impl<'a> Scheme<'a> {
+    pub fn new(request: &'a Request, method: Method, geometry: &'a Geometry, target: Target) -> Self {
+        let (shape, is_depthwise) = (&*request.shape, method == Method::Depthwise);
+        let arithmetic = Arithmetic::new(target, request.round, if is_depthwise { 1 } else { shape.batch });
+        let columns = match is_depthwise {
+            true => Columns::new(target, Spread::Channels, 1, shape.groups),
+            false => Columns::new(target, Spread::Columns, shape.groups, shape.output_channels),
+        };
+        let by_class = is_depthwise || method == Method::FewChannels;
+        let mut pixels = shape.result(Pass::Forward);
+        let (inputs, outputs) = (shape.groups * shape.input_channels, pixels.remove(1));
+        pixels[0] /= arithmetic.terms_per_word();
+        let rows = shape.pixels(Pass::Weights) * shape.input_channels;
 
-    fn input(&mut self, input: &Strided, pixels: &Range<usize>, scratch: BufferId) -> Words {
-        let (channels, own, columns) = (input.shape[1], self.shape.input_channels, self.columns);
-        if channels <= MAX_PIXEL_CHANNELS || own < FEW_CHANNELS {
-            let words = match self.is_plain(input) {
-                true => input.rows(pixels, channels),
-                false => self.pack(input, pixels, &[0..channels], channels, scratch),
-            };
-            let is_depthwise = self.shape.is_depthwise();
-            let first = |panel| if is_depthwise { panel * columns.width } else { columns.group(panel) * own };
-            return self.words(words, channels, STRIP_CHANNELS, first);
-        }
-        let groups = columns.group(self.panels.start)..columns.group(self.panels.end - 1) + 1;
-        let ranges: Vec<_> = groups.clone().map(|group| group * own..(group + 1) * own).collect();
-        let (words, pitch) =
-            (self.pack(input, pixels, &ranges, STRIP_CHANNELS, scratch), pixels.len() * STRIP_CHANNELS);
-        let first = |panel| (columns.group(panel) - groups.start) * own.div_ceil(STRIP_CHANNELS) * pitch;
-        self.words(words, STRIP_CHANNELS, pitch, first)
-    }
-
-    fn seed(&mut self, seed: &Strided, pixels: &Range<usize>, scratch: BufferId) -> Words {
-        let (channels, columns, first) = (seed.shape[1], self.columns, self.panels.start);
-        // Packing pays only if the rows of several micro-tiles read each panel.
-        let is_read_once = self.shape.input_channels * self.shape.pixels(Pass::Weights) <= 2 * FEW_CHANNELS;
+        let is_plain = request.dtypes.map(|dtype| !arithmetic.pairs && arithmetic.reads_in_place(dtype));
+        let input = match is_plain[0] {
+            _ if inputs > MAX_PIXEL_CHANNELS && !by_class => Staging::Panels(STRIP_CHANNELS),
+            true => Staging::InPlace,
+            false => Staging::Pixels,
+        };
         let has_whole_panels = columns.per_group.is_multiple_of(columns.width);
-        if self.is_plain(seed)
-            && (self.shape.is_depthwise() || has_whole_panels && (is_read_once || columns.panels() == 1))
-        {
-            return self.words(seed.rows(pixels, channels), channels, 0, |panel| panel * columns.width);
-        }
-        let ranges: Vec<_> = columns.by_group(self.panels).map(|panels| columns.of(&panels)).collect();
-        let words = self.pack(seed, pixels, &ranges, columns.width, scratch);
-        self.words(words, columns.width, 0, |panel| (panel - first) * pixels.len() * columns.width)
+        let seed = match is_plain[1] {
+            _ if !is_depthwise && !(has_whole_panels && (rows <= FEW_ROWS || columns.panels() == 1)) => Staging::Panels(columns.width),
+            true => Staging::InPlace,
+            false => Staging::Pixels,
+        };
+        let chunks = 1 << (pixels.iter().product::<usize>() / MIN_CHUNK_PIXELS).clamp(1, MAX_CHUNKS).ilog2();
+        let pixel_words = outputs + inputs * shape.pixels(Pass::Input) / shape.pixels(Pass::Forward);
+        let block_pixels = (BLOCK_WORDS / pixel_words).max(MIN_BLOCK_PIXELS);
+        Self { shape, geometry, arithmetic, columns, by_class, stagings: [input, seed], pixels, rows, chunks, block_pixels }
     }
 
-    /// Packs ranges of channels into consecutive panels of `width`, each with a row for each pixel.
-    fn pack(
-        &mut self,
-        tensor: &Strided,
-        pixels: &Range<usize>,
-        ranges: &[Range<usize>],
-        width: usize,
-        scratch: BufferId,
-    ) -> Region {
-        let (channels, terms, pitch) = (tensor.shape[1], self.arithmetic.terms_per_word(), pixels.len() * width);
-        if pixels.is_empty() {
-            return Region::contiguous(scratch, 0..0);
-        }
-        // Without pairs, the images follow one another as if they were one.
-        let image = if terms == 1 { tensor.elements() / channels } else { tensor.shape[2..].iter().product() };
-        let source = |pixel: usize| (pixel / image * terms * image + pixel % image) * channels;
-        let hull = source(pixels.start)..source(pixels.end - 1) + ((terms - 1) * image + 1) * channels;
-        let (mut pieces, mut target) = (Vec::new(), 0);
-        for range in ranges {
-            for index in pixels.start / image..pixels.end.div_ceil(image) {
-                let own = pixels.start.max(index * image)..pixels.end.min((index + 1) * image);
-                let (source, target) =
-                    (source(own.start) - hull.start + range.start, target + (own.start - pixels.start) * width);
-                pieces.push(Piece { source, target, rows: own.len(), columns: range.len() });
-            }
-            target += range.len().div_ceil(width) * pitch;
-        }
-        let mut kernel = self.arithmetic.pack(tensor.dtype, [image * channels, 1], [width, pitch], pieces);
-        kernel.row_step = channels;
-        if width == channels && ranges[0].len() == channels {
-            // Whole pixels are one long row, which fills the vectors however few the channels are.
-            kernel.pieces.iter_mut().for_each(|piece| (piece.columns, piece.rows) = (piece.rows * channels, 1));
-            kernel.width = pitch;
-        }
-        let words = Region::contiguous(scratch, 0..target * size_of::<f32>());
-        self.task.add(self.tile, kernel, vec![read(tensor.rows(&hull, 1)), write(words)]);
-        words
+    fn width(&self) -> usize {
+        self.shape.groups * self.shape.output_channels
     }
+
+    fn blocks(&self, machine: &Machine, tiling: &Tiling) -> Vec<Block> {
+        let mut all = Vec::new();
+        for (chunk, pixels) in split(&self.pixels, self.chunks).enumerate() {
+            for (column_part, part) in evenly(0..self.columns.panels(), tiling.column_parts).enumerate() {
+                let position = chunk * tiling.row_parts / self.chunks * tiling.column_parts + column_part;
+                let tile = machine.tile(position, tiling.row_parts * tiling.column_parts);
+                for (block, pixels) in blocks(pixels.clone(), self.block_pixels).enumerate() {
+                    let block = |panels| Block { tile, chunk, is_first: block == 0, pixels: pixels.clone(), panels, part: part.clone() };
+                    all.extend(blocks(part.clone(), tiling.vertex_panels).map(block));
+                }
+            }
+        }
+        all
+    }
+
+    /// The channels of the input that some panels need, group by group.
+    fn input_channels(&self, panels: &Range<usize>) -> Vec<Range<usize>> {
+        let (groups, own) = (self.columns.group(panels.start)..=self.columns.group(panels.end - 1), self.shape.input_channels);
+        groups.map(|group| group * own..(group + 1) * own).collect()
+    }
+
+    fn seed_channels(&self, panels: &Range<usize>) -> Vec<Range<usize>> {
+        self.columns.by_group(panels).map(|panels| self.columns.of(&panels)).collect()
+    }
+
+    /// The words that a pixel of each operand takes when it is staged for some panels.
+    fn staged_words(&self, part: &Range<usize>, panels: &Range<usize>) -> [usize; 2] {
+        let inputs = self.shape.groups * self.shape.input_channels;
+        [self.stagings[0].words(inputs, &self.input_channels(part)), self.stagings[1].words(self.width(), &self.seed_channels(panels))]
+    }
+
+    fn split_cycles(&self, machine: &Machine, row_parts: usize, column_parts: usize) -> f64 {
+        let (shape, panels) = (self.shape, self.columns.panels().div_ceil(column_parts));
+        let pixels = (self.pixels.iter().product::<usize>() / self.chunks * self.chunks.div_ceil(row_parts)) as f64;
+        let (blocks, taps) = ((pixels / self.block_pixels as f64).ceil(), self.geometry.mean_taps());
+        let (block, channels) = (pixels / blocks, shape.input_channels as f64);
+        let panel = match self.by_class {
+            true => panel_cycles(machine, self.columns, taps * channels, block) + self.geometry.class_count().min(block) * panel_cycles(machine, self.columns, taps * channels, 0.0),
+            false => taps * (panel_cycles(machine, self.columns, channels, block) + VERTEX_CYCLES / 4.0),
+        };
+        let sources = shape.pixels(Pass::Input) as f64 / shape.pixels(Pass::Forward) as f64;
+        let staged = self.staged_words(&(0..panels), &(0..panels)).map(|words| words as f64);
+        let inputs = (shape.input_channels * shape.groups.div_ceil(column_parts)) as f64 * sources;
+        let traffic = (inputs + (panels * self.columns.width) as f64) * WORD as f64 / FAR_BANDWIDTH;
+        let staging = 2.0 * (staged[0] * sources + staged[1]) / machine.lanes() as f64;
+        let part = blocks * (panels as f64 * panel + VERTEX_CYCLES) + pixels * (traffic + staging);
+        let partial_bytes = (self.chunks * self.rows * self.width() * WORD) as f64;
+        parallel_cycles(machine, part, row_parts * column_parts) + 2.0 * partial_bytes / FAR_BANDWIDTH / machine.threads as f64
+    }
+
+    /// The rows and segments of each job. `channel` gives the offset of an input channel from its pixel's first.
+    fn sums(&self, classes: &[Class], [a_step, b_step]: [usize; 2], channel: impl Fn(usize) -> usize) -> Vec<(Vec<Run>, Vec<Segment>)> {
+        let (channels, a_step) = (self.shape.input_channels, a_step as isize);
+        let segment = |run: &Run, offset: isize| Segment {
+            a: (run.source + offset) * a_step,
+            a_step: run.source_step * a_step,
+            b: run.row * b_step,
+            b_step: run.row_step * b_step,
+            length: run.count,
+        };
+        let rows = |taps: &mut dyn Iterator<Item = (usize, isize)>| {
+            let mut runs = Vec::new();
+            for (tap, offset) in taps {
+                (0..channels).for_each(|own| push_row(&mut runs, offset * a_step + channel(own) as isize, tap * channels + own));
+            }
+            runs
+        };
+        if self.by_class {
+            let of_class = |class: &Class| {
+                (rows(&mut class.taps.iter().map(|tap| (tap.index, tap.offset))), class.runs.iter().map(|run| segment(run, 0)).collect())
+            };
+            return classes.iter().map(of_class).collect();
+        }
+        let mut taps = BTreeMap::<usize, Vec<Segment>>::new();
+        for class in classes {
+            for tap in &class.taps {
+                taps.entry(tap.index).or_default().extend(class.runs.iter().map(|run| segment(run, tap.offset)));
+            }
+        }
+        taps.into_iter().map(|(tap, segments)| (rows(&mut [(tap, 0)].into_iter()), segments)).collect()
+    }
+}
+
+impl Model for Scheme<'_> {
+    fn tiling(&self, machine: &Machine, limits: &Limits) -> Tiling {
+        let cycles = |rows, columns| self.split_cycles(machine, rows, columns);
+        let [row_parts, column_parts] = limits.best_split(machine, [self.chunks, self.columns.panels()], cycles);
+        let pixels = self.block_pixels.min(self.pixels.iter().product());
+        let vertex_panels = machine.scratch_bytes / 2 / (pixels * self.columns.words * WORD);
+        let tiling = Tiling { row_parts, column_parts, vertex_rows: self.block_pixels, vertex_panels, block_rows: MAX_BLOCK_ROWS, block_depth: 0 };
+        tiling.completed(machine, self.columns, &Limits { vertex_rows: None, ..*limits })
+    }
+
+    fn cycles(&self, machine: &Machine, tiling: &Tiling) -> f64 {
+        self.split_cycles(machine, tiling.row_parts, tiling.column_parts)
+    }
+
+    fn bytes(&self, machine: &Machine, tiling: &Tiling) -> [usize; 2] {
+        let (mut input, mut seed) = (0, 0);
+        for block in self.blocks(machine, tiling) {
+            let words = self.staged_words(&block.part, &block.panels);
+            if words[0] > 0 && block.panels.start == block.part.start {
+                input = input.max(words[0] * self.geometry.classes(&block.pixels).1.len());
+            }
+            seed = seed.max(words[1] * block.pixels.len());
+        }
+        let partial = if self.chunks > 1 { self.chunks * self.rows * self.width() } else { 0 };
+        [gemm::scratch_bytes(tiling.block_rows, self.columns.words) + (input + seed) * WORD, partial * WORD]
+    }
+}
+
+pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [Strided; 2], lowering: &mut Lowering<'_>) -> Result {
+    let (machine, tiling) = (lowering.machine, &plan.tiling);
+    let scheme = Scheme::new(&plan.request, plan.method, &plan.geometry, machine.target);
+    let (Scheme { arithmetic, columns, rows, chunks, stagings, shape, .. }, width) = (&scheme, scheme.width());
+    let output = lowering.output(node.outputs[0], &Pass::Weights.order(input.shape.len()));
+    let partial = (*chunks > 1).then(|| lowering.temporary("partial gradients", DType::F32, &[*chunks, *rows, width]));
+    let scratch = [(); 3].map(|()| lowering.scratch());
+    let mut task = lowering.task(node.op.name(), SetKind::Compute);
+    let mut staged = None;
+    for Block { tile, chunk, is_first, pixels, panels, part } in scheme.blocks(&machine, tiling) {
+        if panels.start == part.start {
+            staged = None;
+        }
+        let (classes, a) = staged.get_or_insert_with(|| {
+            let (classes, sources) = plan.geometry.classes(&pixels);
+            (classes, stagings[0].fetch((&mut task, tile, scratch[1]), *arithmetic, &input, &sources, &scheme.input_channels(&part)))
+        });
+        let b = stagings[1].fetch((&mut task, tile, scratch[2]), *arithmetic, &seed, &pixels, &scheme.seed_channels(&panels));
+        let list = columns.list(&panels, |panel| {
+            let (group, column) = (columns.group(panel), columns.of(&(panel..panel + 1)).start);
+            [a.offset(if columns.spread == Spread::Channels { column } else { group * shape.input_channels }), b.offset(column)]
+        });
+        let first = columns.group(part.start) * shape.input_channels;
+        let sums = scheme.sums(classes, [a.pixel_step, b.pixel_step], |channel| a.offset(first + channel) - a.offset(first));
+        let jobs = sums.into_iter().map(|(runs, segments)| Job::new(runs, &segments, list.clone(), tiling.block_depth)).collect();
+        let kernel = tiling.kernel(jobs, *columns, arithmetic.pairs, Finish::Add { clear_rows: if is_first { *rows } else { 0 } });
+        let target = partial.as_ref().unwrap_or(&output).block(&(chunk * rows..(chunk + 1) * rows), &columns.of(&panels), width);
+        task.multiply(tile, kernel, scratch[0], [a.words, b.words], vec![write(target)]);
+    }
+    lowering.attribute(&mut task, scratch.into(), partial.as_ref().map(|partial| partial.buffer));
+    lowering.push(task);
+    partial.inspect(|partial| lowering.reduce(Reduction::Sum, partial, [1, *chunks, rows * width], &output));
+    Ok(())
 }

@@ -1,0 +1,98 @@
+//! What a product sums, as data.
+
+use crate::rows::Run;
+
+/// Equally spaced terms of a sum. Offsets are in words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    /// The first word of A, from the source of the row.
+    pub a: isize,
+    /// From one term to the next in A.
+    pub a_step: isize,
+    /// The first word of B, from the start of the panel.
+    pub b: usize,
+    /// From one term to the next in B.
+    pub b_step: usize,
+    /// How many terms there are.
+    pub length: usize,
+}
+
+/// Neighbouring columns of the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Panel {
+    /// Added to each offset in A.
+    pub a: usize,
+    /// Where its words of B start. With [`Spread::Columns`](super::Spread), they are padded to whole vectors.
+    pub b: usize,
+    /// Its first column in the outputs.
+    pub column: usize,
+    /// How many columns it has.
+    pub width: usize,
+}
+
+/// Rows that share their segments, over some panels.
+#[derive(Debug)]
+pub struct Job {
+    runs: Vec<Run>,
+    /// The segments, cut so that a panel's share of B stays in the cache. There is at least one block.
+    blocks: Vec<Vec<Segment>>,
+    panels: Vec<Panel>,
+    /// The highest offsets in A and B from a panel's start, unless the job reads nothing.
+    reach: Option<(usize, usize)>,
+}
+
+/// The lowest and highest of some progressions, each given by its start, step and positive length.
+fn extremes(progressions: impl Iterator<Item = (i128, i128, usize)> + Clone) -> Option<(i128, i128)> {
+    let ends = progressions.flat_map(|(start, step, length)| [start, start + step * (length as i128 - 1)]);
+    ends.clone().min().zip(ends.max())
+}
+
+impl Job {
+    /// A depth block has about `depth` terms. No offset in A may be negative.
+    pub fn new(mut runs: Vec<Run>, segments: &[Segment], panels: Vec<Panel>, depth: usize) -> Self {
+        runs.retain(|run| run.count > 0);
+        let total: usize = segments.iter().map(|segment| segment.length).sum();
+        let depth = total.div_ceil(total.div_ceil(depth).max(1));
+        let (mut blocks, mut room) = (vec![Vec::new()], depth);
+        for mut segment in segments.iter().copied() {
+            while segment.length > 0 {
+                if room == 0 {
+                    blocks.push(Vec::new());
+                    room = depth;
+                }
+                let length = segment.length.min(room);
+                blocks.last_mut().into_iter().for_each(|block| block.push(Segment { length, ..segment }));
+                segment.a += length as isize * segment.a_step;
+                segment.b += length * segment.b_step;
+                segment.length -= length;
+                room -= length;
+            }
+        }
+        let segments = || blocks.iter().flatten();
+        let rows = extremes(runs.iter().map(|run| (run.source as i128, run.source_step as i128, run.count)));
+        let a = extremes(segments().map(|segment| (segment.a as i128, segment.a_step as i128, segment.length)));
+        let b = extremes(segments().map(|segment| (segment.b as i128, segment.b_step as i128, segment.length)));
+        let reach = rows.zip(a).zip(b).map(|((rows, a), b)| {
+            assert!(rows.0 + a.0 >= 0, "a job reads before its operand");
+            let saturated = |offset: i128| usize::try_from(offset).unwrap_or(usize::MAX);
+            (saturated(rows.1 + a.1), saturated(b.1))
+        });
+        Self { runs, blocks, panels, reach }
+    }
+
+    pub(super) fn runs(&self) -> &[Run] {
+        &self.runs
+    }
+
+    pub(super) fn panels(&self) -> &[Panel] {
+        &self.panels
+    }
+
+    pub(super) fn depth_blocks(&self) -> &[Vec<Segment>] {
+        &self.blocks
+    }
+
+    pub(super) fn reach(&self) -> Option<(usize, usize)> {
+        self.reach
+    }
+}

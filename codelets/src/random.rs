@@ -1,0 +1,48 @@
+//! Counter-based random numbers: each depends only on a key and on its position.
+
+use tilewright_runtime::{Cpu, Kernel, Operands, Result, with_simd};
+
+/// The finaliser of SplitMix64.
+pub fn mix(state: u64) -> u64 {
+    let state = state.wrapping_add(0x9E37_79B9_7F4A_7C15);
+    let state = (state ^ state >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    let state = (state ^ state >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+    state ^ state >> 31
+}
+
+/// The finaliser of MurmurHash3, whose 32-bit products vectorise.
+#[inline(always)]
+fn scramble(state: u32) -> u32 {
+    let state = (state ^ state >> 16).wrapping_mul(0x85EB_CA6B);
+    let state = (state ^ state >> 13).wrapping_mul(0xC2B2_AE35);
+    state ^ state >> 16
+}
+
+/// The positions that share a key.
+const SPAN: usize = 1 << 16;
+
+/// Operands: an `i64` key, and `f32` results, which are multiples of 2⁻²⁴ from 0 to below 1.
+#[derive(Debug)]
+pub struct Uniform {
+    /// The position in the tensor of the first result.
+    pub first: usize,
+}
+
+impl Kernel for Uniform {
+    fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
+        let (key, mut results, mut position) = (mix(operands.read::<u64>(0)[0]), operands.write::<f32>(1), self.first);
+        while !results.is_empty() {
+            let (span, rest) = results.split_at_mut(results.len().min(SPAN - position % SPAN));
+            let (key, start) = (mix(key ^ (position / SPAN) as u64), (position % SPAN) as u32);
+            position += span.len();
+            with_simd!(cpu, |_simd| {
+                for (offset, result) in span.iter_mut().enumerate() {
+                    let bits = scramble(scramble((start + offset as u32) ^ key as u32).wrapping_add((key >> 32) as u32));
+                    *result = (bits >> 8) as i32 as f32 / (1 << 24) as f32;
+                }
+            });
+            results = rest;
+        }
+        Ok(())
+    }
+}

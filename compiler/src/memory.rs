@@ -1,0 +1,82 @@
+//! How much memory a program takes on each tile, and on the machine.
+
+use std::{collections::HashSet, fmt};
+
+use tilewright_runtime::{Executable, Result, Space, fail, machine};
+
+use crate::graph::{Graph, Value};
+use crate::passes::prune::Blocks;
+
+/// The buffers that a report lists.
+const LARGEST: usize = 5;
+
+/// The memory of a compiled graph. It prints with its largest tensors.
+///
+/// A tile's memory is an equal share of the tensors, and the scratch memory of its own vertices.
+#[derive(Clone, Debug)]
+pub struct Memory {
+    tiles: usize,
+    shared_bytes: usize,
+    /// The tile that needs the most scratch memory, and how much.
+    fullest: (usize, usize),
+    largest: Vec<(String, usize)>,
+}
+
+impl Memory {
+    pub(crate) fn of(executable: &Executable) -> Self {
+        let mut fullest = (0, 0);
+        for work in executable.phases.iter().flat_map(|phase| &phase.tiles) {
+            for operand in work.vertices.iter().flat_map(|vertex| &vertex.operands) {
+                let buffer = &executable.buffers[operand.region.buffer.0];
+                let end = buffer.offset + operand.region.hull().end;
+                if buffer.space == Space::Local && end > fullest.1 {
+                    fullest = (work.tile, end);
+                }
+            }
+        }
+        let mut largest: Vec<_> = executable.buffers.iter().filter(|buffer| buffer.bytes > 0).collect();
+        largest.sort_by_key(|buffer| usize::MAX - buffer.bytes);
+        let largest = largest.iter().take(LARGEST).map(|buffer| (buffer.name.clone(), buffer.bytes)).collect();
+        Self { tiles: executable.tiles, shared_bytes: executable.shared_bytes, fullest, largest }
+    }
+
+    /// The bytes of all tensors, after those with separate lives have been given the same place.
+    pub fn tensor_bytes(&self) -> usize {
+        self.shared_bytes
+    }
+
+    /// The bytes that the fullest tile needs.
+    pub fn bytes_per_tile(&self) -> usize {
+        self.share() + self.fullest.1
+    }
+
+    pub(crate) fn share(&self) -> usize {
+        self.shared_bytes.div_ceil(self.tiles)
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self { tiles, shared_bytes, fullest: (tile, scratch), .. }, share) = (self, self.share());
+        write!(f, "tile {tile} of {tiles} needs {} bytes: {share} of {shared_bytes} in tensors, ", self.bytes_per_tile())?;
+        write!(f, "and {scratch} of scratch. The largest tensors are")?;
+        self.largest.iter().try_for_each(|(name, bytes)| write!(f, "\n{bytes:>14} bytes  {name}"))
+    }
+}
+
+/// Refuses tensors that cannot fit the machine, before any time or memory goes into planning them.
+pub(crate) fn check_sizes(graph: &Graph, blocks: &Blocks) -> Result {
+    let is_stored = |value: &Value| blocks.live.contains(value) && graph.root(*value) == *value || graph.is_variable(*value);
+    let stored: HashSet<Value> = (0..graph.values().len()).map(Value).filter(is_stored).collect();
+    let lasting = stored.iter().filter(|value| blocks.exported.contains(value) || graph.producer(**value).is_none());
+    let total = lasting.fold(0usize, |total, &value| total.saturating_add(graph.ty(value).bytes()));
+    let largest = stored.iter().max_by_key(|&&value| (graph.ty(value).bytes(), value));
+    let (Some(&largest), Some(limit)) = (largest, machine::memory_bytes()) else { return Ok(()) };
+    let (name, ty) = (graph.describe(largest), graph.ty(largest));
+    match total.max(ty.bytes()) {
+        needed if needed > limit => {
+            fail!(OutOfMemory, "the tensors need {needed} bytes, but this machine has {limit}; the largest is {name}, {ty}")
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,202 @@
+//! Plans of convolutions, and their cache.
+//!
+//! The method fixes the order of every sum, so it is chosen for a standard machine. Only the tiling fits the real one.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use once_cell::sync::Lazy;
+use tilewright_runtime::{DType, Result, fail, machine::memory_bytes};
+
+use super::{ConvShape, Geometry, Pass, direct, weights};
+use crate::Machine;
+use crate::lower::{Limits, Tiling};
+
+const MAX_CACHED: usize = 1024;
+
+/// How a pass of a convolution is computed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Method {
+    /// Vectors run along the output channels, and each position of the kernel adds to the sums. It suits any layer.
+    Direct,
+    /// One matrix product, for a kernel of one element with no stride or padding.
+    Pointwise,
+    /// Vectors run along the groups, for one channel in each.
+    Depthwise,
+    /// For a result with few channels, vectors run along the sum. For the weights' gradient with few input channels,
+    /// several positions of the kernel are done at once.
+    FewChannels,
+}
+
+impl Method {
+    /// Every method with its name, the more special first.
+    pub(crate) const ALL: [(Self, &str); 4] =
+        [(Self::Depthwise, "depthwise"), (Self::Pointwise, "pointwise"), (Self::Direct, "direct"), (Self::FewChannels, "few_channels")];
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::ALL.iter().find(|(method, _)| method == self).map_or("", |(_, name)| name))
+    }
+}
+
+impl std::str::FromStr for Method {
+    type Err = tilewright_runtime::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match Self::ALL.iter().find(|(_, name)| *name == text) {
+            Some((method, _)) => Ok(*method),
+            None => fail!(Options, "`{text}` is not a method: write {}", Self::ALL.map(|(_, name)| name).join(", ")),
+        }
+    }
+}
+
+/// What the user has fixed of a plan.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Constraints {
+    /// The method.
+    pub method: Option<Method>,
+    /// The tiling.
+    pub limits: Limits,
+}
+
+/// What is planned.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Request {
+    /// The convolution.
+    pub shape: Arc<ConvShape>,
+    /// Its pass.
+    pub pass: Pass,
+    /// The types of that pass's operands.
+    pub dtypes: [DType; 2],
+    /// The type that they are rounded to.
+    pub round: DType,
+    /// The user's wishes.
+    pub constraints: Constraints,
+}
+
+/// How one pass of a convolution is done, and what that should cost.
+#[derive(Debug)]
+pub struct Plan {
+    /// What it is for.
+    pub request: Request,
+    /// Where it runs.
+    pub machine: Machine,
+    /// The method.
+    pub method: Method,
+    /// The split and the blocking.
+    pub tiling: Tiling,
+    /// The cycles of the slowest thread, without the packing of weights.
+    pub cycles: f64,
+    /// The scratch memory of a tile.
+    pub tile_bytes: usize,
+    /// The memory for packed weights or partial sums.
+    pub shared_bytes: usize,
+    pub(super) geometry: Geometry,
+}
+
+/// One method's part of the planner.
+pub(super) trait Model {
+    fn tiling(&self, machine: &Machine, limits: &Limits) -> Tiling;
+    fn cycles(&self, machine: &Machine, tiling: &Tiling) -> f64;
+    /// The bytes on a tile, and the shared ones.
+    fn bytes(&self, machine: &Machine, tiling: &Tiling) -> [usize; 2];
+}
+
+impl Request {
+    /// The plan, which equal requests share.
+    pub fn plan(&self, machine: Machine) -> Result<Arc<Plan>> {
+        type Cache = HashMap<(Request, Machine), Arc<Plan>>;
+        static CACHE: Lazy<Mutex<Cache>> = Lazy::new(Mutex::default);
+        let (key, cache) = ((self.clone(), machine), || CACHE.lock().unwrap_or_else(PoisonError::into_inner));
+        if let Some(plan) = cache().get(&key) {
+            return Ok(plan.clone());
+        }
+        let (plan, mut cache) = (Arc::new(self.search(machine)?), cache());
+        if cache.len() >= MAX_CACHED {
+            cache.retain(|_, plan| Arc::strong_count(plan) > 1);
+        }
+        Ok(cache.entry(key).or_insert(plan).clone())
+    }
+
+    /// Whether an operand or the result has no elements, so that there is nothing to plan.
+    pub fn is_empty(&self) -> bool {
+        [Pass::Forward, Pass::Input, Pass::Weights].iter().any(|&pass| self.shape.result(pass).contains(&0))
+    }
+
+    /// Fails if one of the three tensors could not fit this machine, even with a byte for each element.
+    pub fn check_size(&self) -> Result {
+        for shape in [Pass::Forward, Pass::Input, Pass::Weights].map(|pass| self.shape.result(pass)) {
+            let elements = shape.iter().fold(1usize, |elements, &size| elements.saturating_mul(size));
+            if elements > memory_bytes().unwrap_or(usize::MAX >> 16) {
+                fail!(OutOfMemory, "a tensor of the shape {shape:?} is too big for this machine");
+            }
+        }
+        Ok(())
+    }
+
+    fn model<'a>(&'a self, method: Method, geometry: &'a Geometry, machine: &Machine) -> Option<Box<dyn Model + 'a>> {
+        let applies = match method {
+            Method::Depthwise => self.shape.input_channels == 1 && self.shape.output_channels == 1,
+            Method::Pointwise => geometry.is_identity(),
+            Method::Direct | Method::FewChannels => true,
+        };
+        match self.pass {
+            _ if !applies => None,
+            Pass::Weights => Some(Box::new(weights::Scheme::new(self, method, geometry, machine.target))),
+            _ => Some(Box::new(direct::Scheme::new(self, method, geometry, machine.target)?)),
+        }
+    }
+
+    fn search(&self, machine: Machine) -> Result<Plan> {
+        let Self { shape, pass, constraints, .. } = self;
+        let geometry = if *pass == Pass::Input { Geometry::backward(&shape.axes) } else { Geometry::forward(&shape.axes) };
+        let standard = Machine { tiles: 1, threads: 1, cache_bytes: [32 << 10, 1 << 20], scratch_bytes: usize::MAX, ..machine };
+        let cost = |model: &dyn Model| model.cycles(&standard, &model.tiling(&standard, &Limits::default()));
+        let models: Vec<_> = Method::ALL.iter().filter_map(|&(method, _)| Some((method, self.model(method, &geometry, &machine)?))).collect();
+        let allowed = models.iter().filter(|(method, _)| constraints.method.is_none_or(|fixed| fixed == *method));
+        let Some(&(method, ref model)) = allowed.min_by(|a, b| cost(&*a.1).total_cmp(&cost(&*b.1))) else {
+            let names: Vec<String> = models.iter().map(|(method, _)| method.to_string()).collect();
+            let fixed = constraints.method.unwrap_or(Method::Direct);
+            fail!(Options, "the method {fixed} cannot do the {pass} pass of this layer; these can: {}", names.join(", "));
+        };
+        let tiling = model.tiling(&machine, &constraints.limits);
+        let (cycles, [tile_bytes, shared_bytes]) = (model.cycles(&machine, &tiling), model.bytes(&machine, &tiling));
+        drop(models);
+        check_kept(*pass, &constraints.limits, &tiling, machine.tiles)?;
+        Ok(Plan { request: self.clone(), machine, method, tiling, cycles, tile_bytes, shared_bytes, geometry })
+    }
+}
+
+fn check_kept(pass: Pass, limits: &Limits, tiling: &Tiling, tiles: usize) -> Result {
+    let mut limits = *limits;
+    for ((name, fixed), planned) in limits.fields().into_iter().zip(tiling.fields()) {
+        if let Some(fixed) = fixed.filter(|&fixed| fixed != planned) {
+            fail!(Options, "`{name}` cannot be {fixed} in the {pass} pass of this layer on {tiles} tiles; the nearest is {planned}");
+        }
+    }
+    Ok(())
+}
+
+impl Limits {
+    /// Each field with its name, in the order of [`Tiling::fields`].
+    pub fn fields(&mut self) -> [(&'static str, &mut Option<usize>); 6] {
+        [
+            ("row_parts", &mut self.row_parts),
+            ("column_parts", &mut self.column_parts),
+            ("vertex_rows", &mut self.vertex_rows),
+            ("vertex_panels", &mut self.vertex_panels),
+            ("block_rows", &mut self.block_rows),
+            ("block_depth", &mut self.block_depth),
+        ]
+    }
+}
+
+impl Tiling {
+    /// Its fields.
+    pub fn fields(&self) -> [usize; 6] {
+        [self.row_parts, self.column_parts, self.vertex_rows, self.vertex_panels, self.block_rows, self.block_depth]
+    }
+}
