@@ -4,11 +4,13 @@ pub use half::{bf16, f16};
 pub use tilewright_dsl::shape::{AnyShape, Const, Dim, NamedDim, Shape, Times};
 pub use tilewright_dsl::{
     Combine, ComputeSet, Convolution, DefaultModule, Elements, Factor, Feed, Fetch, Gradients, Graph, HostData, Init,
-    LossScale, Memory, Module, Operand, Options, Parameter, Profile, Program, Scaled, Session, Step, Tensor, Vertex, Window, download,
-    layers, optimisers, plan, repeat, shape, upload,
+    LossScale, Memory, Module, Operand, Options, Parameter, Profile, Program, Scaled, Session, Step, Tensor, Vertex,
+    Window, download, layers, optimisers, plan, repeat, shape, upload,
 };
 pub use tilewright_macros::{Module, Shape, Tensor, codelet, dim, graph, program, sequence};
-pub use tilewright_runtime::{DType, E4M3, E5M2, Element, Error, ErrorKind, F143, F152, Float, Fp8, Integer, Isa, Number, Overflow, Result};
+pub use tilewright_runtime::{
+    DType, E4M3, E5M2, Element, Error, ErrorKind, F143, F152, Float, Fp8, Integer, Isa, Number, Overflow, Result,
+};
 
 /// Vector instructions, for slice codelets that take the [`Simd`](simd::Simd) handle.
 pub mod simd {
@@ -21,8 +23,9 @@ pub mod prelude {
     pub use crate::optimisers::*;
     pub use crate::simd::Simd;
     pub use crate::{
-        AnyShape, Combine, Const, Convolution, Dim, E4M3, E5M2, Element, F143, F152, Factor, Float, Fp8, Gradients, Graph, Init, LossScale, Module, Options, Overflow, Parameter, Program, Result, Scaled, Session, Shape, Step, Tensor, Times, Window, bf16, codelet, dim, download, f16,
-        graph, program, repeat, sequence, upload,
+        AnyShape, Combine, Const, Convolution, Dim, E4M3, E5M2, Element, F143, F152, Factor, Float, Fp8, Gradients,
+        Graph, Init, LossScale, Module, Options, Overflow, Parameter, Program, Result, Scaled, Session, Shape, Step,
+        Tensor, Times, Window, bf16, codelet, dim, download, f16, graph, program, repeat, sequence, upload,
     };
 }
 

@@ -1,6 +1,6 @@
 //! Generated operands, and the check of results against an `f64` reference.
 
-use std::ops::Range;
+use std::{fmt, ops::Range};
 
 use clap::ValueEnum;
 use tilewright::Float;
@@ -14,6 +14,34 @@ pub enum FloatType {
     #[value(alias = "float16")]
     Half,
     Bfloat16,
+}
+
+impl fmt::Display for FloatType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A tensor on the host, in row-major order.
+pub struct Array {
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
+}
+
+/// Refuses tensors of so many elements if the machine cannot hold them, with the copies that a run makes.
+pub fn check_host_memory(elements: &[f64], runs: bool) -> Outcome {
+    const BYTES_OF_COPIES: f64 = 40.0;
+    let installed = std::fs::read_to_string("/proc/meminfo").ok().and_then(|text| {
+        let kibibytes: f64 = text.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse().ok()?;
+        Some(kibibytes * 1024.0)
+    });
+    let needed = elements.iter().sum::<f64>() * if runs { BYTES_OF_COPIES } else { 2.0 };
+    match installed.filter(|&installed| needed > installed) {
+        Some(installed) => Err(Failure::out_of_memory(format!(
+            "tensors of {elements:.0?} elements need about {needed:.0} bytes, but this machine has {installed}"
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Runs `$body` with `$T` standing for a [`FloatType`].
@@ -79,20 +107,27 @@ impl Sum {
         self.magnitude += term.abs();
     }
 
-    /// One rounding to `kind`, and what accumulating terms of random sign in `f32` loses.
     pub fn allowed_error(self, kind: FloatType) -> f64 {
+        let (relative, absolute) = self.allowed_errors(kind);
+        relative * self.value.abs() + absolute
+    }
+
+    /// The relative error of one rounding to `kind`, and what accumulating terms of random sign in `f32` loses.
+    pub fn allowed_errors(self, kind: FloatType) -> (f64, f64) {
         let (epsilon, least_normal) = match kind {
             FloatType::Float => (-23, -126),
             FloatType::Half => (-10, -14),
             FloatType::Bfloat16 => (-7, -126),
         };
-        2f64.powi(epsilon) * (self.value.abs() + 2f64.powi(least_normal)) + 2f64.powi(-18) * self.magnitude
+        (2f64.powi(epsilon), 2f64.powi(epsilon + least_normal) + 2f64.powi(-18) * self.magnitude)
     }
 }
 
 pub fn validate(name: &str, results: &[f32], expected: &[Sum], allowed_error: impl Fn(Sum) -> f64) -> Outcome {
     let is_right = |position: &usize| {
-        (f64::from(results[*position]) - expected[*position].value).abs() <= allowed_error(expected[*position])
+        let (result, sum) = (f64::from(results[*position]), expected[*position]);
+        // Operands from a file may hold infinities and NaN.
+        (result - sum.value).abs() <= allowed_error(sum) || !result.is_finite() && !sum.value.is_finite()
     };
     let mut wrong = (0..expected.len()).filter(|position| !is_right(position));
     let Some(first) = wrong.next() else { return Ok(()) };

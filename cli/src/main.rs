@@ -1,10 +1,13 @@
 //! The `tilewright` command: validates and times layers, through the public API.
 
 mod bench;
+mod conv;
 mod data;
 mod failure;
+mod files;
 mod matmul;
 mod runtime;
+mod values;
 
 use std::process::ExitCode;
 
@@ -24,11 +27,14 @@ struct Arguments {
 enum Command {
     /// Multiplies an M×K matrix by a constant K×N one
     Matmul(matmul::Flags),
+    /// Runs the passes of one convolution, with the flags of PopLibs' single_conv_layer
+    ConvLayer(Box<conv::Flags>),
 }
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Matmul(flags) => matmul::run(&flags),
+        Command::ConvLayer(flags) => conv::run(&flags),
     };
     outcome.map_or_else(|failure| failure.report(), |()| ExitCode::SUCCESS)
 }

@@ -6,7 +6,7 @@ use clap::Args;
 use tilewright::prelude::*;
 
 use crate::bench;
-use crate::data::{FloatType, Random, Sum, narrowed, validate, widened, with_float};
+use crate::data::{FloatType, Random, Sum, check_host_memory, narrowed, validate, widened, with_float};
 use crate::failure::Outcome;
 use crate::runtime::RuntimeFlags;
 
@@ -37,6 +37,7 @@ pub fn run(flags: &Flags) -> Outcome {
 
 fn multiply<T: Float>(flags: &Flags) -> Outcome {
     let &Flags { m, k, n, .. } = flags;
+    check_host_memory(&[[m, k], [k, n], [m, n]].map(|[rows, columns]| rows as f64 * columns as f64), true)?;
     let graph = Graph::new();
     let left = graph.input_with_shape::<T>("left", &[m, k]);
     let right = graph.variable_with_shape::<T>("right", &[k, n], Init::zeros());

@@ -37,7 +37,8 @@ impl Kernel for Uniform {
             position += span.len();
             with_simd!(cpu, |_simd| {
                 for (offset, result) in span.iter_mut().enumerate() {
-                    let bits = scramble(scramble((start + offset as u32) ^ key as u32).wrapping_add((key >> 32) as u32));
+                    let bits =
+                        scramble(scramble((start + offset as u32) ^ key as u32).wrapping_add((key >> 32) as u32));
                     *result = (bits >> 8) as i32 as f32 / (1 << 24) as f32;
                 }
             });

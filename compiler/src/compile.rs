@@ -72,7 +72,9 @@ pub fn compile(graph: &Graph, mut machine: Machine, bytes_per_tile: Option<usize
             return Ok(compiled);
         }
         machine.scratch_bytes = limit.saturating_sub(compiled.memory.share()).min(machine.scratch_bytes / 2);
-        let memory = smallest.filter(|smallest| smallest.bytes_per_tile() < compiled.memory.bytes_per_tile()).unwrap_or(compiled.memory);
+        let memory = smallest
+            .filter(|smallest| smallest.bytes_per_tile() < compiled.memory.bytes_per_tile())
+            .unwrap_or(compiled.memory);
         if machine.scratch_bytes < LEAST_SCRATCH_BYTES {
             fail!(OutOfMemory, "the limit is {limit} bytes for each tile, but {memory}");
         }

@@ -98,7 +98,10 @@ impl Graph {
             }
         }
         self.place = place;
-        leaves.iter().map(|&leaf| sums.get(&leaf).map(|&sum| self.cast(sum, self.gradient_type(leaf))).transpose()).collect()
+        leaves
+            .iter()
+            .map(|&leaf| sums.get(&leaf).map(|&sum| self.cast(sum, self.gradient_type(leaf))).transpose())
+            .collect()
     }
 
     fn accumulate(&mut self, sum: Value, gradient: Value) -> Result<Value> {

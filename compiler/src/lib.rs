@@ -14,5 +14,5 @@ mod passes;
 pub use compile::{Compiled, PlanUse, ProgramInfo, compile};
 pub use graph::{Graph, Info, Initial, Origin, Place, Step, Type, Value};
 pub use lower::{Limits, Strided, Tiling};
-pub use memory::Memory;
 pub use machine::Machine;
+pub use memory::Memory;

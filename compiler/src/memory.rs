@@ -58,7 +58,11 @@ impl Memory {
 impl fmt::Display for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Self { tiles, shared_bytes, fullest: (tile, scratch), .. }, share) = (self, self.share());
-        write!(f, "tile {tile} of {tiles} needs {} bytes: {share} of {shared_bytes} in tensors, ", self.bytes_per_tile())?;
+        write!(
+            f,
+            "tile {tile} of {tiles} needs {} bytes: {share} of {shared_bytes} in tensors, ",
+            self.bytes_per_tile()
+        )?;
         write!(f, "and {scratch} of scratch. The largest tensors are")?;
         self.largest.iter().try_for_each(|(name, bytes)| write!(f, "\n{bytes:>14} bytes  {name}"))
     }
@@ -66,7 +70,8 @@ impl fmt::Display for Memory {
 
 /// Refuses tensors that cannot fit the machine, before any time or memory goes into planning them.
 pub(crate) fn check_sizes(graph: &Graph, blocks: &Blocks) -> Result {
-    let is_stored = |value: &Value| blocks.live.contains(value) && graph.root(*value) == *value || graph.is_variable(*value);
+    let is_stored =
+        |value: &Value| blocks.live.contains(value) && graph.root(*value) == *value || graph.is_variable(*value);
     let stored: HashSet<Value> = (0..graph.values().len()).map(Value).filter(is_stored).collect();
     let lasting = stored.iter().filter(|value| blocks.exported.contains(value) || graph.producer(**value).is_none());
     let total = lasting.fold(0usize, |total, &value| total.saturating_add(graph.ty(value).bytes()));
@@ -75,7 +80,10 @@ pub(crate) fn check_sizes(graph: &Graph, blocks: &Blocks) -> Result {
     let (name, ty) = (graph.describe(largest), graph.ty(largest));
     match total.max(ty.bytes()) {
         needed if needed > limit => {
-            fail!(OutOfMemory, "the tensors need {needed} bytes, but this machine has {limit}; the largest is {name}, {ty}")
+            fail!(
+                OutOfMemory,
+                "the tensors need {needed} bytes, but this machine has {limit}; the largest is {name}, {ty}"
+            )
         }
         _ => Ok(()),
     }

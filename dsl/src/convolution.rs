@@ -79,7 +79,11 @@ pub struct Convolution {
 impl Convolution {
     /// With one window for each spatial axis, and one group.
     pub fn new(windows: impl IntoIterator<Item = Window>) -> Self {
-        Self { windows: windows.into_iter().map(|window| window.0).collect(), groups: 1, constraints: Default::default() }
+        Self {
+            windows: windows.into_iter().map(|window| window.0).collect(),
+            groups: 1,
+            constraints: Default::default(),
+        }
     }
 
     /// Splits the channels into groups that do not mix.
@@ -103,26 +107,48 @@ impl Convolution {
 
     /// The output, with a bias for each channel added before the one rounding.
     #[track_caller]
-    pub fn forward_with_bias<U: Float>(&self, input: impl Factor, weights: impl Factor, bias: Tensor<impl Float, impl Shape>) -> Tensor<U, AnyShape> {
+    pub fn forward_with_bias<U: Float>(
+        &self,
+        input: impl Factor,
+        weights: impl Factor,
+        bias: Tensor<impl Float, impl Shape>,
+    ) -> Tensor<U, AnyShape> {
         self.apply(Pass::Forward, Product::new(input, weights).plus(Some(bias.handle)), &[])
     }
 
     /// The gradient of an input of `input_shape`. This is the transposed convolution.
     #[track_caller]
-    pub fn input_gradient<U: Float>(&self, output_gradient: impl Factor, weights: impl Factor, input_shape: &[usize]) -> Tensor<U, AnyShape> {
+    pub fn input_gradient<U: Float>(
+        &self,
+        output_gradient: impl Factor,
+        weights: impl Factor,
+        input_shape: &[usize],
+    ) -> Tensor<U, AnyShape> {
         self.apply(Pass::Input, Product::new(output_gradient, weights), input_shape)
     }
 
     /// The gradient of weights of `weights_shape`.
     #[track_caller]
-    pub fn weights_gradient<U: Float>(&self, input: impl Factor, output_gradient: impl Factor, weights_shape: &[usize]) -> Tensor<U, AnyShape> {
+    pub fn weights_gradient<U: Float>(
+        &self,
+        input: impl Factor,
+        output_gradient: impl Factor,
+        weights_shape: &[usize],
+    ) -> Tensor<U, AnyShape> {
         self.apply(Pass::Weights, Product::new(input, output_gradient), weights_shape)
     }
 
     /// Plans one pass ahead of compiling, which then finds the plan in the cache.
     ///
     /// `types` are those of the pass's two operands. A layer without elements needs no plan.
-    pub fn plan(&self, pass: Pass, input_shape: &[usize], weights_shape: &[usize], types: [DType; 2], options: &Options) -> Result<Option<Plan>> {
+    pub fn plan(
+        &self,
+        pass: Pass,
+        input_shape: &[usize],
+        weights_shape: &[usize],
+        types: [DType; 2],
+        options: &Options,
+    ) -> Result<Option<Plan>> {
         if !types.iter().all(|dtype| dtype.is_float()) {
             fail!(Graph, "a convolution needs floats, not {} and {}", types[0], types[1]);
         }
@@ -145,7 +171,7 @@ impl Convolution {
             let (input, weights) = match pass {
                 Pass::Forward => (first, second),
                 Pass::Input => (result, second),
-                Pass::Weights => (first, result),
+                _ => (first, result),
             };
             graph.conv(self.pass(pass, input, weights, round)?, operands, dtype)
         })

@@ -67,7 +67,9 @@ impl Constraints {
             if key == "method" {
                 self.0.method = Some(text.parse()?);
             } else if let Some((_, field)) = self.0.limits.fields().into_iter().find(|(name, _)| *name == key) {
-                let Ok(count @ 1..) = text.parse() else { fail!(Options, "`{key}` must be a whole number above 0, not {value}") };
+                let Ok(count @ 1..) = text.parse() else {
+                    fail!(Options, "`{key}` must be a whole number above 0, not {value}")
+                };
                 *field = Some(count);
             } else {
                 unknown.push(key);
@@ -121,7 +123,9 @@ impl Plan {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{{\"method\": \"{}\"", self.method())?;
-        for ((name, _), count) in tilewright_compiler::Limits::default().fields().into_iter().zip(self.0.tiling.fields()) {
+        for ((name, _), count) in
+            tilewright_compiler::Limits::default().fields().into_iter().zip(self.0.tiling.fields())
+        {
             write!(f, ", \"{name}\": {count}")?;
         }
         f.write_str("}")
@@ -145,7 +149,12 @@ pub struct Measured {
 
 impl Measured {
     pub(crate) fn new(used: &PlanUse, tile_times: &[Duration], threads: usize) -> Self {
-        Self { plan: Plan(used.plan.clone()), tile_times: tile_times.to_vec(), threads, bytes: [used.tile_bytes, used.shared_bytes] }
+        Self {
+            plan: Plan(used.plan.clone()),
+            tile_times: tile_times.to_vec(),
+            threads,
+            bytes: [used.tile_bytes, used.shared_bytes],
+        }
     }
 
     /// The plan.

@@ -16,9 +16,7 @@ mod sealed {
         /// The elements, and the exponent of their scale.
         fn parts(self) -> (Handle, Option<Handle>);
     }
-
 }
-
 
 /// An operand of a matrix product or a convolution: a tensor of any float type, or a [`Scaled`] one.
 pub trait Factor: sealed::Sealed + Copy {
@@ -66,7 +64,13 @@ pub(crate) fn rounding(types: [DType; 2]) -> DType {
         [a, b] if [a, b].iter().all(|&dtype| dtype.is_fp8() || dtype == DType::Bf16) => DType::Bf16,
         [a, b] if a.is_fp8() || b.is_fp8() => DType::F32,
         [DType::F32, other] | [other, DType::F32] => other,
-        [a, b] => if a == b { a } else { DType::F32 },
+        [a, b] => {
+            if a == b {
+                a
+            } else {
+                DType::F32
+            }
+        }
     }
 }
 
@@ -104,7 +108,10 @@ impl Product {
             }
             let factor = (!scales.is_empty()).then(|| scale_factor(graph, scales)).transpose()?;
             let sums = multiply(graph, operands, round, DType::F32)?;
-            let bias = bias.first().map(|&bias| graph.cast(bias, DType::F32).and_then(|bias| align(graph, bias, sums))).transpose()?;
+            let bias = bias
+                .first()
+                .map(|&bias| graph.cast(bias, DType::F32).and_then(|bias| align(graph, bias, sums)))
+                .transpose()?;
             let op = match (factor, bias) {
                 (Some(_), Some(_)) => Op::MulAdd,
                 (Some(_), None) => Op::Binary(Binary::Mul),
@@ -118,15 +125,19 @@ impl Product {
     /// The left side may be a vector.
     #[track_caller]
     pub fn matmul<U: Float, S>(self, name: &str) -> Tensor<U, S> {
-        self.build(name, |_, bias, _| Ok(bias), |graph, [left, right], round, dtype| {
-            if graph.shape(left).len() != 1 {
-                return graph.matmul(left, right, round, dtype);
-            }
-            let row = graph.unsqueeze(left, &[0])?;
-            let product = graph.matmul(row, right, round, dtype)?;
-            let mut shape = graph.shape(product).to_vec();
-            shape.remove(shape.len() - 2);
-            graph.reshape(product, &shape)
-        })
+        self.build(
+            name,
+            |_, bias, _| Ok(bias),
+            |graph, [left, right], round, dtype| {
+                if graph.shape(left).len() != 1 {
+                    return graph.matmul(left, right, round, dtype);
+                }
+                let row = graph.unsqueeze(left, &[0])?;
+                let product = graph.matmul(row, right, round, dtype)?;
+                let mut shape = graph.shape(product).to_vec();
+                shape.remove(shape.len() - 2);
+                graph.reshape(product, &shape)
+            },
+        )
     }
 }

@@ -57,7 +57,8 @@ impl Format {
         let rebias = simd.splat_bits(((127 - self.bias) as u32) << 23);
         let normal = simd.bits_add(simd.shift_left(magnitude, 23 - self.mantissa), rebias);
         let subnormal = simd.mul(count, simd.splat(power_of_two(1 - self.bias - self.mantissa as i32)));
-        let mut value = simd.select(simd.less(count, simd.splat(power_of_two(self.mantissa as i32))), subnormal, normal);
+        let mut value =
+            simd.select(simd.less(count, simd.splat(power_of_two(self.mantissa as i32))), subnormal, normal);
         let (overflow, nan) = (simd.splat(self.overflow.into()), simd.splat(f32::NAN));
         if self.overflow != self.nan {
             value = simd.select(simd.equal(count, overflow), simd.splat(f32::INFINITY), value);
@@ -83,7 +84,8 @@ impl Format {
         let code = simd.select(simd.less(rounded, least_normal), subnormal, normal);
         let beyond = simd.select(simd.equal(size, size), simd.splat(self.overflow.into()), simd.splat(self.nan.into()));
         let code = simd.select(simd.less_equal(rounded, simd.splat(self.max)), code, beyond);
-        let signed = simd.bits_or(simd.float_to_int(code), simd.shift_right(simd.bits_and(value, simd.splat_bits(SIGN)), 24));
+        let signed =
+            simd.bits_or(simd.float_to_int(code), simd.shift_right(simd.bits_and(value, simd.splat_bits(SIGN)), 24));
         if self.nan == 0x80 { simd.select(simd.equal(code, simd.splat(0.0)), code, signed) } else { signed }
     }
 }

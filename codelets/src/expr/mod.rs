@@ -169,7 +169,9 @@ impl Expr {
 
     /// Whether some data make it fail.
     pub fn is_fallible(&self) -> bool {
-        self.nodes.iter().any(|node| matches!(node.op, Op::Integer(IntegerOp::Binary(Binary::Div, _) | IntegerOp::Scale)))
+        self.nodes
+            .iter()
+            .any(|node| matches!(node.op, Op::Integer(IntegerOp::Binary(Binary::Div, _) | IntegerOp::Scale)))
     }
 
     /// Roughly the cycles that one vector takes.

@@ -74,8 +74,15 @@ impl<'a> Finisher<'a> {
             }
             Finish::Strips(epilogue) => {
                 let scratch = operands.write(OUTPUTS + epilogue.outputs.len() + epilogue.inputs.len());
-                let mut load = |input: usize, slot: strip::Slot<'_>| epilogue.source(operands, input - 1).load(cpu, &[0], STRIP, slot);
-                Self::Strips(Strips { cpu, operands, epilogue, machine: epilogue.program.start(cpu, scratch, &mut load)? })
+                let mut load = |input: usize, slot: strip::Slot<'_>| {
+                    epilogue.source(operands, input - 1).load(cpu, &[0], STRIP, slot)
+                };
+                Self::Strips(Strips {
+                    cpu,
+                    operands,
+                    epilogue,
+                    machine: epilogue.program.start(cpu, scratch, &mut load)?,
+                })
             }
         })
     }
@@ -93,7 +100,14 @@ pub(super) struct Plain<'a> {
 impl Plain<'_> {
     /// The panel's last column is in the last of `VECTORS`.
     #[inline(always)]
-    pub(super) fn finish<S: Simd, const VECTORS: usize>(&mut self, simd: S, sums: &[f32], pitch: usize, rows: &[usize], panel: &Panel) {
+    pub(super) fn finish<S: Simd, const VECTORS: usize>(
+        &mut self,
+        simd: S,
+        sums: &[f32],
+        pitch: usize,
+        rows: &[usize],
+        panel: &Panel,
+    ) {
         let columns = panel.column..panel.column + panel.width;
         // Adding -0 changes nothing, not even the sign of a zero.
         let mut biases = [simd.splat(-0.0); VECTORS];
@@ -103,10 +117,12 @@ impl Plain<'_> {
             }
         }
         with_float!(self.dtype, |T| for (index, &row) in rows.iter().enumerate() {
-            let (sums, target) = (&sums[index * pitch..][..VECTORS * S::LANES], &mut self.output.row::<T>(row)[columns.clone()]);
+            let (sums, target) =
+                (&sums[index * pitch..][..VECTORS * S::LANES], &mut self.output.row::<T>(row)[columns.clone()]);
             let (whole, last) = target.split_at_mut((VECTORS - 1) * S::LANES);
             for (vector, &bias) in biases.iter().enumerate() {
-                let target = if vector + 1 < VECTORS { &mut whole[vector * S::LANES..][..S::LANES] } else { &mut *last };
+                let target =
+                    if vector + 1 < VECTORS { &mut whole[vector * S::LANES..][..S::LANES] } else { &mut *last };
                 let other = if T::DTYPE == DType::F32 && self.adds { T::load(simd, target) } else { bias };
                 let value = simd.add(simd.load(&sums[vector * S::LANES..]), other);
                 T::store(simd, if self.relu { relu(simd, value) } else { value }, target);
@@ -146,7 +162,10 @@ impl Strips<'_> {
                     return sums.load(cpu, offsets, width, slot);
                 };
                 let EpilogueInput { row_stride, column_stride, .. } = epilogue.inputs[input];
-                offsets.iter_mut().zip(rows).for_each(|(offset, row)| *offset = row * row_stride + column * column_stride);
+                offsets
+                    .iter_mut()
+                    .zip(rows)
+                    .for_each(|(offset, row)| *offset = row * row_stride + column * column_stride);
                 epilogue.source(operands, input).load(cpu, offsets, width, slot);
             })?;
             for (index, &dtype) in epilogue.outputs.iter().enumerate() {

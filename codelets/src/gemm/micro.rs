@@ -168,7 +168,9 @@ impl Sweep<'_, '_> {
         match self.rows.product.spread {
             Spread::Columns => self.dispatch::<_, COLUMNS, WIDEST>(Floats(simd)),
             Spread::Terms => self.dispatch::<_, TERMS, WIDEST>(Floats(simd)),
-            Spread::Channels if self.panel.width.is_multiple_of(S::LANES) => self.dispatch::<_, CHANNELS, WIDEST>(Floats(simd)),
+            Spread::Channels if self.panel.width.is_multiple_of(S::LANES) => {
+                self.dispatch::<_, CHANNELS, WIDEST>(Floats(simd))
+            }
             Spread::Channels => self.dispatch::<_, RAGGED_CHANNELS, WIDEST>(Floats(simd)),
         }
     }
@@ -267,7 +269,12 @@ struct Tile<'a> {
 impl Tile<'_> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop)] // Plain counted loops are what unrolls into registers.
-    fn run<D: Dot, const SPREAD: u8, const ROWS: usize, const VECTORS: usize>(&self, dot: D, sources: &[isize; ROWS], memory: &mut [f32]) {
+    fn run<D: Dot, const SPREAD: u8, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        dot: D,
+        sources: &[isize; ROWS],
+        memory: &mut [f32],
+    ) {
         let (simd, lanes) = (dot.simd(), D::Simd::LANES);
         assert!(self.pitch < 1 << 16 && (ROWS - 1) * self.pitch + VECTORS * lanes <= memory.len());
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
@@ -275,7 +282,8 @@ impl Tile<'_> {
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
                     // SAFETY: the assertion above covers every row and vector.
-                    sums[row][vector] = unsafe { load(simd, memory.as_ptr().add(row * self.pitch + vector * lanes), lanes) };
+                    sums[row][vector] =
+                        unsafe { load(simd, memory.as_ptr().add(row * self.pitch + vector * lanes), lanes) };
                 }
             }
         }
@@ -311,7 +319,8 @@ impl Tile<'_> {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
                 // SAFETY: the assertion above covers every row and vector.
-                let target = unsafe { memory.get_unchecked_mut(row * self.pitch + vector * lanes..).get_unchecked_mut(..lanes) };
+                let target =
+                    unsafe { memory.get_unchecked_mut(row * self.pitch + vector * lanes..).get_unchecked_mut(..lanes) };
                 simd.store(sums[row][vector], target);
             }
         }

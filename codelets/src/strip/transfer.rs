@@ -142,7 +142,14 @@ pub fn store(cpu: Cpu, slot: &Slot<'_>, start: usize, dtype: DType, target: &mut
 }
 
 /// Fills the same columns of some rows of `output` from the register.
-pub fn store_rows(cpu: Cpu, slot: &Slot<'_>, dtype: DType, output: &mut Output<'_>, rows: &[usize], columns: Range<usize>) {
+pub fn store_rows(
+    cpu: Cpu,
+    slot: &Slot<'_>,
+    dtype: DType,
+    output: &mut Output<'_>,
+    rows: &[usize],
+    columns: Range<usize>,
+) {
     if let Slot::Float(register) = slot {
         return with_stored!(dtype, |T| with_simd!(cpu, |simd| for (index, &row) in rows.iter().enumerate() {
             store_floats::<_, T>(simd, &register[index * columns.len()..], &mut output.row(row)[columns.clone()]);

@@ -59,7 +59,8 @@ impl<'a> Lowering<'a> {
     /// Places the leaves.
     pub fn new(graph: &'a Graph, machine: Machine, blocks: &'a Blocks, orders: Vec<Option<Vec<usize>>>) -> Self {
         let (places, (storage, plans, tasks, steady, copies)) = (vec![None; orders.len()], Default::default());
-        let mut lowering = Self { graph, machine, blocks, orders, places, storage, plans, step: "", tasks, steady, copies };
+        let mut lowering =
+            Self { graph, machine, blocks, orders, places, storage, plans, step: "", tasks, steady, copies };
         for (value, info) in (0..).map(Value).zip(graph.values()) {
             let life = match info.origin {
                 Origin::Variable(_) => Life::Variable,
@@ -207,13 +208,21 @@ impl<'a> Lowering<'a> {
     }
 
     pub fn task(&self, name: String, kind: SetKind) -> Task {
-        Task { set: SetInfo { name, step: self.step.into(), kind }, vertices: Vec::new(), is_fallible: false, plan: None }
+        Task {
+            set: SetInfo { name, step: self.step.into(), kind },
+            vertices: Vec::new(),
+            is_fallible: false,
+            plan: None,
+        }
     }
 
     /// Marks `task` as the work of the latest plan, and notes that plan's memory.
     pub fn attribute(&mut self, task: &mut Task, scratch: Vec<BufferId>, shared: Option<BufferId>) {
         task.plan = self.plans.len().checked_sub(1);
-        self.plans.last_mut().into_iter().for_each(|planned| (planned.scratch, planned.shared) = (scratch.clone(), shared));
+        self.plans
+            .last_mut()
+            .into_iter()
+            .for_each(|planned| (planned.scratch, planned.shared) = (scratch.clone(), shared));
     }
 
     pub fn push(&mut self, mut task: Task) {

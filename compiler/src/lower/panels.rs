@@ -45,7 +45,14 @@ impl Arithmetic {
 }
 
 /// Converts some elements of `source` to words at the start of `scratch`.
-pub fn stage_flat(task: &mut Task, tile: usize, source: &Strided, elements: &Range<usize>, arithmetic: Arithmetic, scratch: BufferId) -> Region {
+pub fn stage_flat(
+    task: &mut Task,
+    tile: usize,
+    source: &Strided,
+    elements: &Range<usize>,
+    arithmetic: Arithmetic,
+    scratch: BufferId,
+) -> Region {
     let length = elements.len() / arithmetic.terms_per_word();
     let words = Region::contiguous(scratch, 0..length * size_of::<f32>());
     let operands = vec![read(source.rows(elements, 1)), write(words)];

@@ -38,7 +38,14 @@ impl<'a> Sink<'a> {
         let (Some(map), Some(inputs)) = (epilogue, inputs) else {
             let (finish, outputs) =
                 (Finish::Store { dtype, bias: false, relu: false }, vec![lowering.output(sums, order)]);
-            return Self { finish, width, outputs, inputs: Vec::new(), scratch: None, epilogue: epilogue.map(|map| (map, false)) };
+            return Self {
+                finish,
+                width,
+                outputs,
+                inputs: Vec::new(),
+                scratch: None,
+                epilogue: epilogue.map(|map| (map, false)),
+            };
         };
 
         let mut kinds = vec![(DType::F32, false)];
@@ -57,7 +64,9 @@ impl<'a> Sink<'a> {
             Finish::Strips(Arc::new(Epilogue { program, inputs: described, outputs: dtypes }))
         });
         let scratch = match &finish {
-            Finish::Strips(epilogue) => Some(Region::contiguous(lowering.scratch(), 0..epilogue.program.scratch_bytes())),
+            Finish::Strips(epilogue) => {
+                Some(Region::contiguous(lowering.scratch(), 0..epilogue.program.scratch_bytes()))
+            }
             _ => None,
         };
         Self { finish, width, outputs, inputs, scratch, epilogue: Some((map, true)) }

@@ -49,7 +49,12 @@ pub struct Limits {
 
 impl Limits {
     /// The cheapest split of at most so many rows and panels. A fixed count is held to what there is.
-    pub(crate) fn best_split(&self, machine: &Machine, [rows, panels]: [usize; 2], cycles: impl Fn(usize, usize) -> f64) -> [usize; 2] {
+    pub(crate) fn best_split(
+        &self,
+        machine: &Machine,
+        [rows, panels]: [usize; 2],
+        cycles: impl Fn(usize, usize) -> f64,
+    ) -> [usize; 2] {
         let counts = |fixed: Option<usize>, limit: usize| -> Vec<usize> {
             let limit = limit.min(machine.tiles).max(1);
             let multiples = (0..=limit.ilog2()).flat_map(|power| [1 << power, machine.threads << power]);
@@ -59,9 +64,12 @@ impl Limits {
             }
         };
         let reserved = self.column_parts.unwrap_or(1).clamp(1, panels.max(1));
-        let with_columns = |rows: usize| counts(self.column_parts, panels.min(machine.tiles / rows)).into_iter().map(move |columns| [rows, columns]);
+        let with_columns = |rows: usize| {
+            counts(self.column_parts, panels.min(machine.tiles / rows)).into_iter().map(move |columns| [rows, columns])
+        };
         // Whole rows on every tile let the next operation go on without a barrier, and from the cache.
-        let cost = |&[rows, columns]: &[usize; 2]| cycles(rows, columns) * if rows == machine.tiles { 0.96 } else { 1.0 };
+        let cost =
+            |&[rows, columns]: &[usize; 2]| cycles(rows, columns) * if rows == machine.tiles { 0.96 } else { 1.0 };
         let splits = counts(self.row_parts, rows.min(machine.tiles / reserved)).into_iter().flat_map(with_columns);
         splits.min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or([1, 1])
     }
@@ -124,14 +132,16 @@ impl Workload {
         let (a_words, b_bytes) = (rows * self.row_words / sharing, panels * self.panel_bytes());
         let b_stays = self.columns.panels() * self.panel_bytes() <= machine.cache_bytes[1] / 2;
         let result_bytes = rows * panels * self.columns.width * WORD;
-        let traffic = (a_words * WORD + result_bytes + if b_stays { b_bytes / 8 } else { b_bytes }) as f64 / FAR_BANDWIDTH;
+        let traffic =
+            (a_words * WORD + result_bytes + if b_stays { b_bytes / 8 } else { b_bytes }) as f64 / FAR_BANDWIDTH;
         let staging = if self.is_staged { (a_words / machine.lanes()) as f64 } else { 0.0 };
         parallel_cycles(machine, compute + traffic + staging + VERTEX_CYCLES, row_parts * column_parts)
     }
 
     pub fn plan(&self, machine: &Machine, limits: &Limits) -> Tiling {
         let ([near, far], panels) = (machine.cache_bytes, self.columns.panels());
-        let [row_parts, column_parts] = limits.best_split(machine, [self.row_count(), panels], |rows, columns| self.cycles(machine, rows, columns));
+        let [row_parts, column_parts] =
+            limits.best_split(machine, [self.row_count(), panels], |rows, columns| self.cycles(machine, rows, columns));
         let row_bytes = (self.row_words * WORD).max(1);
         let block_rows = match panels.div_ceil(column_parts) * self.panel_bytes() <= near / 2 {
             true => 4 * TILE_ROWS,

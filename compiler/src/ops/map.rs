@@ -193,7 +193,8 @@ impl Operator for Map {
         for index in (0..node.inputs.len()).filter(|&index| expr.reads(index)) {
             known[index] = backward.input(index)?;
         }
-        let dtypes: Vec<DType> = positions.iter().map(|&index| backward.graph.gradient_type(node.inputs[index])).collect();
+        let dtypes: Vec<DType> =
+            positions.iter().map(|&index| backward.graph.gradient_type(node.inputs[index])).collect();
         let values = backward.graph.map(&known, &dtypes, |builder, inputs| builder.inline(&expr, inputs))?;
         positions.into_iter().zip(values).for_each(|(index, value)| gradients[index] = Some(value));
         Ok(gradients)

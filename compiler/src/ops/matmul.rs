@@ -12,7 +12,9 @@ use super::map::common_shape;
 use super::view::{View, last_two_swapped};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value};
-use crate::lower::{Arithmetic, Columns, Limits, Lowering, Sink, Strided, Task, Tiling, Workload, read, row_major, write};
+use crate::lower::{
+    Arithmetic, Columns, Limits, Lowering, Sink, Strided, Task, Tiling, Workload, read, row_major, write,
+};
 use crate::machine::blocks;
 
 /// The rows of a transposed left side that are staged side by side: whole micro-tiles, and whole vectors.
@@ -98,9 +100,17 @@ impl Operator for Matmul {
         let (words, rows) = (depth / arithmetic.terms_per_word(), shape[..rank - 1].to_vec());
         let columns = Columns::new(machine.target, Spread::Columns, 1, shape[rank - 1]);
         let left = Left::new(lowering, a, b.shape.len() == 2, arithmetic);
-        let workload = Workload { rows, columns, depth: words, steps: words as f64, row_words: words, is_staged: !left.is_in_place };
+        let workload = Workload {
+            rows,
+            columns,
+            depth: words,
+            steps: words as f64,
+            row_words: words,
+            is_staged: !left.is_in_place,
+        };
         let tiling = workload.plan(&machine, &Limits::default());
-        let staged_rows = if left.is_in_place { usize::MAX } else { tiling.block_rows.max(STAGED_WIDTH).min(tiling.vertex_rows) };
+        let staged_rows =
+            if left.is_in_place { usize::MAX } else { tiling.block_rows.max(STAGED_WIDTH).min(tiling.vertex_rows) };
         let right = Right::new(lowering, b, &left, &workload, &tiling);
         let sink = Sink::new(lowering, node, &row_major(rank));
         let (sums, staged, mut task) =
@@ -115,7 +125,8 @@ impl Operator for Matmul {
                 };
                 let kernel = tiling.kernel(
                     pieces.into_iter().map(job).collect(),
-                    columns, arithmetic.pairs,
+                    columns,
+                    arithmetic.pairs,
                     sink.finish.clone(),
                 );
                 task.multiply(part.tile, kernel, sums, [a, b], sink.operands(&rows, &columns.of(&part.panels)));

@@ -38,7 +38,11 @@ impl Operator for Uniform {
         let output = lowering.output(node.outputs[0], &order);
         let mut task = lowering.task(self.name(), SetKind::Compute);
         for (tile, elements) in lowering.machine.deal(&output.permuted(&order).shape, output.elements()) {
-            task.add(tile, random::Uniform { first: elements.start }, vec![read(key), write(output.rows(&elements, 1))]);
+            task.add(
+                tile,
+                random::Uniform { first: elements.start },
+                vec![read(key), write(output.rows(&elements, 1))],
+            );
         }
         lowering.push(task);
         Ok(())

@@ -26,7 +26,8 @@ impl Graph {
     /// Reduces and drops `axes`. The result is `i64` for integers, and otherwise `f32`.
     pub fn reduce(&mut self, reduction: Reduction, value: Value, axes: &[usize]) -> Result<Value> {
         // The kernels widen 16-bit floats as they read them.
-        let is_narrow = |narrow: &Value| self.dtype(value) == DType::F32 && matches!(self.dtype(*narrow), DType::F16 | DType::Bf16);
+        let is_narrow =
+            |narrow: &Value| self.dtype(value) == DType::F32 && matches!(self.dtype(*narrow), DType::F16 | DType::Bf16);
         let value = match self.argument_of(value, None).filter(is_narrow) {
             Some(narrow) => narrow,
             None => self.without_fp8(value)?,

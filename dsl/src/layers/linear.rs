@@ -6,8 +6,8 @@ use tilewright_runtime::Float;
 
 use super::{Affine, plain_value};
 use crate::module::{ParameterList, Scope};
-use crate::shape::{Const, Dim, EndsWith};
 use crate::product::Product;
+use crate::shape::{Const, Dim, EndsWith};
 use crate::{Module, Tensor};
 
 /// A [`LinearOf`] with constant sizes.

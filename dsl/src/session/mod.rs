@@ -51,7 +51,8 @@ impl Session {
             });
         }
         let machine = options.machine()?;
-        let compiler::Compiled { executable, mut programs, places, plans, memory } = compiler::compile(&state.graph, machine, options.bytes_per_tile)?;
+        let compiler::Compiled { executable, mut programs, places, plans, memory } =
+            compiler::compile(&state.graph, machine, options.bytes_per_tile)?;
         let needed: BTreeSet<Value> = programs.iter().flat_map(|info| &info.needs).copied().collect();
         programs.iter_mut().for_each(|info| info.leaves.retain(|value| needed.contains(value)));
         let mut session = Self {

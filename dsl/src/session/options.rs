@@ -59,6 +59,11 @@ impl Options {
         Self { profile, ..self }
     }
 
+    /// The number of tiles that these options give here.
+    pub fn tile_count(&self) -> Result<usize> {
+        Ok(self.machine()?.tiles)
+    }
+
     pub(crate) fn machine(&self) -> Result<Machine> {
         let count = |what: &str, count: usize, limit: usize| match count {
             0 => fail!(Options, "there must be at least one {what}"),

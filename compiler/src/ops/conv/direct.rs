@@ -11,7 +11,9 @@ use super::plan::Model;
 use super::{ConvShape, Geometry, Method, Pass, Plan, Request, channels_last};
 use crate::Machine;
 use crate::graph::Node;
-use crate::lower::{Arithmetic, Columns, Limits, Lowering, Sink, Strided, Tiling, WORD, Workload, read, stage_flat, write};
+use crate::lower::{
+    Arithmetic, Columns, Limits, Lowering, Sink, Strided, Tiling, WORD, Workload, read, stage_flat, write,
+};
 use crate::machine::blocks;
 
 /// The arithmetic of one method.
@@ -56,9 +58,15 @@ impl<'a> Scheme<'a> {
     }
 
     /// Each run of rows that is staged at once, with its tile and panels.
-    fn row_blocks(&self, machine: &Machine, tiling: &Tiling) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
+    fn row_blocks(
+        &self,
+        machine: &Machine,
+        tiling: &Tiling,
+    ) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
         let parts = tiling.parts(&self.workload, machine).into_iter();
-        parts.flat_map(|part| blocks(part.rows, tiling.vertex_rows).map(move |rows| (part.tile, rows, part.panels.clone())))
+        parts.flat_map(|part| {
+            blocks(part.rows, tiling.vertex_rows).map(move |rows| (part.tile, rows, part.panels.clone()))
+        })
     }
 
     /// A segment for each tap, or for each row of taps that follow one another, which matters with few channels.
@@ -132,7 +140,12 @@ impl Model for Scheme<'_> {
     }
 }
 
-pub(super) fn lower(plan: &Plan, node: &Node, [mut source, weights]: [Strided; 2], lowering: &mut Lowering<'_>) -> Result {
+pub(super) fn lower(
+    plan: &Plan,
+    node: &Node,
+    [mut source, weights]: [Strided; 2],
+    lowering: &mut Lowering<'_>,
+) -> Result {
     let (machine, tiling, order) = (lowering.machine, &plan.tiling, channels_last(source.shape.len()));
     let scheme = Scheme::new(&plan.request, plan.method, &plan.geometry, machine.target).expect("the planner tried it");
     let Scheme { arithmetic, pixel_words, workload: Workload { columns, is_staged, .. }, .. } = scheme;
@@ -143,19 +156,37 @@ pub(super) fn lower(plan: &Plan, node: &Node, [mut source, weights]: [Strided; 2
     let packed = scheme.pack_weights(&weights, lowering);
     let panel_pitch = packed.shape[1];
     let sink = Sink::new(lowering, node, &order);
-    let (sums, staged, mut task) = (lowering.scratch(), lowering.scratch(), lowering.task(node.op.name(), SetKind::Compute));
+    let (sums, staged, mut task) =
+        (lowering.scratch(), lowering.scratch(), lowering.task(node.op.name(), SetKind::Compute));
     for (tile, rows, panels) in scheme.row_blocks(&machine, tiling) {
         let (classes, pixels) = plan.geometry.classes(&rows);
         let elements = pixels.start * pixel_words * terms..pixels.end * pixel_words * terms;
-        let a = if is_staged { stage_flat(&mut task, tile, &source, &elements, arithmetic, staged) } else { source.rows(&elements, 1) };
+        let a = if is_staged {
+            stage_flat(&mut task, tile, &source, &elements, arithmetic, staged)
+        } else {
+            source.rows(&elements, 1)
+        };
         for panels in blocks(panels, tiling.vertex_panels) {
             let list = columns.list(&panels, |panel| {
-                let a = if columns.spread == Spread::Channels { panel * columns.width } else { columns.group(panel) * scheme.tap_words };
+                let a = if columns.spread == Spread::Channels {
+                    panel * columns.width
+                } else {
+                    columns.group(panel) * scheme.tap_words
+                };
                 [a, (panel - panels.start) * panel_pitch]
             });
-            let job = |class: &Class| Job::new(in_words(&class.runs, pixel_words), &scheme.segments(class), list.clone(), tiling.block_depth);
-            let kernel = tiling.kernel(classes.iter().map(job).collect(), columns, arithmetic.pairs, sink.finish.clone());
-            task.multiply(tile, kernel, sums, [a, packed.rows(&panels, panel_pitch)], sink.operands(&rows, &columns.of(&panels)));
+            let job = |class: &Class| {
+                Job::new(in_words(&class.runs, pixel_words), &scheme.segments(class), list.clone(), tiling.block_depth)
+            };
+            let kernel =
+                tiling.kernel(classes.iter().map(job).collect(), columns, arithmetic.pairs, sink.finish.clone());
+            task.multiply(
+                tile,
+                kernel,
+                sums,
+                [a, packed.rows(&panels, panel_pitch)],
+                sink.operands(&rows, &columns.of(&panels)),
+            );
         }
     }
     lowering.attribute(&mut task, vec![sums, staged], Some(packed.buffer));

@@ -32,7 +32,8 @@ impl Reach {
             (*index, anchor)
         };
         let positions: Vec<_> = taps.map(classify).collect();
-        let is_identity = kernel == 1 && classes == [[(0, 0)]] && positions.iter().map(|(_, anchor)| *anchor).eq(0..sources);
+        let is_identity =
+            kernel == 1 && classes == [[(0, 0)]] && positions.iter().map(|(_, anchor)| *anchor).eq(0..sources);
         Self { classes, positions, sources, kernel, is_identity }
     }
 }

@@ -38,6 +38,7 @@ pub struct ConvShape {
 
 /// Which of the three tensors is computed from the other two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Pass {
     /// The output, from the input and the weights.
     Forward,
@@ -150,7 +151,8 @@ impl Graph {
                 fail!(Graph, "{name} has the shape {has:?}, but this convolution needs {needed:?}");
             }
         }
-        let (shape, summed) = (conv.shape.result(conv.pass), if conv.pass == Pass::Weights { DType::F32 } else { dtype });
+        let (shape, summed) =
+            (conv.shape.result(conv.pass), if conv.pass == Pass::Weights { DType::F32 } else { dtype });
         let sums = self.apply(conv, &operands, Type { dtype: summed, shape })?;
         self.cast(sums, dtype)
     }

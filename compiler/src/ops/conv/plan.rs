@@ -32,8 +32,12 @@ pub enum Method {
 
 impl Method {
     /// Every method with its name, the more special first.
-    pub(crate) const ALL: [(Self, &str); 4] =
-        [(Self::Depthwise, "depthwise"), (Self::Pointwise, "pointwise"), (Self::Direct, "direct"), (Self::FewChannels, "few_channels")];
+    pub(crate) const ALL: [(Self, &str); 4] = [
+        (Self::Depthwise, "depthwise"),
+        (Self::Pointwise, "pointwise"),
+        (Self::Direct, "direct"),
+        (Self::FewChannels, "few_channels"),
+    ];
 }
 
 impl fmt::Display for Method {
@@ -152,15 +156,24 @@ impl Request {
 
     fn search(&self, machine: Machine) -> Result<Plan> {
         let Self { shape, pass, constraints, .. } = self;
-        let geometry = if *pass == Pass::Input { Geometry::backward(&shape.axes) } else { Geometry::forward(&shape.axes) };
-        let standard = Machine { tiles: 1, threads: 1, cache_bytes: [32 << 10, 1 << 20], scratch_bytes: usize::MAX, ..machine };
+        let geometry =
+            if *pass == Pass::Input { Geometry::backward(&shape.axes) } else { Geometry::forward(&shape.axes) };
+        let standard =
+            Machine { tiles: 1, threads: 1, cache_bytes: [32 << 10, 1 << 20], scratch_bytes: usize::MAX, ..machine };
         let cost = |model: &dyn Model| model.cycles(&standard, &model.tiling(&standard, &Limits::default()));
-        let models: Vec<_> = Method::ALL.iter().filter_map(|&(method, _)| Some((method, self.model(method, &geometry, &machine)?))).collect();
+        let models: Vec<_> = Method::ALL
+            .iter()
+            .filter_map(|&(method, _)| Some((method, self.model(method, &geometry, &machine)?)))
+            .collect();
         let allowed = models.iter().filter(|(method, _)| constraints.method.is_none_or(|fixed| fixed == *method));
         let Some(&(method, ref model)) = allowed.min_by(|a, b| cost(&*a.1).total_cmp(&cost(&*b.1))) else {
             let names: Vec<String> = models.iter().map(|(method, _)| method.to_string()).collect();
             let fixed = constraints.method.unwrap_or(Method::Direct);
-            fail!(Options, "the method {fixed} cannot do the {pass} pass of this layer; these can: {}", names.join(", "));
+            fail!(
+                Options,
+                "the method {fixed} cannot do the {pass} pass of this layer; these can: {}",
+                names.join(", ")
+            );
         };
         let tiling = model.tiling(&machine, &constraints.limits);
         let (cycles, [tile_bytes, shared_bytes]) = (model.cycles(&machine, &tiling), model.bytes(&machine, &tiling));
@@ -174,7 +187,10 @@ fn check_kept(pass: Pass, limits: &Limits, tiling: &Tiling, tiles: usize) -> Res
     let mut limits = *limits;
     for ((name, fixed), planned) in limits.fields().into_iter().zip(tiling.fields()) {
         if let Some(fixed) = fixed.filter(|&fixed| fixed != planned) {
-            fail!(Options, "`{name}` cannot be {fixed} in the {pass} pass of this layer on {tiles} tiles; the nearest is {planned}");
+            fail!(
+                Options,
+                "`{name}` cannot be {fixed} in the {pass} pass of this layer on {tiles} tiles; the nearest is {planned}"
+            );
         }
     }
     Ok(())

@@ -59,7 +59,8 @@ impl Staging {
             return Words { words: tensor.rows(pixels, channels), pixel_step: channels, panels: vec![(0, 0)] };
         }
         let whole = 0..channels;
-        let (width, ranges) = if let Self::Panels(width) = self { (width, ranges) } else { (channels, std::slice::from_ref(&whole)) };
+        let (width, ranges) =
+            if let Self::Panels(width) = self { (width, ranges) } else { (channels, std::slice::from_ref(&whole)) };
         // Without pairs, the images follow one another as if they were one.
         let image = if terms == 1 { tensor.elements() / channels } else { tensor.shape[2..].iter().product() };
         let source = |pixel: usize| (pixel / image * terms * image + pixel % image) * channels;
@@ -68,14 +69,23 @@ impl Staging {
         for range in ranges {
             for index in pixels.start / image..pixels.end.div_ceil(image) {
                 let own = pixels.start.max(index * image)..pixels.end.min((index + 1) * image);
-                let (source, target) = (source(own.start) - hull.start + range.start, panels.len() * pitch + (own.start - pixels.start) * width);
+                let (source, target) = (
+                    source(own.start) - hull.start + range.start,
+                    panels.len() * pitch + (own.start - pixels.start) * width,
+                );
                 // Whole pixels are one long row, which fills the vectors however few the channels are.
-                let (rows, columns) = if self == Self::Pixels { (1, own.len() * channels) } else { (own.len(), range.len()) };
+                let (rows, columns) =
+                    if self == Self::Pixels { (1, own.len() * channels) } else { (own.len(), range.len()) };
                 pieces.push(Piece { source, target, rows, columns });
             }
             range.clone().step_by(width).for_each(|first| panels.push((first, panels.len() * pitch)));
         }
-        let mut kernel = arithmetic.pack(tensor.dtype, [image * channels, 1], [if self == Self::Pixels { pitch } else { width }, pitch], pieces);
+        let mut kernel = arithmetic.pack(
+            tensor.dtype,
+            [image * channels, 1],
+            [if self == Self::Pixels { pitch } else { width }, pitch],
+            pieces,
+        );
         kernel.row_step = channels;
         let words = Region::contiguous(scratch, 0..panels.len() * pitch * WORD);
         task.add(tile, kernel, vec![read(tensor.rows(&hull, 1)), write(words)]);

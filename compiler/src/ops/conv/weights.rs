@@ -15,7 +15,10 @@ use super::staging::{STRIP_CHANNELS, Staging};
 use super::{ConvShape, Geometry, Method, Pass, Plan, Request};
 use crate::Machine;
 use crate::graph::Node;
-use crate::lower::{Arithmetic, Columns, FAR_BANDWIDTH, Limits, Lowering, Strided, Tiling, VERTEX_CYCLES, WORD, panel_cycles, parallel_cycles, write};
+use crate::lower::{
+    Arithmetic, Columns, FAR_BANDWIDTH, Limits, Lowering, Strided, Tiling, VERTEX_CYCLES, WORD, panel_cycles,
+    parallel_cycles, write,
+};
 use crate::machine::{blocks, evenly, split};
 
 /// With fewer pixels, a chunk's sums cost too much to store and add.
@@ -79,14 +82,27 @@ impl<'a> Scheme<'a> {
         };
         let has_whole_panels = columns.per_group.is_multiple_of(columns.width);
         let seed = match is_plain[1] {
-            _ if !is_depthwise && !(has_whole_panels && (rows <= FEW_ROWS || columns.panels() == 1)) => Staging::Panels(columns.width),
+            _ if !is_depthwise && !(has_whole_panels && (rows <= FEW_ROWS || columns.panels() == 1)) => {
+                Staging::Panels(columns.width)
+            }
             true => Staging::InPlace,
             false => Staging::Pixels,
         };
         let chunks = 1 << (pixels.iter().product::<usize>() / MIN_CHUNK_PIXELS).clamp(1, MAX_CHUNKS).ilog2();
         let pixel_words = outputs + inputs * shape.pixels(Pass::Input) / shape.pixels(Pass::Forward);
         let block_pixels = (BLOCK_WORDS / pixel_words).max(MIN_BLOCK_PIXELS);
-        Self { shape, geometry, arithmetic, columns, by_class, stagings: [input, seed], pixels, rows, chunks, block_pixels }
+        Self {
+            shape,
+            geometry,
+            arithmetic,
+            columns,
+            by_class,
+            stagings: [input, seed],
+            pixels,
+            rows,
+            chunks,
+            block_pixels,
+        }
     }
 
     fn width(&self) -> usize {
@@ -100,7 +116,14 @@ impl<'a> Scheme<'a> {
                 let position = chunk * tiling.row_parts / self.chunks * tiling.column_parts + column_part;
                 let tile = machine.tile(position, tiling.row_parts * tiling.column_parts);
                 for (block, pixels) in blocks(pixels.clone(), self.block_pixels).enumerate() {
-                    let block = |panels| Block { tile, chunk, is_first: block == 0, pixels: pixels.clone(), panels, part: part.clone() };
+                    let block = |panels| Block {
+                        tile,
+                        chunk,
+                        is_first: block == 0,
+                        pixels: pixels.clone(),
+                        panels,
+                        part: part.clone(),
+                    };
                     all.extend(blocks(part.clone(), tiling.vertex_panels).map(block));
                 }
             }
@@ -110,7 +133,8 @@ impl<'a> Scheme<'a> {
 
     /// The channels of the input that some panels need, group by group.
     fn input_channels(&self, panels: &Range<usize>) -> Vec<Range<usize>> {
-        let (groups, own) = (self.columns.group(panels.start)..=self.columns.group(panels.end - 1), self.shape.input_channels);
+        let (groups, own) =
+            (self.columns.group(panels.start)..=self.columns.group(panels.end - 1), self.shape.input_channels);
         groups.map(|group| group * own..(group + 1) * own).collect()
     }
 
@@ -121,7 +145,10 @@ impl<'a> Scheme<'a> {
     /// The words that a pixel of each operand takes when it is staged for some panels.
     fn staged_words(&self, part: &Range<usize>, panels: &Range<usize>) -> [usize; 2] {
         let inputs = self.shape.groups * self.shape.input_channels;
-        [self.stagings[0].words(inputs, &self.input_channels(part)), self.stagings[1].words(self.width(), &self.seed_channels(panels))]
+        [
+            self.stagings[0].words(inputs, &self.input_channels(part)),
+            self.stagings[1].words(self.width(), &self.seed_channels(panels)),
+        ]
     }
 
     fn split_cycles(&self, machine: &Machine, row_parts: usize, column_parts: usize) -> f64 {
@@ -130,7 +157,10 @@ impl<'a> Scheme<'a> {
         let (blocks, taps) = ((pixels / self.block_pixels as f64).ceil(), self.geometry.mean_taps());
         let (block, channels) = (pixels / blocks, shape.input_channels as f64);
         let panel = match self.by_class {
-            true => panel_cycles(machine, self.columns, taps * channels, block) + self.geometry.class_count().min(block) * panel_cycles(machine, self.columns, taps * channels, 0.0),
+            true => {
+                panel_cycles(machine, self.columns, taps * channels, block)
+                    + self.geometry.class_count().min(block) * panel_cycles(machine, self.columns, taps * channels, 0.0)
+            }
             false => taps * (panel_cycles(machine, self.columns, channels, block) + VERTEX_CYCLES / 4.0),
         };
         let sources = shape.pixels(Pass::Input) as f64 / shape.pixels(Pass::Forward) as f64;
@@ -140,11 +170,17 @@ impl<'a> Scheme<'a> {
         let staging = 2.0 * (staged[0] * sources + staged[1]) / machine.lanes() as f64;
         let part = blocks * (panels as f64 * panel + VERTEX_CYCLES) + pixels * (traffic + staging);
         let partial_bytes = (self.chunks * self.rows * self.width() * WORD) as f64;
-        parallel_cycles(machine, part, row_parts * column_parts) + 2.0 * partial_bytes / FAR_BANDWIDTH / machine.threads as f64
+        parallel_cycles(machine, part, row_parts * column_parts)
+            + 2.0 * partial_bytes / FAR_BANDWIDTH / machine.threads as f64
     }
 
     /// The rows and segments of each job. `channel` gives the offset of an input channel from its pixel's first.
-    fn sums(&self, classes: &[Class], [a_step, b_step]: [usize; 2], channel: impl Fn(usize) -> usize) -> Vec<(Vec<Run>, Vec<Segment>)> {
+    fn sums(
+        &self,
+        classes: &[Class],
+        [a_step, b_step]: [usize; 2],
+        channel: impl Fn(usize) -> usize,
+    ) -> Vec<(Vec<Run>, Vec<Segment>)> {
         let (channels, a_step) = (self.shape.input_channels, a_step as isize);
         let segment = |run: &Run, offset: isize| Segment {
             a: (run.source + offset) * a_step,
@@ -156,13 +192,17 @@ impl<'a> Scheme<'a> {
         let rows = |taps: &mut dyn Iterator<Item = (usize, isize)>| {
             let mut runs = Vec::new();
             for (tap, offset) in taps {
-                (0..channels).for_each(|own| push_row(&mut runs, offset * a_step + channel(own) as isize, tap * channels + own));
+                (0..channels)
+                    .for_each(|own| push_row(&mut runs, offset * a_step + channel(own) as isize, tap * channels + own));
             }
             runs
         };
         if self.by_class {
             let of_class = |class: &Class| {
-                (rows(&mut class.taps.iter().map(|tap| (tap.index, tap.offset))), class.runs.iter().map(|run| segment(run, 0)).collect())
+                (
+                    rows(&mut class.taps.iter().map(|tap| (tap.index, tap.offset))),
+                    class.runs.iter().map(|run| segment(run, 0)).collect(),
+                )
             };
             return classes.iter().map(of_class).collect();
         }
@@ -182,7 +222,14 @@ impl Model for Scheme<'_> {
         let [row_parts, column_parts] = limits.best_split(machine, [self.chunks, self.columns.panels()], cycles);
         let pixels = self.block_pixels.min(self.pixels.iter().product());
         let vertex_panels = machine.scratch_bytes / 2 / (pixels * self.columns.words * WORD);
-        let tiling = Tiling { row_parts, column_parts, vertex_rows: self.block_pixels, vertex_panels, block_rows: MAX_BLOCK_ROWS, block_depth: 0 };
+        let tiling = Tiling {
+            row_parts,
+            column_parts,
+            vertex_rows: self.block_pixels,
+            vertex_panels,
+            block_rows: MAX_BLOCK_ROWS,
+            block_depth: 0,
+        };
         tiling.completed(machine, self.columns, &Limits { vertex_rows: None, ..*limits })
     }
 
@@ -219,18 +266,46 @@ pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [Strided; 2], lower
         }
         let (classes, a) = staged.get_or_insert_with(|| {
             let (classes, sources) = plan.geometry.classes(&pixels);
-            (classes, stagings[0].fetch((&mut task, tile, scratch[1]), *arithmetic, &input, &sources, &scheme.input_channels(&part)))
+            (
+                classes,
+                stagings[0].fetch(
+                    (&mut task, tile, scratch[1]),
+                    *arithmetic,
+                    &input,
+                    &sources,
+                    &scheme.input_channels(&part),
+                ),
+            )
         });
-        let b = stagings[1].fetch((&mut task, tile, scratch[2]), *arithmetic, &seed, &pixels, &scheme.seed_channels(&panels));
+        let b = stagings[1].fetch(
+            (&mut task, tile, scratch[2]),
+            *arithmetic,
+            &seed,
+            &pixels,
+            &scheme.seed_channels(&panels),
+        );
         let list = columns.list(&panels, |panel| {
             let (group, column) = (columns.group(panel), columns.of(&(panel..panel + 1)).start);
-            [a.offset(if columns.spread == Spread::Channels { column } else { group * shape.input_channels }), b.offset(column)]
+            [
+                a.offset(if columns.spread == Spread::Channels { column } else { group * shape.input_channels }),
+                b.offset(column),
+            ]
         });
         let first = columns.group(part.start) * shape.input_channels;
-        let sums = scheme.sums(classes, [a.pixel_step, b.pixel_step], |channel| a.offset(first + channel) - a.offset(first));
-        let jobs = sums.into_iter().map(|(runs, segments)| Job::new(runs, &segments, list.clone(), tiling.block_depth)).collect();
-        let kernel = tiling.kernel(jobs, *columns, arithmetic.pairs, Finish::Add { clear_rows: if is_first { *rows } else { 0 } });
-        let target = partial.as_ref().unwrap_or(&output).block(&(chunk * rows..(chunk + 1) * rows), &columns.of(&panels), width);
+        let sums =
+            scheme.sums(classes, [a.pixel_step, b.pixel_step], |channel| a.offset(first + channel) - a.offset(first));
+        let jobs = sums
+            .into_iter()
+            .map(|(runs, segments)| Job::new(runs, &segments, list.clone(), tiling.block_depth))
+            .collect();
+        let kernel = tiling.kernel(
+            jobs,
+            *columns,
+            arithmetic.pairs,
+            Finish::Add { clear_rows: if is_first { *rows } else { 0 } },
+        );
+        let target =
+            partial.as_ref().unwrap_or(&output).block(&(chunk * rows..(chunk + 1) * rows), &columns.of(&panels), width);
         task.multiply(tile, kernel, scratch[0], [a.words, b.words], vec![write(target)]);
     }
     lowering.attribute(&mut task, scratch.into(), partial.as_ref().map(|partial| partial.buffer));

@@ -1,0 +1,214 @@
+//! `tilewright conv-layer`.
+
+mod flags;
+mod layer;
+mod operand;
+mod programs;
+mod reference;
+mod report;
+
+use std::{collections::BTreeMap, time::Instant};
+
+pub use flags::Flags;
+use layer::{Layer, Storage};
+use programs::{OPERANDS, Programs};
+use tilewright::plan::{Pass, Plan};
+use tilewright::prelude::*;
+
+use crate::data::{Array, FloatType, Random, Sum, check_host_memory, validate, widened, with_float};
+use crate::failure::{Failure, Outcome};
+use crate::{bench, files};
+
+/// Operands and results, by name.
+type Tensors = BTreeMap<&'static str, Array>;
+
+pub fn run(flags: &Flags) -> Outcome {
+    flags.ignored.0.iter().for_each(|flag| eprintln!("note: --{flag} is about IPUs, so it is ignored"));
+    let input = flags.fwd_in_file.as_ref().map(|path| files::read(path, "input", "fwd-in-file")).transpose()?;
+    let layer = Layer::new(flags, input.as_ref())?;
+    let given = given_operands(flags, &layer, input.map(|(array, _)| array))?;
+    check_outputs(flags, &layer)?;
+
+    let is_timed = flags.test_planner || flags.test_planner_report_all_tiles || flags.profile_dir.is_some();
+    let options =
+        flags.runtime.options(flags.tiles_per_ipu.map(usize::from)).profile(is_timed || flags.runtime.profile);
+    let options = options.clone().tiles(options.tile_count()?.saturating_mul(flags.ipus.get()));
+    let options = flags.bytes_per_tile.into_iter().fold(options, Options::bytes_per_tile);
+    let elements = layer.shapes.each_ref().map(|shape| shape.iter().map(|&size| size as f64).product());
+    check_host_memory(&elements, !(flags.plan_only || flags.compile_only))?;
+    // Under a memory limit, only compiling shows how much room the plans have.
+    let is_limited = flags.bytes_per_tile.is_some();
+    if (flags.preplan || flags.plan_only) && !is_limited {
+        let start = Instant::now();
+        let plans = plan_ahead(&layer, &options)?;
+        if flags.plan_only {
+            let time = start.elapsed();
+            report::plans(plans);
+            println!("planned in {:.3} ms", time.as_secs_f64() * 1e3);
+            return Ok(());
+        }
+    }
+    with_float!(layer.result_type, |U| execute(flags, &layer, &Programs::<U>::new(flags, &layer), &options, given))
+}
+
+fn given_operands(flags: &Flags, layer: &Layer, input: Option<Array>) -> Outcome<Tensors> {
+    let mut given: Tensors = input.map(|array| ("input", array)).into_iter().collect();
+    if let Some(path) = &flags.bwd_in_file {
+        let (array, _) = files::read(path, "output_grad", "bwd-in-file")?;
+        if array.shape != layer.shapes[2] {
+            return Err(Failure::bad_flags(format!(
+                "--bwd-in-file has the shape {:?}, but the output has {:?}",
+                array.shape, layer.shapes[2]
+            )));
+        }
+        given.insert("output_grad", array);
+    }
+    Ok(given)
+}
+
+/// Refuses to be asked for a file that this run would not write.
+fn check_outputs(flags: &Flags, layer: &Layer) -> Outcome {
+    let has_results = !(flags.plan_only || flags.compile_only || flags.ignore_data);
+    let wishes = [
+        ("save-tensors", &flags.save_tensors, true),
+        ("fwd-out-file", &flags.fwd_out_file, layer.passes.contains(&Pass::Forward)),
+        ("bwd-out-file", &flags.bwd_out_file, layer.passes.contains(&Pass::Input)),
+    ];
+    match wishes.iter().find(|(_, path, runs)| path.is_some() && !(has_results && *runs)) {
+        Some((flag, ..)) => Err(Failure::bad_flags(format!(
+            "--{flag} has nothing to write, since the other flags skip that pass or its data"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn plan_ahead(layer: &Layer, options: &Options) -> Result<Vec<Plan>> {
+    let [input, weights, gradient] = layer.storage.map(Storage::dtype);
+    let plan = |&pass: &Pass| {
+        let types = match pass {
+            Pass::Input => [gradient, weights],
+            Pass::Weights => [input, gradient],
+            _ => [input, weights],
+        };
+        layer.convolution.plan(pass, &layer.shapes[0], &layer.shapes[1], types, options).transpose()
+    };
+    layer.passes.iter().filter_map(plan).collect()
+}
+
+fn execute<U: Float>(
+    flags: &Flags,
+    layer: &Layer,
+    programs: &Programs<U>,
+    options: &Options,
+    given: Tensors,
+) -> Outcome {
+    let mut session = programs.graph.compile_with(options)?;
+    if flags.report_plan || flags.plan_only {
+        report::plans(session.plans());
+    }
+    if flags.report_var_storage {
+        println!("{}", session.memory());
+    }
+    if flags.compile_only || flags.plan_only {
+        return Ok(());
+    }
+    let mut tensors = load(flags, layer, programs, &mut session, given)?;
+    let results = compute(layer, programs, &mut session)?;
+    let bits = |results: &Tensors| {
+        results.values().flat_map(|array| &array.values).map(|value| value.to_bits()).collect::<Vec<_>>()
+    };
+    for run in 1..=flags.num_determinism_checks {
+        if bits(&compute(layer, programs, &mut session)?) != bits(&results) {
+            return Err(Failure::failed(format!("determinism check {run} gave other results than the first run")));
+        }
+    }
+    tensors.extend(results);
+
+    let time = flags.runtime.bench.then(|| bench::median(|| session.run(&programs.compute, ()))).transpose()?;
+    if flags.runtime.profile || flags.profile_dir.is_some() {
+        let profile = session.profile()?;
+        flags.profile_dir.iter().try_for_each(|folder| report::write_folder(folder, &session, &profile))?;
+        if flags.runtime.profile {
+            println!("{profile}");
+        }
+    }
+    if flags.test_planner || flags.test_planner_report_all_tiles {
+        report::estimates(&mut session, &programs.compute, flags.test_planner_report_all_tiles)?;
+    }
+    for (path, name) in [(&flags.fwd_out_file, "output"), (&flags.bwd_out_file, "input_grad")] {
+        path.iter().try_for_each(|path| files::write_one(path, name, &tensors[name], layer.result_type))?;
+    }
+    let all = || tensors.iter().map(|(name, array)| (*name, array));
+    flags.save_tensors.iter().try_for_each(|path| files::write_safetensors(path, all(), FloatType::Float))?;
+    match time {
+        Some(time) => bench::report(time, layer.operations()),
+        None if flags.ignore_data => {}
+        None => check(flags, layer, &tensors)?,
+    }
+    Ok(())
+}
+
+/// Gives the session its operands, and returns them as they were stored.
+fn load<U>(
+    flags: &Flags,
+    layer: &Layer,
+    programs: &Programs<U>,
+    session: &mut Session,
+    mut given: Tensors,
+) -> Result<Tensors> {
+    let (mut random, mut tensors) = (Random::new(), Tensors::new());
+    let ranges = [-2.0..2.0, -1.0..1.0, -3.0..3.0];
+    let operands = programs.operands.iter().zip(OPERANDS).zip(layer.shapes.iter().map(Vec::as_slice).zip(ranges));
+    let bias = programs.bias.iter().map(|bias| ((bias, "bias"), (&layer.shapes[2][1..2], -2.0..6.0)));
+    for ((operand, name), (shape, range)) in operands.chain(bias) {
+        let values = match (given.remove(name), shape.iter().product()) {
+            (_, count) if flags.ignore_data => vec![0.0; count],
+            (Some(array), _) => array.values,
+            (None, count) => random.uniform(count, range),
+        };
+        tensors.insert(name, Array { shape: shape.to_vec(), values: operand.write(session, &values)? });
+    }
+    Ok(tensors)
+}
+
+fn compute<U: Float>(layer: &Layer, programs: &Programs<U>, session: &mut Session) -> Result<Tensors> {
+    [&programs.upload, &programs.compute, &programs.download]
+        .into_iter()
+        .try_for_each(|program| session.run(program, ()))?;
+    let read = |&(name, result): &(&'static str, operand::Any<U>)| {
+        let shape = if name == "output" { layer.shapes[2].clone() } else { result.shape() };
+        Ok((name, Array { shape, values: widened(session.read(result)?) }))
+    };
+    programs.results.iter().map(read).collect()
+}
+
+fn check(flags: &Flags, layer: &Layer, tensors: &Tensors) -> Outcome {
+    let values = |name: &str| tensors.get(name).map_or(&[][..], |array| &array.values);
+    let allowed_error = |sum: Sum| match (flags.tolerance, flags.absolute_tolerance) {
+        (None, None) => sum.allowed_error(layer.result_type),
+        (relative, absolute) => {
+            let (own_relative, own_absolute) = sum.allowed_errors(layer.result_type);
+            relative.unwrap_or(own_relative) * sum.value.abs() + absolute.unwrap_or(own_absolute)
+        }
+    };
+    let compare = |name: &str, sums: &[Sum]| validate(name, values(name), sums, allowed_error);
+    for &pass in &layer.passes {
+        let mut sums = layer.reference(pass, OPERANDS.map(values));
+        if pass == Pass::Forward && layer.has_bias {
+            sums.iter_mut()
+                .enumerate()
+                .for_each(|(position, sum)| sum.add(values("bias")[layer.channel(position)], 1.0));
+        }
+        compare(["output", "input_grad", "weights_grad"][pass as usize], &sums)?;
+        if pass == Pass::Weights && layer.has_bias {
+            let mut sums = vec![Sum::default(); layer.shapes[2][1]];
+            values("output_grad")
+                .iter()
+                .enumerate()
+                .for_each(|(position, &seed)| sums[layer.channel(position)].add(seed, 1.0));
+            compare("bias_grad", &sums)?;
+        }
+    }
+    println!("validation passed: {} passes match the f64 reference", layer.passes.len());
+    Ok(())
+}

@@ -1,0 +1,69 @@
+//! Plans and profiles, as `conv-layer` prints them.
+
+use std::{path::Path, time::Duration};
+
+use tilewright::plan::{Pass, Plan};
+use tilewright::{Profile, Program, Session};
+
+use crate::failure::{Failure, Outcome};
+use crate::{bench, files};
+
+fn name(pass: Pass) -> &'static str {
+    match pass {
+        Pass::Input => "bwd",
+        Pass::Weights => "wu",
+        _ => "fwd",
+    }
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+pub fn plans(plans: impl IntoIterator<Item = Plan>) {
+    for plan in plans {
+        println!("{} plan: {plan}", name(plan.pass()));
+        println!(
+            "  {} bytes of scratch on a tile, {} bytes of packed weights or partial sums",
+            plan.tile_bytes(),
+            plan.shared_bytes()
+        );
+    }
+}
+
+/// Runs `compute` for a while, and prints each pass's estimates beside the median run.
+pub fn estimates(session: &mut Session, compute: &Program, for_each_tile: bool) -> Outcome {
+    let mut profiles = Vec::new();
+    bench::median(|| session.run(compute, ()).and_then(|()| session.profile()).map(|profile| profiles.push(profile)))?;
+    println!("{:5} {:>23} {:>7} {:>23} {:>23}", "", "time in ms", "", "bytes on a tile", "shared bytes");
+    println!("pass  {0} {1:>7} {0} {0}", "  estimated    measured", "error");
+    for index in 0..session.plans().count() {
+        profiles.sort_by_key(|profile| profile.plans()[index].time());
+        let measured = &profiles[profiles.len() / 2].plans()[index];
+        let plan = measured.plan();
+        let [expected, time] = [plan.estimate_time()?, measured.time()].map(milliseconds);
+        let bytes = [plan.tile_bytes(), measured.tile_bytes(), plan.shared_bytes(), measured.shared_bytes()]
+            .map(|bytes| format!("{bytes:11}"));
+        println!(
+            "{:5} {expected:11.4} {time:11.4} {:+6.0}% {}",
+            name(plan.pass()),
+            100.0 * (expected / time - 1.0),
+            bytes.join(" ")
+        );
+        for (tile, time) in measured.tile_times().iter().enumerate().filter(|_| for_each_tile) {
+            println!("  tile {tile:<10} {:11.4}", milliseconds(*time));
+        }
+    }
+    Ok(())
+}
+
+pub fn write_folder(folder: &Path, session: &Session, profile: &Profile) -> Outcome {
+    std::fs::create_dir_all(folder)
+        .map_err(|error| Failure::failed(format!("cannot make {}: {error}", folder.display())))?;
+    let texts = [
+        ("profile.txt", profile.to_string()),
+        ("phases.txt", session.to_string()),
+        ("memory.txt", format!("{}\n", session.memory())),
+    ];
+    texts.into_iter().try_for_each(|(name, text)| files::write(&folder.join(name), Ok(text.into_bytes())))
+}
