@@ -31,3 +31,12 @@ pub mod prelude {
 
 #[doc(hidden)]
 pub use tilewright_dsl::__private;
+
+/// Compiles and runs the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/shapes.md")]
+#[doc = include_str!("../docs/codelets.md")]
+#[doc = include_str!("../docs/programs.md")]
+#[doc = include_str!("../docs/convolution.md")]
+#[doc = include_str!("../docs/number-formats.md")]
+struct Manual;

@@ -19,7 +19,7 @@ pub enum Overflow {
 
 /// An 8-bit float. Tensors of them can be converted, multiplied as matrices and convolved.
 #[diagnostic::on_unimplemented(message = "`{Self}` is not an 8-bit float", note = "write F143, F152, E4M3 or E5M2")]
-pub trait Fp8: Element {
+pub trait Fp8: Element<Sum = f32> {
     /// The largest finite value.
     const MAX: f32;
 

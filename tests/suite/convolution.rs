@@ -153,21 +153,20 @@ impl Case {
     }
 
     /// On ±1 data every sum is a small integer, so all three passes must be exact.
-    pub fn check(&self, options: impl Fn() -> Box<dyn Iterator<Item = Options>>) {
-        let data = self.shapes().map(|shape| Random(shape.iter().sum::<usize>() as u64).signs(shape.iter().product()));
-        let expected = self.reference(data.each_ref().map(|data| widen(data)).each_ref().map(Vec::as_slice));
-        self.check_as::<f32>(&data, &expected, options());
-        self.check_as::<f16>(&data, &expected, options());
-        self.check_as::<bf16>(&data, &expected, options());
+    pub fn check(&self) {
+        self.check_with(&self.convolution());
     }
 
-    fn check_as<T: Float>(
-        &self,
-        data: &[Vec<f32>; 3],
-        expected: &[Vec<f64>; 3],
-        options: impl Iterator<Item = Options>,
-    ) {
-        let (graph, shapes, convolution) = (Graph::new(), self.shapes(), self.convolution());
+    pub fn check_with(&self, convolution: &Convolution) {
+        let data = self.shapes().map(|shape| Random(shape.iter().sum::<usize>() as u64).signs(shape.iter().product()));
+        let expected = self.reference(data.each_ref().map(|data| widen(data)).each_ref().map(Vec::as_slice));
+        self.check_as::<f32>(&data, &expected, convolution);
+        self.check_as::<f16>(&data, &expected, convolution);
+        self.check_as::<bf16>(&data, &expected, convolution);
+    }
+
+    fn check_as<T: Float>(&self, data: &[Vec<f32>; 3], expected: &[Vec<f64>; 3], convolution: &Convolution) {
+        let (graph, shapes) = (Graph::new(), self.shapes());
         let operands @ [x, w, seed] = shapes.each_ref().map(|shape| graph.input_with_shape::<T>("operand", shape));
         let (results, step) = graph.fwd(|| {
             [
@@ -180,7 +179,7 @@ impl Case {
             "all",
             sequence![Step::sequence(operands.map(upload)), step, Step::sequence(results.map(download))],
         );
-        for options in options {
+        for options in every_isa() {
             let mut session = graph.compile_with(&options).unwrap();
             operands.iter().zip(data).for_each(|(&operand, data)| session.write(operand, narrow::<T>(data)).unwrap());
             session.run(&program, ()).unwrap();
@@ -218,7 +217,7 @@ proptest! {
 
     #[test]
     fn any_parameters_are_exact(case in case()) {
-        case.check(|| Box::new(every_isa()));
+        case.check();
     }
 }
 
@@ -236,7 +235,7 @@ fn layers_that_are_split_and_blocked_are_exact() {
         ([1, 1, 13, 5], vec![Axis::plain(30_000, 4, 3, 2, [5, 0])]),
     ];
     for (counts, axes) in cases {
-        Case { counts, axes }.check(|| Box::new(every_isa()));
+        Case { counts, axes }.check();
     }
 }
 

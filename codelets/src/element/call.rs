@@ -1,6 +1,6 @@
 //! Calling an element codelet on plain numbers, inside another codelet, or (in the `dsl` crate) on tensors.
 
-use std::cell::RefCell;
+use std::{cell::RefCell, marker::PhantomData};
 
 use tilewright_runtime::simd::{MAX_LANES, Portable, Simd};
 use tilewright_runtime::{Cpu, with_simd};
@@ -179,28 +179,49 @@ impl<R: Real> Value for Number<R> {
     }
 }
 
-/// A function that a codelet may call with these arguments.
+/// A number that a function's parameter of type `Taken` can take.
 #[diagnostic::on_unimplemented(
-    message = "a codelet can pass its numbers only to another codelet, with as many `f32` as that takes",
-    label = "this is not such a codelet",
+    message = "a codelet can pass its numbers only to another codelet",
+    label = "this is a plain function of `{Taken}`",
     note = "put `#[codelet]` on the function, or use a method such as `x.exp()`"
 )]
-pub trait Callable<Passed> {
-    /// `Passed` again. Where the check fails this is an error type, which silences the call's own error.
-    type Checked;
-    /// Gives the arguments back.
-    fn check(arguments: Passed) -> Self::Checked;
+pub trait PassesAs<Taken> {
+    /// Gives the number back.
+    fn pass(self) -> Taken;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T> PassesAs<T> for T {
+    #[inline(always)]
+    fn pass(self) -> T {
+        self
+    }
+}
+
+/// A function's parameter. Its type is inferred before the argument's is compared, which allows a message of our own.
+pub struct Parameter<Taken>(PhantomData<Taken>);
+
+impl<Taken> Parameter<Taken> {
+    /// Checks an argument. The call itself stays direct, so that it is surely inlined.
+    #[inline(always)]
+    pub fn take(self, argument: impl PassesAs<Taken>) -> Taken {
+        argument.pass()
+    }
+}
+
+/// A function whose parameters are the tuple `Taken`.
+pub trait Callable<Taken> {
+    /// A [`Parameter`] for each.
+    type Parameters;
+    /// Makes them.
+    const PARAMETERS: Self::Parameters;
 }
 
 macro_rules! callables {
     ($first:ident $($rest:ident)*) => {
-        #[diagnostic::do_not_recommend]
         impl<Callee: Fn($first, $($rest),*) -> Out, Out, $first, $($rest),*> Callable<($first, $($rest),*)> for Callee {
-            type Checked = ($first, $($rest),*);
-            #[inline(always)]
-            fn check(arguments: Self::Checked) -> Self::Checked {
-                arguments
-            }
+            type Parameters = (Parameter<$first>, $(Parameter<$rest>),*);
+            const PARAMETERS: Self::Parameters = (Parameter(PhantomData), $(Parameter::<$rest>(PhantomData)),*);
         }
         callables!($($rest)*);
     };
@@ -208,10 +229,10 @@ macro_rules! callables {
 }
 callables!(A B C D E F G H I J K L M N O P);
 
-/// Checks the arguments of a call inside a codelet. The call itself stays direct, so that it is surely inlined.
+/// The parameters of a function that a codelet calls.
 #[inline(always)]
-pub fn nested<Callee: Callable<Passed>, Passed>(arguments: Passed, _: Callee) -> Callee::Checked {
-    Callee::check(arguments)
+pub fn parameters<Taken, Callee: Callable<Taken>>(_: Callee) -> Callee::Parameters {
+    Callee::PARAMETERS
 }
 
 const _: () = assert!(STRIP.is_multiple_of(MAX_LANES));

@@ -5,7 +5,7 @@ mod control;
 mod number;
 mod real;
 
-pub use call::{Argument, Arguments, Codelet, Join, Operand, Value, nested, run_native, trace};
+pub use call::{Argument, Arguments, Codelet, Join, Operand, Value, parameters, run_native, trace};
 pub use control::{Lift, Select};
 pub use number::{Mask, Number};
 pub use real::Real;

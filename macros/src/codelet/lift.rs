@@ -221,13 +221,16 @@ impl<'a> Lifter<'a> {
             }
             Expr::Call(call) => {
                 let (callee, arguments) = (&call.func, self.list(&call.args)?);
-                let names: Vec<Ident> = (0..arguments.len())
-                    .map(|index| format_ident!("passed_{index}", span = Span::mixed_site()))
-                    .collect();
+                let hidden = Span::mixed_site().located_at(span);
+                let names = |prefix: &str| {
+                    (0..arguments.len()).map(|index| format_ident!("{prefix}_{index}", span = hidden)).collect()
+                };
+                let [passed, taken]: [Vec<Ident>; 2] = ["passed", "taken"].map(names);
+                let unknown = vec![quote!(_); arguments.len()];
                 quote_spanned!(span=> ({
-                    let (#(#names,)*) = (#(#arguments,)*);
-                    let (#(#names,)*) = ::tilewright::__private::nested((#(#names,)*), #callee);
-                    #callee(#(#names),*)
+                    let (#(#passed,)*) = (#(#arguments,)*);
+                    let (#(#taken,)*) = ::tilewright::__private::parameters::<(#(#unknown,)*), _>(#callee);
+                    #callee(#(#taken.take(#passed)),*)
                 }))
             }
             Expr::Cast(cast) if super::is_named(&cast.ty, |name| name == "f32") => {
