@@ -3,47 +3,24 @@
 use std::{fmt::Display, io::Write, path::Path};
 
 use atomic_write_file::AtomicWriteFile;
-use npyz::{NpyFile, Order, WriterBuilder};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use tilewright::{bf16, f16};
 
-use crate::data::{Array, FloatType, narrowed, widened};
+use crate::data::{Array, FloatType, narrowed};
 use crate::failure::{Failure, Outcome};
-
-const NPY_MAGIC: &[u8] = b"\x93NUMPY";
+use crate::npy;
 
 /// Reads a `.npy` file, or a safetensors file's tensor of this name or only tensor.
 pub fn read(path: &Path, name: &str, flag: &str) -> Outcome<(Array, FloatType)> {
-    let parse =
-        |bytes: Vec<u8>| if bytes.starts_with(NPY_MAGIC) { from_npy(&bytes) } else { from_safetensors(&bytes, name) };
+    let parse = |bytes: Vec<u8>| {
+        if bytes.starts_with(npy::MAGIC) { npy::decode(&bytes) } else { from_safetensors(&bytes, name) }
+    };
     let read = std::fs::read(path).map_err(|error| error.to_string()).and_then(parse);
     read.map_err(|cause| Failure::bad_flags(format!("--{flag}: cannot read {}: {cause}", path.display())))
 }
 
 fn text(error: impl Display) -> String {
     error.to_string()
-}
-
-fn from_npy(bytes: &[u8]) -> Result<(Array, FloatType), String> {
-    let file = NpyFile::new(bytes).map_err(text)?;
-    let (shape, order): (Vec<usize>, _) = (file.shape().iter().map(|&size| size as usize).collect(), file.order());
-    if shape.iter().fold(1usize, |elements, &size| elements.saturating_mul(size)) > bytes.len() {
-        return Err(format!("it is too short for its shape, {shape:?}"));
-    }
-    let (stored, kind) = match file.try_data::<f32>().map_err(NpyFile::try_data::<f16>) {
-        Ok(values) => (values.collect::<Result<Vec<_>, _>>().map_err(text)?, FloatType::Float),
-        Err(Ok(values)) => (widened(&values.collect::<Result<Vec<_>, _>>().map_err(text)?), FloatType::Half),
-        Err(Err(file)) => return Err(format!("it holds {}, not float32 or float16", file.dtype().descr())),
-    };
-    let column_major = |position: usize| {
-        shape.iter().rev().fold((position, 0), |(rest, offset), size| (rest / size, offset * size + rest % size)).1
-    };
-    let values = if order == Order::C {
-        stored
-    } else {
-        (0..stored.len()).map(|position| stored[column_major(position)]).collect()
-    };
-    Ok((Array { shape, values }, kind))
 }
 
 fn from_safetensors(bytes: &[u8], name: &str) -> Result<(Array, FloatType), String> {
@@ -63,23 +40,12 @@ fn from_safetensors(bytes: &[u8], name: &str) -> Result<(Array, FloatType), Stri
     Ok((Array { shape: tensor.shape().to_vec(), values }, kind))
 }
 
-/// Writes `.npy` if the path ends so, and otherwise safetensors. NumPy has no bfloat16, so that becomes float32 there.
+/// Writes `.npy` if the path ends so, and otherwise safetensors.
 pub fn write_one(path: &Path, name: &str, array: &Array, kind: FloatType) -> Outcome {
     if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("npy")) {
         return write_safetensors(path, [(name, array)], kind);
     }
-    fn npy<T: npyz::AutoSerialize>(shape: &[usize], values: Vec<T>) -> std::io::Result<Vec<u8>> {
-        let (mut bytes, shape): (_, Vec<u64>) = (Vec::new(), shape.iter().map(|&size| size as u64).collect());
-        let mut writer = npyz::WriteOptions::new().default_dtype().shape(&shape).writer(&mut bytes).begin_nd()?;
-        writer.extend(values)?;
-        writer.finish().map(|()| bytes)
-    }
-    let bytes = if kind == FloatType::Half {
-        npy(&array.shape, narrowed::<f16>(&array.values))
-    } else {
-        npy(&array.shape, array.values.clone())
-    };
-    write(path, bytes.map_err(text))
+    write(path, Ok(npy::encode(array, kind)))
 }
 
 pub fn write_safetensors<'a>(

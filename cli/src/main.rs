@@ -6,6 +6,7 @@ mod data;
 mod failure;
 mod files;
 mod matmul;
+mod npy;
 mod runtime;
 mod values;
 

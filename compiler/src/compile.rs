@@ -1,6 +1,6 @@
 //! The pipeline from a graph to an executable.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use tilewright_runtime::{self as runtime, Executable, Phase, Program, Result, TileWork, fail};
@@ -10,7 +10,10 @@ use crate::graph::{Graph, Node, Origin, Step, Value};
 use crate::lower::{Lowering, Planned, Strided, Task};
 use crate::memory::{Memory, check_sizes};
 use crate::ops::conv::Plan;
-use crate::passes::{allocate::Allocator, fuse::fuse, layout, prune::prune, schedule::schedule};
+use crate::passes::{
+    allocate::Allocator, defer::defer_assignments, fuse::fuse, layout, prune::prune, schedule::schedule,
+};
+use crate::survey::{ProgramInfo, survey};
 
 /// An executable, and what a session needs to know of it.
 #[derive(Debug)]
@@ -40,26 +43,6 @@ pub struct PlanUse {
     pub shared_bytes: usize,
 }
 
-/// What running a program involves.
-#[derive(Debug, Default)]
-pub struct ProgramInfo {
-    /// Its index in the executable.
-    pub run: usize,
-    /// The executable's program that must have run since a variable last changed, other than by this program.
-    pub prepare: usize,
-    /// What it takes from the host.
-    pub uploads: BTreeSet<Value>,
-    /// What it gives to the host.
-    pub downloads: BTreeSet<Value>,
-    /// The inputs and computed tensors that an earlier run must have left.
-    pub needs: BTreeSet<Value>,
-    /// Those that it leaves.
-    pub leaves: BTreeSet<Value>,
-    /// The variables that it changes.
-    pub assigns: BTreeSet<Value>,
-    blocks: BTreeSet<usize>,
-}
-
 /// Below this, no plan gets smaller.
 const LEAST_SCRATCH_BYTES: usize = 256;
 
@@ -83,7 +66,8 @@ pub fn compile(graph: &Graph, mut machine: Machine, bytes_per_tile: Option<usize
 }
 
 fn compile_for(graph: &Graph, machine: Machine) -> Result<Compiled> {
-    let blocks = prune(graph)?;
+    let mut blocks = prune(graph)?;
+    blocks.nodes.iter_mut().for_each(|nodes| defer_assignments(graph, nodes));
     check_sizes(graph, &blocks)?;
     let mut programs: Vec<ProgramInfo> =
         graph.programs.iter().map(|(_, body)| survey(graph, &blocks.nodes, body)).collect();
@@ -147,34 +131,6 @@ fn compile_for(graph: &Graph, machine: Machine) -> Result<Compiled> {
     };
     let plans = lowering.plans.into_iter().enumerate().map(used).collect();
     Ok(Compiled { memory: Memory::of(&executable), executable, programs, places, plans })
-}
-
-fn survey(graph: &Graph, blocks: &[Vec<Node>], body: &Step) -> ProgramInfo {
-    let mut info = ProgramInfo::default();
-    let read = |info: &mut ProgramInfo, value: Value| {
-        if matches!(graph.values()[value.0].origin, Origin::Input | Origin::Node(_)) && !info.leaves.contains(&value) {
-            info.needs.insert(value);
-        }
-    };
-    body.visit(&mut |step| match *step {
-        Step::Upload(value) => {
-            info.uploads.insert(value);
-            info.leaves.insert(value);
-        }
-        Step::Download(handle, value) => {
-            info.downloads.insert(handle);
-            read(&mut info, value);
-        }
-        Step::Block(block) if info.blocks.insert(block) => {
-            for node in &blocks[block] {
-                node.inputs.iter().for_each(|&input| read(&mut info, input));
-                info.leaves.extend(&node.outputs);
-                info.assigns.extend(&node.writes);
-            }
-        }
-        _ => {}
-    });
-    info
 }
 
 /// Phases whose temporary buffers die with them.

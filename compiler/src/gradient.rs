@@ -7,10 +7,20 @@ use tilewright_runtime::{DType, Result, fail};
 
 use crate::graph::{Graph, Node, Value};
 
+/// A variable that must not change between two blocks, since the second has the gradient of the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Reread {
+    pub forward: usize,
+    pub backward: usize,
+    pub variable: Value,
+}
+
 /// What an operator's gradient rule works with.
 pub(crate) struct Backward<'a> {
     pub graph: &'a mut Graph,
     pub node: &'a Node,
+    /// The node's index.
+    position: usize,
     /// The gradient of each output. Its type is any float type, whatever the output's is.
     pub seeds: Vec<Option<Value>>,
     /// The inputs whose gradients are needed.
@@ -26,7 +36,16 @@ impl Backward<'_> {
     /// An input. A view is taken again here, so that no step has to keep a copy of it for another.
     pub fn input(&mut self, index: usize) -> Result<Value> {
         let (mut value, mut views) = (self.node.inputs[index], Vec::new());
-        while let Some(node) = self.graph.producer(value).filter(|node| node.op.is_view()) {
+        let root = self.graph.root(value);
+        // A view keeps the contents that its root had when it was taken.
+        let is_current = |view: usize| {
+            let mut since = self.graph.nodes[view..self.position].iter();
+            self.graph.nodes[view].block == self.node.block
+                && !(self.graph.is_variable(root) && since.any(|node| node.writes.contains(&root)))
+        };
+        while let Some(node) = self.graph.producer(value).filter(|node| node.op.is_view())
+            && self.graph.producer_index(value).is_some_and(is_current)
+        {
             views.push((node.op.clone(), self.graph.ty(value).clone()));
             value = node.inputs[0];
         }
@@ -51,7 +70,7 @@ impl Graph {
             fail!(Graph, "gradients are taken for parameters, variables and inputs, but {leaf} is computed");
         }
         let step = std::mem::replace(&mut self.step, "bwd");
-        let output = self.adopt(output);
+        let (output, seed) = (self.adopt(output), self.snapshot(seed)?);
         let gradients = self.sweep(output, seed, leaves);
         self.step = step;
         let gradients = gradients?;
@@ -86,8 +105,10 @@ impl Graph {
             }
             let first_new = self.nodes.len();
             self.place = node.place;
-            let gradients = node.op.gradient(&mut Backward { graph: self, node: &node, seeds, wanted })?;
+            let gradients =
+                node.op.gradient(&mut Backward { graph: self, node: &node, position: index, seeds, wanted })?;
             flow.check_unchanged(self, index, first_new)?;
+            self.note_rereads(&node, first_new);
             for (&input, gradient) in node.inputs.iter().zip(gradients) {
                 let sum = match (sums.get(&input), gradient) {
                     (_, None) => continue,
@@ -102,6 +123,17 @@ impl Graph {
             .iter()
             .map(|&leaf| sums.get(&leaf).map(|&sum| self.cast(sum, self.gradient_type(leaf))).transpose())
             .collect()
+    }
+
+    /// Notes the variables that the nodes from `first_new` on read again for `node`, if that is in another block.
+    fn note_rereads(&mut self, node: &Node, first_new: usize) {
+        let Some((forward, backward)) = node.block.zip(self.current_block()).filter(|(a, b)| a != b) else { return };
+        let inputs = self.nodes[first_new..].iter().flat_map(|node| &node.inputs);
+        let rereads: Vec<_> = inputs
+            .filter(|input| self.is_variable(**input))
+            .map(|&variable| Reread { forward, backward, variable })
+            .collect();
+        self.rereads.extend(rereads);
     }
 
     fn accumulate(&mut self, sum: Value, gradient: Value) -> Result<Value> {

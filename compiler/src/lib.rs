@@ -10,9 +10,11 @@ mod machine;
 mod memory;
 pub mod ops;
 mod passes;
+mod survey;
 
-pub use compile::{Compiled, PlanUse, ProgramInfo, compile};
+pub use compile::{Compiled, PlanUse, compile};
 pub use graph::{Graph, Info, Initial, Origin, Place, Step, Type, Value};
 pub use lower::{Limits, Strided, Tiling};
 pub use machine::Machine;
 pub use memory::Memory;
+pub use survey::{ProgramInfo, Use, Watch};

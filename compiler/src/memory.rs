@@ -34,7 +34,8 @@ impl Memory {
                 }
             }
         }
-        let mut largest: Vec<_> = executable.buffers.iter().filter(|buffer| buffer.bytes > 0).collect();
+        let mut largest: Vec<_> =
+            executable.buffers.iter().filter(|buffer| buffer.bytes > 0 && buffer.name != "scratch").collect();
         largest.sort_by_key(|buffer| usize::MAX - buffer.bytes);
         let largest = largest.iter().take(LARGEST).map(|buffer| (buffer.name.clone(), buffer.bytes)).collect();
         Self { tiles: executable.tiles, shared_bytes: executable.shared_bytes, fullest, largest }

@@ -27,7 +27,7 @@ impl Gradients {
             let (graph, value) = (&mut state.graph, values[0]);
             match self.pairs.iter().find(|(parameter, _)| *parameter == value) {
                 Some(&(_, Some(gradient))) => Ok(gradient),
-                Some(_) => graph.zeros(T::DTYPE, &graph.shape(value).to_vec()),
+                Some(_) => graph.zeros(T::DTYPE, &graph.ty(value).shape.clone()),
                 None => fail!(Graph, "{} is not among the tensors whose gradients were taken", graph.describe(value)),
             }
         }))

@@ -114,7 +114,12 @@ impl Handle {
         work: impl FnOnce(&mut State, &[Value]) -> Result<Value>,
     ) -> Self {
         let graph = GraphId::of(handles);
-        graph.handle(graph.record(name, handles, work))
+        // An operation that changes nothing must still not follow a variable's later assignments.
+        graph.handle(
+            graph.record(name, handles, |state, values| {
+                work(state, values).and_then(|value| state.graph.snapshot(value))
+            }),
+        )
     }
 
     pub(crate) fn value_in(self, graph: GraphId) -> Result<Value> {

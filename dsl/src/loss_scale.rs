@@ -38,11 +38,11 @@ impl LossScale {
     #[track_caller]
     pub fn dynamic(graph: &Graph, scale: f32) -> Self {
         let fixed = Self::fixed(graph, scale);
-        let streak = Handle::build("LossScale", &[fixed.scale], |state, values| {
+        let streak = graph.id.record("LossScale", &[fixed.scale], |state, values| {
             let name = state.graph.values()[values[0].0].name.clone().unwrap_or_default();
             state_scalar(&mut state.graph, &format!("{name}_streak"), DType::U32, 0.0)
         });
-        Self { streak: Some(streak), ..fixed }
+        Self { streak: Some(graph.id.handle(streak)), ..fixed }
     }
 
     /// Sets the number of good steps after which a dynamic scale doubles.

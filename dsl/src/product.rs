@@ -129,7 +129,7 @@ impl Product {
             name,
             |_, bias, _| Ok(bias),
             |graph, [left, right], round, dtype| {
-                if graph.shape(left).len() != 1 {
+                if graph.shape(left).len() != 1 || graph.shape(right).len() < 2 {
                     return graph.matmul(left, right, round, dtype);
                 }
                 let row = graph.unsqueeze(left, &[0])?;

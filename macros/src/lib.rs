@@ -31,7 +31,8 @@ pub fn graph(options: TokenStream, function: TokenStream) -> TokenStream {
 
 /// Makes a function that adds a program to a graph: upload the tensor arguments, run the body, download the result.
 ///
-/// The new function takes a `&Graph` and then the arguments that are not tensors.
+/// The new function takes a `&Graph` and then the arguments that are not tensors. A tensor argument is one whose
+/// type is written with `Tensor`; one behind an alias or a reference is passed through.
 #[proc_macro_attribute]
 pub fn program(options: TokenStream, function: TokenStream) -> TokenStream {
     program::expand(options.into(), parse_macro_input!(function)).into()

@@ -93,6 +93,12 @@ pub struct Output<'a> {
 }
 
 impl Output<'_> {
+    /// Asks for the cache line of a byte of a row. Neither need exist.
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, byte: usize) {
+        crate::simd::prefetch(self.start.wrapping_add(row.wrapping_mul(self.region.pitch)).wrapping_add(byte));
+    }
+
     /// The elements of one row. A contiguous region has one row.
     #[inline(always)]
     pub fn row<T: Pod>(&mut self, row: usize) -> &mut [T] {

@@ -83,6 +83,7 @@ fn lanes<S: Simd>(_: S) -> usize {
 bounds! {
     exp_is_within_its_bound: math::exp, f64::exp, 1.5, 0.0;
     ln_is_within_its_bound: math::ln, f64::ln, 1.5, 0.0;
+    log2_is_within_its_bound: math::log2, f64::log2, 3.0, 0.0;
     ln_1p_is_within_its_bound: math::ln_1p, f64::ln_1p, 2.0, 0.0;
     tanh_is_within_its_bound: math::tanh, f64::tanh, 2.0, 0.0;
     sigmoid_is_within_its_bound: math::sigmoid, |x: f64| 1.0 / (1.0 + (-x).exp()), 3.0, 0.0;

@@ -190,3 +190,25 @@ fn a_panic_in_a_codelet_is_an_error() {
         assert_eq!(session.run(&program, &data).unwrap(), 50_000.0);
     }
 }
+
+#[test]
+fn derived_functions_agree_with_rusts() {
+    #[codelet]
+    fn base_two(x: f32) -> (f32, f32) {
+        (x.exp2(), x.exp2().log2())
+    }
+    #[codelet]
+    fn mixed(x: f32) -> f32 {
+        let positive = x.abs() + 0.5;
+        positive.log2() + positive.log10() * (x * 0.5).tan() + x.powi(3) * positive.recip() + x.fract() * x.ceil()
+            - x.signum() * x.max(0.5).min(1.0)
+    }
+    for exponent in -126..=127 {
+        assert_eq!(base_two(exponent as f32), (2f64.powi(exponent) as f32, exponent as f32));
+    }
+    check_f32!(&[&[61]], |x| mixed(x[0]), |x| x[0].map(|x| {
+        let positive = x.abs() + 0.5;
+        positive.log2() + positive.log10() * (x * 0.5).tan() + x.powi(3) / positive + x.fract() * x.ceil()
+            - x.signum() * x.clamp(0.5, 1.0)
+    }));
+}

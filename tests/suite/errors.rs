@@ -125,3 +125,17 @@ fn options_and_sizes_are_checked() {
         assert_eq!(graph.compile().unwrap_err().kind(), ErrorKind::OutOfMemory);
     }
 }
+
+#[test]
+fn a_failed_run_keeps_the_running_statistics() {
+    #[program]
+    fn loss(norm: &BatchNorm<2>, x: Tensor![f32; 2, 2], y: Tensor![u32; 2]) -> Tensor![f32] {
+        norm.forward(x, Mode::Train).cross_entropy(y)
+    }
+    let graph = Graph::new();
+    let norm = graph.module("norm");
+    let loss = loss(&graph, &norm);
+    let mut session = graph.compile().unwrap();
+    session.run(&loss, ([1.0, 2.0, 3.0, 4.0], [0, 9])).unwrap_err();
+    assert_eq!(session.read(norm.running_mean()).unwrap(), [0.0, 0.0]);
+}

@@ -66,7 +66,8 @@ fn a_gradient_is_never_cut_silently() {
     fn opaque(x: &[f32], y: &mut [f32]) {
         y.copy_from_slice(x);
     }
-    let failure = |loss: fn(&Graph, Tensor![f32; 2]) -> Tensor![f32; 2]| {
+    type Pair = Tensor![f32; 2];
+    let failure = |loss: fn(&Graph, Pair) -> Pair| {
         compile_error(|g| {
             let w = g.variable("w", [1.0, 2.0]);
             let _ = g.fwd(|| loss(g, w).sum_all().backward(w));
@@ -86,4 +87,35 @@ fn a_gradient_is_never_cut_silently() {
         square
     };
     assert_mentions(&failure(after_an_update), &["needs `w` as it was"]);
+}
+
+#[test]
+fn a_view_of_a_variable_keeps_its_contents_for_the_gradient() {
+    let gradient = |g: &Graph| {
+        let v: Tensor![f32; 2] = g.variable("v", [1.0, 2.0]);
+        let w: Tensor![f32; 2, 1] = g.variable("w", [1.0, 1.0]);
+        let old = v.reshape::<Shape![1, 2]>();
+        v.assign(v * 100.0);
+        old.matmul(w).sum_all().backward(w).of(w)
+    };
+    assert_eq!(evaluate(gradient), [1.0, 2.0]);
+}
+
+#[test]
+fn a_variable_may_not_change_between_forward_and_backward_steps() {
+    let graph = Graph::new();
+    let w: Tensor![f32] = graph.variable("w", [3.0]);
+    let (square, fwd) = graph.fwd(|| w * w);
+    let (gradients, bwd) = graph.bwd(square, graph.constant([1.0]), w);
+    let (gradient, update) = (gradients.of(w), graph.update(|| w.assign(w * 100.0)));
+    let wrong = graph.program("wrong", sequence![fwd, update, bwd, download(gradient)]);
+    let (forward, backward) =
+        (graph.program("forward", fwd), graph.program("backward", sequence![bwd, download(gradient)]));
+    let mut session = graph.compile().unwrap();
+    assert_mentions(&session.run(&wrong, ()).unwrap_err().to_string(), &["`wrong`", "`w`", "changes in between"]);
+    session.run(&forward, ()).unwrap();
+    session.run(&backward, ()).unwrap();
+    assert_eq!(session.read(gradient).unwrap(), 6.0);
+    session.write(w, 4.0).unwrap();
+    assert_mentions(&session.run(&backward, ()).unwrap_err().to_string(), &["`backward`", "`w`"]);
 }

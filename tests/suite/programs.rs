@@ -9,7 +9,8 @@ fn steps_compose_by_hand() {
     let graph = Graph::new();
     let layer: Linear<2, 1> = graph.module("layer");
     let sgd = Sgd::new(&graph, 0.25);
-    let (x, dy): (Tensor![f32; 1, 2], Tensor![f32; 1, 1]) = (graph.input("x"), graph.input("dy"));
+    let x: Tensor![f32; 1, 2] = graph.input("x");
+    let dy = graph.input("dy");
     let (y, fwd) = graph.fwd(|| layer.forward(x));
     let (gradients, bwd) = graph.bwd(y, dy, &layer);
     let update = graph.update(|| sgd.update(gradients));
@@ -164,4 +165,25 @@ fn weights_are_saved_with_pytorchs_names_and_layouts() {
         &session.save_weights(folder.path().join("no/such")).unwrap_err().to_string(),
         &["cannot write", "no/such"],
     );
+}
+
+#[test]
+fn an_operation_that_changes_nothing_still_takes_the_old_contents() {
+    let results = |g: &Graph| {
+        let v: Tensor![i32; 1] = g.variable("v", [3]);
+        let old =
+            [v.slice::<0, 1>(0), v.cast(), v.detach(), v.reshape(), v.permute(&[0]), Tensor::concat_all(&[v], 0).fit()];
+        v.assign(v * 100);
+        Tensor::concat_all(&old, 0)
+    };
+    assert_eq!(evaluate(results), [3; 6]);
+}
+
+#[test]
+fn a_function_of_any_shape_can_use_scalars() {
+    fn centred<S: Shape>(mut x: Tensor<f32, S>) -> Tensor<f32, S> {
+        x -= x.mean_all();
+        x * x + x
+    }
+    assert_eq!(evaluate(|g| centred::<Shape![3]>(g.constant(ramp(3)))), [0.0, 0.0, 2.0]);
 }

@@ -39,6 +39,7 @@ fn integer_arithmetic_wraps_as_rust_does() {
 
 #[test]
 fn comparisons_follow_ieee() {
+    assert_eq!(evaluate(|g| constant(g, &[f16::from_f32(0.1)]).equal(0.1)), [true]);
     let (a, b) = ([1.0, 2.0, 3.0, f32::NAN, 0.0], [2.0, 2.0, 2.0, 2.0, -0.0]);
     macro_rules! each {
         ($($name:ident $sign:tt),*) => {$(

@@ -42,4 +42,15 @@ fn unknown_method(x: f32) -> f32 {
     x.to_bits()
 }
 
+#[codelet]
+fn counts(x: f32) -> f32 {
+    let mut count = 0;
+    if x > 0.0 {
+        if true {
+            count += 1;
+        }
+    }
+    x + count as f32
+}
+
 fn main() {}

@@ -170,7 +170,7 @@ pub struct Flags {
     /// The same from a file
     #[arg(long, value_name = "PATH", help_heading = "Plan")]
     pub wu_plan_constraints_file: Option<PathBuf>,
-    /// Let the compiler lay out the operands; otherwise they are row-major
+    /// Let the compiler lay out the input and the weights; otherwise they are row-major
     #[arg(long, default_value = "true", value_parser = truth, value_name = "BOOL", help_heading = "Plan")]
     pub use_create_input: Truth,
     /// Allocate the output first, as a variable

@@ -149,7 +149,9 @@ impl Lookup<'_> {
             self.ends("output-padding")?,
         );
         let axis = Axis { input, kernel, truncation, stride, padding, output: 0 };
-        Ok(Axis { output: axis.window().output_size(field, kernel.size)?, ..axis })
+        let too_big =
+            |error| Failure::out_of_memory(format!("--field, a --padding or a dilation flag is too large: {error}"));
+        Ok(Axis { output: axis.window().output_size(field, kernel.size).map_err(too_big)?, ..axis })
     }
 }
 

@@ -209,6 +209,9 @@ fn check(flags: &Flags, layer: &Layer, tensors: &Tensors) -> Outcome {
             compare("bias_grad", &sums)?;
         }
     }
-    println!("validation passed: {} passes match the f64 reference", layer.passes.len());
+    match layer.passes.len() {
+        0 => println!("nothing ran: --inference-only or quarter input skips the pass of --single-phase"),
+        count => println!("validation passed: {count} of 3 passes ran, and match the f64 reference"),
+    }
     Ok(())
 }

@@ -27,7 +27,7 @@ impl<U: Float> Programs<U> {
         for index in 0..2 + usize::from(layer.has_gradients()) {
             // A flat tensor gives the compiler no axes to reorder.
             let flat = [shapes[index].iter().fold(1usize, |elements, &size| elements.saturating_mul(size))];
-            let shape = if flags.use_create_input { &shapes[index][..] } else { &flat };
+            let shape = if flags.use_create_input || index == 2 { &shapes[index][..] } else { &flat };
             let (operand, step) =
                 Operand::new(&graph, OPERANDS[index], shape, layer.storage[index], flags.inference_only && index == 1);
             operands.push(operand);

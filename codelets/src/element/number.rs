@@ -49,7 +49,7 @@ impl<R: Real> Number<R> {
         Self { real: self.real, value }
     }
 
-    primitives!(one: abs, sqrt, floor, round_ties_even, exp, ln, ln_1p, tanh, sigmoid, erf, sin, cos, relu, detach);
+    primitives!(one: abs, sqrt, floor, round_ties_even, exp, ln, ln_1p, log2, tanh, sigmoid, erf, sin, cos, relu, detach);
     primitives!(two: powf, max, min, maximum, minimum);
     primitives!(tests: less, less_equal, equal);
 
@@ -61,7 +61,6 @@ impl<R: Real> Number<R> {
         fn trunc(self) -> Self = Select::select(self.less(0.0), self.ceil(), self.floor());
         fn fract(self) -> Self = self - self.trunc();
         fn exp2(self) -> Self = 2f32.lift(self.real).powf(self);
-        fn log2(self) -> Self = self.ln() * consts::LOG2_E;
         fn log10(self) -> Self = self.ln() * consts::LOG10_E;
         fn tan(self) -> Self = self.sin() / self.cos();
         fn to_f32(self) -> Self = self;

@@ -1,6 +1,6 @@
 //! Reverse-mode derivatives of expressions.
 
-use std::f32::consts::FRAC_2_SQRT_PI;
+use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E};
 
 use super::{Binary, Builder, Callee, Comparison, Expr, Id, Node, Op, Unary};
 
@@ -202,6 +202,7 @@ fn unary_rule(b: &mut Builder, op: Unary, x: Id, y: Id, g: Id) -> Id {
         Unary::Sqrt => formula!(b, (Div g (Add y y))),
         Unary::Exp => formula!(b, (Mul g y)),
         Unary::Ln => formula!(b, (Div g x)),
+        Unary::Log2 => formula!(b, (Div (Mul g {LOG2_E}) x)),
         Unary::Ln1p => formula!(b, (Div g (Add x 1.0))),
         Unary::Tanh => formula!(b, (Mul g (Sub 1.0 (Mul y y)))),
         Unary::Sigmoid => formula!(b, (Mul g (Mul y (Sub 1.0 y)))),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tilewright_runtime::simd::{Simd, Stored};
-use tilewright_runtime::{Cpu, DType, Element, Operands, Output, Result, with_float};
+use tilewright_runtime::{ALIGNMENT, Cpu, DType, Element, Operands, Output, Result, with_float};
 
 use super::Panel;
 use crate::expr::ops::relu;
@@ -65,12 +65,12 @@ impl<'a> Finisher<'a> {
         Ok(match finish {
             &Finish::Store { dtype, bias, relu } => {
                 let bias = bias.then(|| operands.read(OUTPUTS + 1));
-                Self::Plain(Plain { output: operands.output(OUTPUTS), dtype, bias, relu, adds: false })
+                Self::Plain(Plain { output: operands.output(OUTPUTS), dtype, bias, relu, adds: false, bytes: dtype.bytes() })
             }
             Finish::Add { clear_rows } => {
                 let mut output = operands.output(OUTPUTS);
                 (0..*clear_rows).for_each(|row| output.row::<f32>(row).fill(0.0));
-                Self::Plain(Plain { output, dtype: DType::F32, bias: None, relu: false, adds: true })
+                Self::Plain(Plain { output, dtype: DType::F32, bias: None, relu: false, adds: true, bytes: 4 })
             }
             Finish::Strips(epilogue) => {
                 let scratch = operands.write(OUTPUTS + epilogue.outputs.len() + epilogue.inputs.len());
@@ -95,9 +95,16 @@ pub(super) struct Plain<'a> {
     bias: Option<&'a [f32]>,
     relu: bool,
     adds: bool,
+    bytes: usize,
 }
 
 impl Plain<'_> {
+    /// Asks for the place of a row of the panel, so that storing there will not wait.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, row: usize, panel: &Panel, lines: usize) {
+        (0..lines).for_each(|line| self.output.prefetch(row, panel.column * self.bytes + line * ALIGNMENT));
+    }
+
     /// The panel's last column is in the last of `VECTORS`.
     #[inline(always)]
     pub(super) fn finish<S: Simd, const VECTORS: usize>(

@@ -39,6 +39,8 @@ pub struct Job {
     panels: Vec<Panel>,
     /// The highest offsets in A and B from a panel's start, unless the job reads nothing.
     reach: Option<(usize, usize)>,
+    /// The highest offset in A from a row's source.
+    furthest_a: isize,
 }
 
 /// The lowest and highest of some progressions, each given by its start, step and positive length.
@@ -77,7 +79,7 @@ impl Job {
             let saturated = |offset: i128| usize::try_from(offset).unwrap_or(usize::MAX);
             (saturated(rows.1 + a.1), saturated(b.1))
         });
-        Self { runs, blocks, panels, reach }
+        Self { runs, blocks, panels, reach, furthest_a: a.map_or(0, |(_, highest)| highest as isize) }
     }
 
     pub(super) fn runs(&self) -> &[Run] {
@@ -90,6 +92,10 @@ impl Job {
 
     pub(super) fn depth_blocks(&self) -> &[Vec<Segment>] {
         &self.blocks
+    }
+
+    pub(super) fn furthest_a(&self) -> isize {
+        self.furthest_a
     }
 
     pub(super) fn reach(&self) -> Option<(usize, usize)> {

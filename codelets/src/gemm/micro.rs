@@ -3,7 +3,7 @@
 use tilewright_runtime::Cpu;
 #[cfg(target_arch = "x86_64")]
 use tilewright_runtime::simd::{Avx512, Avx512Bf16};
-use tilewright_runtime::simd::{MAX_LANES, Simd};
+use tilewright_runtime::simd::{MAX_LANES, Simd, prefetch};
 
 use super::finish::Plain;
 use super::{Job, MAX_BLOCK_ROWS, Panel, Product, Segment, Spread, TILE_ROWS};
@@ -95,6 +95,8 @@ impl<'a> Rows<'a> {
     }
 }
 
+const LINE_WORDS: usize = tilewright_runtime::ALIGNMENT / size_of::<f32>();
+
 // A `Spread`, as a const parameter.
 const COLUMNS: u8 = 0;
 const TERMS: u8 = 1;
@@ -176,6 +178,7 @@ impl Sweep<'_, '_> {
     }
 
     #[inline(always)]
+    #[allow(clippy::collapsible_match)] // Only an `if const` keeps the wider kernels from being compiled.
     fn dispatch<D: Dot, const SPREAD: u8, const WIDEST: usize>(self, dot: D) {
         macro_rules! kernels {
             ($($vectors:literal)*) => {
@@ -196,6 +199,11 @@ impl Sweep<'_, '_> {
         let (blocks, count, pitch) = (self.rows.job.depth_blocks(), self.rows.count, self.pitch);
         // Sums that are finished at once take the same few cache lines each time.
         let is_fleeting = blocks.len() == 1 && self.plain.is_some();
+        let lines = (VECTORS * D::Simd::LANES).div_ceil(LINE_WORDS);
+        // The next block is likely to go on as this one does.
+        let (sources, targets) = (&self.rows.sources[..count], &self.rows.targets[..count]);
+        let ahead = sources[count - 1] - sources[0] + sources[count.min(2) - 1] - sources[0];
+        let rows_ahead = targets[count - 1].wrapping_sub(targets[0]).wrapping_add(1);
         for (depth, segments) in blocks.iter().enumerate() {
             let mut start = 0;
             while start < count {
@@ -205,6 +213,16 @@ impl Sweep<'_, '_> {
                 let memory = &mut self.sums[if is_fleeting { 0 } else { start * pitch }..];
                 let sources = &self.rows.sources[start..end];
                 let tile = Tile { a: self.a, b: self.b, segments, width: self.panel.width, resume: depth > 0, pitch };
+                // Shallow sums are bound by memory, in a pattern that the CPU does not foresee.
+                if SPREAD >= CHANNELS {
+                    let newest = self.a.wrapping_offset(self.rows.job.furthest_a() + ahead);
+                    for &source in sources {
+                        (0..lines).for_each(|line| prefetch(newest.wrapping_offset(source).wrapping_add(line * LINE_WORDS)));
+                    }
+                }
+                if let (Some(plain), true) = (&self.plain, is_fleeting) {
+                    targets[start..end].iter().for_each(|row| plain.prefetch(row.wrapping_add(rows_ahead), self.panel, lines));
+                }
                 macro_rules! tiles {
                     ($($rows:literal)*) => {
                         $(if let Ok(sources) = sources.try_into() {

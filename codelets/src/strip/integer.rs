@@ -31,7 +31,7 @@ pub(super) fn execute(
             Binary::Sub => pairs!(integers, |a, b| wrap(a.wrapping_sub(b), dtype)),
             Binary::Mul => pairs!(integers, |a, b| wrap(a.wrapping_mul(b), dtype)),
             Binary::Div => pairs!(integers, |a, b| match b {
-                0 => fail!(Input, "an integer division has the divisor 0, under {a}"),
+                0 => fail!(Input, "an integer division of {a} has the divisor 0"),
                 _ => wrap(a.wrapping_div(b), dtype),
             }),
             Binary::Maximum | Binary::Max => pairs!(integers, |a, b| a.max(b)),

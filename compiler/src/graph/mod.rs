@@ -3,12 +3,14 @@
 mod block;
 mod initial;
 
-use std::{any::Any, collections::HashMap, fmt, panic::Location, sync::Arc};
+use std::collections::{BTreeSet, HashMap};
+use std::{any::Any, fmt, panic::Location, sync::Arc};
 
 pub use block::Step;
 pub use initial::Initial;
 use tilewright_runtime::{DType, Result, fail};
 
+use crate::gradient::Reread;
 use crate::ops::Operator;
 
 /// A line of the user's source.
@@ -110,6 +112,7 @@ pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) programs: Vec<(String, Step)>,
     pub(crate) blocks: usize,
+    pub(crate) rereads: BTreeSet<Reread>,
     open_block: Option<usize>,
     /// The open block's copies of loose values.
     adopted: HashMap<Value, Value>,
@@ -127,6 +130,7 @@ impl Default for Graph {
             nodes: Vec::new(),
             programs: Vec::new(),
             blocks: 0,
+            rereads: BTreeSet::new(),
             open_block: None,
             adopted: HashMap::new(),
             names: HashMap::new(),

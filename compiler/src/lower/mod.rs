@@ -81,7 +81,8 @@ impl<'a> Lowering<'a> {
         for node in nodes {
             self.step = node.step;
             let results = &node.epilogue.as_deref().unwrap_or(node).outputs;
-            if node.writes.is_empty() && results.iter().all(|&result| self.graph.ty(result).elements() == 0) {
+            let is_idle = node.writes.is_empty() && !node.op.is_fallible();
+            if is_idle && results.iter().all(|&result| self.graph.ty(result).elements() == 0) {
                 results.iter().for_each(|&result| drop(self.output_row_major(result)));
                 continue;
             }

@@ -81,8 +81,12 @@ impl Operator for ComputeSet {
         self.name.clone()
     }
 
+    fn is_fallible(&self) -> bool {
+        true
+    }
+
     fn prefer(&self, node: &Node, layouts: &mut Layouts<'_>) {
-        node.writes.iter().for_each(|&target| layouts.require(target, row_major(layouts.rank(target))));
+        node.writes.iter().for_each(|&target| layouts.require(target, row_major(layouts.shape(target).len())));
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {

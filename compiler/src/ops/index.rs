@@ -94,6 +94,10 @@ impl Operator for Gather {
         "gather".into()
     }
 
+    fn is_fallible(&self) -> bool {
+        true
+    }
+
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         let (indices, rows) = (backward.input(1)?, backward.graph.shape(backward.node.inputs[0])[0]);
         Ok(vec![Some(backward.graph.scatter_rows(self.0.clone(), backward.seed(), indices, rows)?), None])
@@ -121,6 +125,10 @@ impl Operator for Gather {
 impl Operator for ScatterSum {
     fn name(&self) -> String {
         "scatter_add".into()
+    }
+
+    fn is_fallible(&self) -> bool {
+        true
     }
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {

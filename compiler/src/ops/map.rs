@@ -154,6 +154,10 @@ impl Operator for Map {
         self.0.to_string()
     }
 
+    fn is_fallible(&self) -> bool {
+        self.0.is_fallible()
+    }
+
     fn varies(&self, inputs: &[bool], _: usize) -> Vec<bool> {
         let mut varies = Vec::<bool>::new();
         for node in &self.0.nodes {

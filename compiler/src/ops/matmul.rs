@@ -37,7 +37,7 @@ impl Graph {
         let (Some((a_batch, &[rows, columns])), Some((b_batch, &[depth, width]))) =
             (a.split_last_chunk(), b.split_last_chunk())
         else {
-            fail!(Graph, "both sides need at least two axes, but they are {a:?} and {b:?}");
+            fail!(Graph, "it needs matrices, or a vector on the left, but the sides are {a:?} and {b:?}");
         };
         if columns != depth {
             fail!(Graph, "the left side {a:?} has {columns} columns, but the right side {b:?} has {depth} rows");

@@ -36,6 +36,11 @@ pub(crate) trait Operator: Any + fmt::Debug + Send + Sync {
         false
     }
 
+    /// Whether bad data or a user's code can make it fail.
+    fn is_fallible(&self) -> bool {
+        false
+    }
+
     /// Which of its results change smoothly with the marked inputs.
     fn varies(&self, inputs: &[bool], results: usize) -> Vec<bool> {
         vec![inputs.contains(&true); results]

@@ -25,6 +25,9 @@ impl Graph {
     fn pool_shape(&self, value: Value, kernel: &[usize], windows: &[Window]) -> Result<ConvShape> {
         self.check_float(value)?;
         let shape = self.shape(value);
+        if shape.len() < 3 {
+            fail!(Graph, "pooling needs a batch, channels and at least one more axis, but the shape is {shape:?}");
+        }
         if shape.len() != kernel.len() + 2 || kernel.len() != windows.len() {
             fail!(
                 Graph,

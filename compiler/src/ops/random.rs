@@ -20,11 +20,15 @@ impl Graph {
         }
         let name = format!("{}.counter", self.unused_name("random", "counter"));
         let counter = self.leaf(Some(&name), Type::new(DType::I64, &[]), Origin::Variable(Initial::Key))?;
+        let numbers = self.apply(Uniform, &[counter], Type::new(DType::F32, shape))?;
+        self.increment(counter).map(|()| numbers)
+    }
+
+    fn increment(&mut self, counter: Value) -> Result {
         self.update(&[counter], &[counter], |builder, counter| {
             let one = builder.push(Op::Integer(IntegerOp::Constant(1)), &[]);
             vec![builder.push(Op::Integer(IntegerOp::Binary(Binary::Add, DType::I64)), &[counter[0], one])]
-        })?;
-        self.apply(Uniform, &[counter], Type::new(DType::F32, shape))
+        })
     }
 }
 

@@ -46,6 +46,10 @@ impl Operator for Rows {
         self.0.name.into()
     }
 
+    fn is_fallible(&self) -> bool {
+        true
+    }
+
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         let (node, name) = (backward.node, self.0.name);
         let Some(derivative) = &self.0.derivative else {

@@ -108,6 +108,10 @@ impl Operator for CrossEntropy {
         "cross_entropy".into()
     }
 
+    fn is_fallible(&self) -> bool {
+        true
+    }
+
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         if backward.seeds[1..].iter().any(Option::is_some) {
             fail!(Graph, "the gradient of cross_entropy has no derivative of its own");

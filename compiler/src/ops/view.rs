@@ -9,6 +9,7 @@ use super::{Operator, replaced};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value};
 use crate::lower::{Lowering, Strided, row_major};
+use crate::passes::layout::Layouts;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum View {
@@ -28,6 +29,11 @@ impl Graph {
             return Ok(value);
         }
         self.apply(view, &[value], Type::new(self.dtype(value), shape))
+    }
+
+    /// `value` as it is now, even if it is a variable that is assigned later.
+    pub fn snapshot(&mut self, value: Value) -> Result<Value> {
+        if self.is_variable(value) { self.apply(View::Reshape, &[value], self.ty(value).clone()) } else { Ok(value) }
     }
 
     /// The same elements in row-major order, with another shape.
@@ -137,6 +143,12 @@ impl Operator for View {
             }
         };
         Ok(vec![Some(gradient)])
+    }
+
+    fn prefer(&self, node: &Node, layouts: &mut Layouts<'_>) {
+        if *self == Self::Reshape && layouts.shape(node.inputs[0]) == layouts.shape(node.outputs[0]) {
+            layouts.unite([node.inputs[0], node.outputs[0]].into_iter());
+        }
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {

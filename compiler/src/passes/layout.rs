@@ -35,8 +35,8 @@ impl Layouts<'_> {
         value
     }
 
-    pub fn rank(&self, value: Value) -> usize {
-        self.graph.shape(value).len()
+    pub fn shape(&self, value: Value) -> &[usize] {
+        self.graph.shape(value)
     }
 
     /// Values of one rank that should be laid out alike.

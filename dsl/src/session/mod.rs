@@ -3,6 +3,7 @@
 mod host;
 mod options;
 mod profile;
+mod watches;
 mod weights;
 
 use std::{collections::BTreeSet, fmt, sync::Once};
@@ -14,6 +15,7 @@ pub use profile::Profile;
 use tilewright_compiler::{self as compiler, Initial, Memory, Origin, PlanUse, ProgramInfo, Strided, Value};
 use tilewright_runtime::{Element, Engine, Error, ErrorKind, Result, fail};
 
+use self::watches::Watches;
 use crate::handle::{GraphId, Handle, State};
 use crate::plan::Plan;
 use crate::shape::Shape;
@@ -28,6 +30,7 @@ pub struct Session {
     programs: Vec<ProgramInfo>,
     plans: Vec<PlanUse>,
     memory: Memory,
+    watches: Watches,
     /// Counts the changes of variables.
     version: u64,
     /// For each program, the version for which it has been prepared.
@@ -62,6 +65,7 @@ impl Session {
             engine: Engine::new(executable, machine.threads, options.profile)?,
             version: 0,
             prepared: vec![None; programs.len()],
+            watches: Watches::new(&programs),
             programs,
             plans,
             memory,
@@ -135,6 +139,13 @@ impl Session {
                 Input,
                 "`{name}` needs {}, which no earlier step has uploaded or computed",
                 self.graph.describe(value)
+            );
+        }
+        if let Err(variable) = self.watches.run(info) {
+            let variable = self.graph.describe(variable);
+            fail!(
+                Input,
+                "`{name}` takes a gradient that needs {variable} as the forward step saw it, but it changes in between"
             );
         }
         let argument = &|position| argument(position);
@@ -221,6 +232,7 @@ impl Session {
         let memory = self.engine.buffer(place.buffer);
         place.for_each_run(|stored, logical| memory[stored].copy_from_slice(&bytes[logical]));
         self.version += 1;
+        self.watches.assign(value);
     }
 
     /// Copies a leaf out, in row-major order.

@@ -16,7 +16,7 @@ mod sealed {
 
 /// The shape of a tensor: a tuple of up to six [`Dim`]s, or [`AnyShape`].
 #[diagnostic::on_unimplemented(message = "`{Self}` is not a shape", note = "write one as `Shape![B, 28, 28]`")]
-pub trait Shape: sealed::Sealed + 'static {
+pub trait Shape: sealed::Sealed + Broadcast<(), Output = Self> + Sized + 'static {
     /// What a run gives for a tensor of this shape: an element for a scalar, and otherwise a slice.
     type Host<'a, T: Element>;
 

@@ -8,7 +8,7 @@ use super::{AnyShape, Const, Dim, Pooled, Shape};
     label = "one shape must equal the trailing dimensions of the other",
     note = "to repeat along an axis of size 1, write `.broadcast::<Shape![…]>()`"
 )]
-pub trait Broadcast<Other>: Shape {
+pub trait Broadcast<Other>: super::sealed::Sealed {
     /// The longer of the two.
     type Output: Shape;
 }

@@ -135,6 +135,19 @@ macro_rules! operators {
 }
 operators!(Add add, Sub sub, Mul mul, Div div);
 
+macro_rules! rebinding_operators {
+    ($($trait:ident $method:ident $sign:tt),*) => {$(
+        /// Points the handle at the result. To change a variable, use [`Tensor::assign`].
+        impl<T: Number, S: Shape, R: Operand<T, S, Shape = S>> std::ops::$trait<R> for Tensor<T, S> {
+            #[track_caller]
+            fn $method(&mut self, other: R) {
+                *self = *self $sign other;
+            }
+        }
+    )*};
+}
+rebinding_operators!(AddAssign add_assign +, SubAssign sub_assign -, MulAssign mul_assign *, DivAssign div_assign /);
+
 impl<T: Number, S: Shape> Neg for Tensor<T, S> {
     type Output = Self;
 
@@ -172,13 +185,16 @@ impl<S: Shape> Not for Tensor<bool, S> {
 }
 
 impl<S: Shape> Tensor<bool, S> {
-    /// `then` where this is true, and `otherwise` elsewhere. The side that is not taken gets no gradient.
+    /// `then` where this is true, and `otherwise` elsewhere.
+    ///
+    /// The side that is not taken gets a gradient of zero, which an infinite slope before it turns into NaN. An `if`
+    /// in a codelet does not have that fault.
     #[track_caller]
     pub fn select<T: Element, A: Shape, B: Operand<T, A>>(
         self,
         then: Tensor<T, A>,
         otherwise: B,
-    ) -> Tensor<T, S::Output>
+    ) -> Tensor<T, <S as Broadcast<B::Shape>>::Output>
     where
         S: Broadcast<B::Shape>,
     {
@@ -194,6 +210,8 @@ macro_rules! comparisons {
         #[track_caller]
         pub fn $name<R: Operand<T, S>>(self, other: R) -> Tensor<bool, R::Shape> {
             elementwise(stringify!($name), [self.side(), other.side()], |builder, [$a, $b]| {
+                // A number is compared as the tensor would hold it.
+                let $b = if T::DTYPE.is_float() { builder.cast($b, T::DTYPE) } else { $b };
                 let test = builder.compare(Comparison::$op, $x, $y);
                 if $negated { builder.not(test) } else { test }
             })

@@ -4,7 +4,7 @@ use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{Element, Integer, Number, Result, fail};
 
 use super::Tensor;
-use crate::handle::Handle;
+use crate::handle::{GraphId, Handle, State};
 use crate::shape::check::{Concat, Flatten, Marker, Reshape};
 use crate::shape::{AnyShape, Const, Dim, HasAxis, Matrices, Padded, Rows, Shape};
 
@@ -16,14 +16,15 @@ fn checked<T, S: Shape>(
     work: impl FnOnce(&mut compiler::Graph, &[Value]) -> Result<Value>,
 ) -> Tensor<T, S> {
     Tensor::new(Handle::build(name, handles, |state, values| {
-        let value = work(&mut state.graph, values)?;
-        match (state.sizes.known::<S>()?, state.graph.shape(value)) {
-            (Some(named), shape) if named != shape => {
-                fail!(Graph, "the result is {shape:?}, but its type says {named:?}")
-            }
-            _ => Ok(value),
-        }
+        work(&mut state.graph, values).and_then(|value| check_shape::<S>(state, value))
     }))
+}
+
+fn check_shape<S: Shape>(state: &State, value: Value) -> Result<Value> {
+    match (state.sizes.known::<S>()?, state.graph.shape(value)) {
+        (Some(named), shape) if named != shape => fail!(Graph, "the result is {shape:?}, but its type says {named:?}"),
+        _ => Ok(value),
+    }
 }
 
 /// Replaces `count` axes from `axis` on by those that `sizes` makes of their product.
@@ -48,7 +49,8 @@ impl<T: Element, S: Shape> Tensor<T, S> {
     /// Only the graph checks the sizes.
     #[track_caller]
     pub fn fit<R: Shape>(self) -> Tensor<T, R> {
-        checked("fit", &[self.handle], |_, x| Ok(x[0]))
+        let graph = GraphId::of(&[self.handle]);
+        Tensor::new(graph.handle(graph.record("fit", &[self.handle], |state, x| check_shape::<R>(state, x[0]))))
     }
 
     /// The same elements in row-major order, with the shape `R`.

@@ -113,6 +113,8 @@ impl<T: Float, S: Shape> Tensor<T, S> {
     /// A tensor of the same shape, with `value` in every element.
     #[track_caller]
     pub fn full_like(self, value: f32) -> Self {
-        self.then("full_like", |graph, x| graph.fill(Op::Constant(value.to_bits()), T::DTYPE, &graph.shape(x).to_vec()))
+        self.then("full_like", |graph, x| {
+            graph.fill(Op::Constant(value.to_bits()), T::DTYPE, &graph.ty(x).shape.clone())
+        })
     }
 }

@@ -14,7 +14,7 @@ type Pooling = fn(&mut compiler::Graph, Value, &[usize], &[Window]) -> Result<Va
 impl<T: Float, S: Shape> Tensor<T, S> {
     /// The matrix product over the last two axes. Sums are taken in `f32`.
     #[track_caller]
-    pub fn matmul<R: Shape>(self, right: Tensor<T, R>) -> Tensor<T, S::Output>
+    pub fn matmul<R: Shape>(self, right: Tensor<T, R>) -> Tensor<T, <S as Matmul<R>>::Output>
     where
         S: Matmul<R>,
     {
@@ -41,7 +41,7 @@ impl<T: Float, S: Shape> Tensor<T, S> {
 
     /// The mean over all rows of `-log_softmax(row)[label]`. The classes are the last axis.
     ///
-    /// A label out of range makes the run fail, before any variable changes.
+    /// A label out of range makes the run fail.
     #[track_caller]
     pub fn cross_entropy(self, labels: Tensor<impl Integer, S::Leading>) -> Tensor<f32, ()>
     where

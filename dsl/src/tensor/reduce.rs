@@ -1,4 +1,4 @@
-//! Reductions. Sums of floats are taken in `f32`, in an order that only the shape decides.
+//! Reductions. Sums of floats are taken in `f32`, in an order that the shape and the layout decide.
 
 use tilewright_codelets::reduce::Reduction;
 use tilewright_compiler::{self as compiler, Value};

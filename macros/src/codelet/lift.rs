@@ -86,10 +86,7 @@ impl<'a> Lifter<'a> {
                     self.lifted(value)?
                 }
                 Stmt::Expr(effect, _) if self.guard.is_some() && !self.varies(effect) => {
-                    return refuse(
-                        effect,
-                        "both branches of this `if` always run, so only `f32` and `bool` locals may change in them",
-                    );
+                    return refuse(effect, BOTH_BRANCHES);
                 }
                 Stmt::Expr(effect, _) => self.expr(effect).map(|effect| quote!(#effect;))?,
                 Stmt::Macro(invocation) if self.guard.is_some() || self.varies(invocation) => {
@@ -134,7 +131,7 @@ impl<'a> Lifter<'a> {
         let statement = if varies {
             self.lifted(&init.expr).map(|value| quote!(#(#attributes)* let #pattern = #value;))?
         } else {
-            quote!(#local)
+            self.expr(&init.expr).map(|_| quote!(#local))?
         };
         self.declare(pattern, varies);
         Ok(statement)
@@ -156,6 +153,9 @@ impl<'a> Lifter<'a> {
 
     fn expr(&mut self, expr: &Expr) -> Result<TokenStream> {
         if !self.varies(expr) {
+            if self.guard.is_some() && assigns(expr) {
+                return refuse(expr, BOTH_BRANCHES);
+            }
             return Ok(expr.to_token_stream());
         }
         let span = expr.span();
@@ -174,7 +174,7 @@ impl<'a> Lifter<'a> {
             Expr::Index(indexing) => {
                 let index = self.constant(
                     &indexing.index,
-                    "an index cannot depend on a codelet's arguments: use `gather`, or a slice codelet",
+                    "an index cannot depend on a codelet's arguments: use `gather`, or a slice codelet. Declare a counter as `let mut i: usize`",
                 )?;
                 self.expr(&indexing.expr).map(|base| quote_spanned!(span=> #base[#index]))?
             }
@@ -221,9 +221,9 @@ impl<'a> Lifter<'a> {
             }
             Expr::Call(call) => {
                 let (callee, arguments) = (&call.func, self.list(&call.args)?);
-                let hidden = Span::mixed_site().located_at(span);
+                // The user's own span puts an error at the call.
                 let names = |prefix: &str| {
-                    (0..arguments.len()).map(|index| format_ident!("{prefix}_{index}", span = hidden)).collect()
+                    (0..arguments.len()).map(|index| format_ident!("__{prefix}_{index}", span = span)).collect()
                 };
                 let [passed, taken]: [Vec<Ident>; 2] = ["passed", "taken"].map(names);
                 let unknown = vec![quote!(_); arguments.len()];
@@ -343,6 +343,7 @@ impl<'a> Lifter<'a> {
     }
 }
 
+const BOTH_BRANCHES: &str = "both branches of this `if` always run, so only `f32` and `bool` locals may change in them";
 const LOOPS: &str = "a codelet's loops need constant bounds: write `for _ in 0..N`, with an `if` inside";
 const MACROS: &str = "a codelet cannot use a macro on its numbers: write the expression out, or use a slice codelet";
 

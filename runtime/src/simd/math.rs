@@ -117,6 +117,14 @@ pub fn ln<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     ln_plus(simd, x, simd.splat(0.0))
 }
 
+/// The logarithm to the base 2, within 3 ulp, and exact at powers of two.
+#[inline(always)]
+pub fn log2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let (fraction, exponent) = split_exponent(simd, x);
+    let of_mantissa = ln(simd, simd.add(fraction, simd.splat(1.0)));
+    ln_special_cases(simd, x, simd.mul_add(of_mantissa, simd.splat(LOG2_E), exponent))
+}
+
 /// `ln(1 + x)`, within 2 ulp.
 #[inline(always)]
 pub fn ln_1p<S: Simd>(simd: S, x: S::Vector) -> S::Vector {

@@ -169,6 +169,18 @@ pub fn transpose<S: Simd>(simd: S, rows: &mut [S::Vector; MAX_LANES]) {
     }
 }
 
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+#[doc(hidden)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    let _ = address;
+}
+
 /// The first `N` elements, with zeros behind a short slice.
 #[inline(always)]
 fn padded<T: Copy + Default, const N: usize>(source: &[T]) -> [T; N] {

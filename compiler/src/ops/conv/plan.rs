@@ -14,6 +14,7 @@ use crate::Machine;
 use crate::lower::{Limits, Tiling};
 
 const MAX_CACHED: usize = 1024;
+const FEW_CHANNELS: usize = 16;
 
 /// How a pass of a convolution is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -165,7 +166,11 @@ impl Request {
             .iter()
             .filter_map(|&(method, _)| Some((method, self.model(method, &geometry, &machine)?)))
             .collect();
-        let allowed = models.iter().filter(|(method, _)| constraints.method.is_none_or(|fixed| fixed == *method));
+        // With many channels, that method loses in the caches what the model does not see.
+        let has_few = if *pass == Pass::Forward { shape.output_channels } else { shape.input_channels } < FEW_CHANNELS;
+        let allowed = models.iter().filter(|(method, _)| {
+            constraints.method.map_or(*method != Method::FewChannels || has_few, |fixed| fixed == *method)
+        });
         let Some(&(method, ref model)) = allowed.min_by(|a, b| cost(&*a.1).total_cmp(&cost(&*b.1))) else {
             let names: Vec<String> = models.iter().map(|(method, _)| method.to_string()).collect();
             let fixed = constraints.method.unwrap_or(Method::Direct);
