@@ -168,7 +168,7 @@ impl Convert {
 
 /// A vector that was stored as `from`, rounded to `round`.
 #[inline(always)]
-fn rounded<S: Simd>(simd: S, vector: S::Vector, from: DType, round: DType) -> S::Vector {
+pub(crate) fn rounded<S: Simd>(simd: S, vector: S::Vector, from: DType, round: DType) -> S::Vector {
     match round {
         _ if round == from || from.is_fp8() => vector,
         DType::Bf16 => bf16::round(simd, vector),

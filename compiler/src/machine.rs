@@ -7,7 +7,7 @@ use tilewright_runtime::Target;
 /// The cycles of work below which another tile costs more than it saves.
 const GRAIN: usize = 8_000;
 
-/// What a graph is compiled for. Only `target` can change a result.
+/// What a graph is compiled for. Only `target` and `winograd` can change a result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Machine {
     /// The instructions.
@@ -20,6 +20,8 @@ pub struct Machine {
     pub cache_bytes: [usize; 2],
     /// The scratch memory that a plan should stay within.
     pub scratch_bytes: usize,
+    /// Whether the planner may choose Winograd's method.
+    pub winograd: bool,
 }
 
 impl Machine {

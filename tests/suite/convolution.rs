@@ -58,6 +58,10 @@ impl Axis {
         }
     }
 
+    pub fn flipped(self, input: bool, kernel: bool) -> Self {
+        Self { input: Side { flip: input, ..self.input }, kernel: Side { flip: kernel, ..self.kernel }, ..self }
+    }
+
     /// For each output position, the input and kernel elements that meet.
     fn meetings(self) -> Option<Vec<Vec<[usize; 2]>>> {
         let (input, kernel) = (self.input.elements()?, self.kernel.elements().filter(|kernel| !kernel.is_empty())?);

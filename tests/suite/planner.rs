@@ -5,7 +5,7 @@ use tilewright::prelude::*;
 use tilewright::{DType, ErrorKind};
 
 use crate::convolution::{Axis, Case};
-use crate::harness::{assert_mentions, every_isa};
+use crate::harness::{assert_close, assert_mentions, every_isa, widen};
 use crate::reference::Random;
 
 const PASSES: [Pass; 3] = [Pass::Forward, Pass::Input, Pass::Weights];
@@ -155,6 +155,7 @@ fn memory_estimates_are_exact() {
         square([2, 2, 110, 9], 9, 1),
         square([3, 37, 1, 1], 20, 3),
         square([2, 1, 2, 32], 30, 5),
+        square([4, 1, 64, 48], 21, 3),
     ] {
         for options in every_isa().map(|options| options.profile(true)) {
             for (mut session, _) in
@@ -186,4 +187,39 @@ fn work_is_split_serially_to_fit_a_memory_limit() {
     let error = run::<f16>(&case, &case.convolution(), &options.bytes_per_tile(1000)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     assert_mentions(&error.to_string(), &["limit is 1000 bytes", "of 2 needs", "largest tensors", "409600 bytes"]);
+}
+
+#[test]
+fn winograd_is_exact_on_small_integers() {
+    let axis = |size, dilation, padding| Axis::plain(size, 3, 1, dilation, padding);
+    let cases = [
+        ([1, 1, 1, 1], [axis(3, 1, [0, 0]); 2]),
+        ([3, 1, 17, 37], [axis(9, 1, [1, 1]), axis(12, 1, [0, 3])]),
+        ([1, 3, 5, 21], [axis(11, 2, [2, 2]), axis(14, 3, [1, 0])]),
+        ([3, 1, 4, 150], [axis(7, 2, [0, 1]).flipped(true, false), axis(6, 1, [2, 1]).flipped(false, true)]),
+        ([1, 2, 20, 3], [axis(5, 1, [1, 1]).flipped(true, true), axis(301, 1, [1, 1])]),
+        ([7, 1, 3, 5], [axis(30, 1, [1, 1]); 2]),
+    ];
+    for (counts, axes) in cases {
+        let case = Case { counts, axes: axes.into() };
+        case.check_with(&constrained(&case, Constraints::new().method(Method::Winograd)));
+    }
+}
+
+#[test]
+fn winograd_is_chosen_unless_it_is_forbidden_and_is_as_good_as_direct() {
+    let case = square([4, 1, 64, 64], 24, 3);
+    for options in every_isa() {
+        let [(fast, results), (plain, expected)] = [true, false]
+            .map(|is_allowed| run::<f32>(&case, &case.convolution(), &options.clone().winograd(is_allowed)).unwrap());
+        assert!(
+            fast.plans().all(|plan| plan.method() == Method::Winograd)
+                && plain.plans().all(|plan| plan.method() == Method::Direct)
+        );
+        results
+            .iter()
+            .zip(&expected)
+            .for_each(|(result, expected)| assert_close("a pass", &widen(result), &widen(expected), 1e-5));
+        assert!(run::<f32>(&case, &case.convolution(), &options.tiles(1)).unwrap().1 == results);
+    }
 }

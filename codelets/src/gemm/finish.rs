@@ -65,7 +65,14 @@ impl<'a> Finisher<'a> {
         Ok(match finish {
             &Finish::Store { dtype, bias, relu } => {
                 let bias = bias.then(|| operands.read(OUTPUTS + 1));
-                Self::Plain(Plain { output: operands.output(OUTPUTS), dtype, bias, relu, adds: false, bytes: dtype.bytes() })
+                Self::Plain(Plain {
+                    output: operands.output(OUTPUTS),
+                    dtype,
+                    bias,
+                    relu,
+                    adds: false,
+                    bytes: dtype.bytes(),
+                })
             }
             Finish::Add { clear_rows } => {
                 let mut output = operands.output(OUTPUTS);

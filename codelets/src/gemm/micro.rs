@@ -217,11 +217,14 @@ impl Sweep<'_, '_> {
                 if SPREAD >= CHANNELS {
                     let newest = self.a.wrapping_offset(self.rows.job.furthest_a() + ahead);
                     for &source in sources {
-                        (0..lines).for_each(|line| prefetch(newest.wrapping_offset(source).wrapping_add(line * LINE_WORDS)));
+                        (0..lines)
+                            .for_each(|line| prefetch(newest.wrapping_offset(source).wrapping_add(line * LINE_WORDS)));
                     }
                 }
                 if let (Some(plain), true) = (&self.plain, is_fleeting) {
-                    targets[start..end].iter().for_each(|row| plain.prefetch(row.wrapping_add(rows_ahead), self.panel, lines));
+                    targets[start..end]
+                        .iter()
+                        .for_each(|row| plain.prefetch(row.wrapping_add(rows_ahead), self.panel, lines));
                 }
                 macro_rules! tiles {
                     ($($rows:literal)*) => {

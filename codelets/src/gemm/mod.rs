@@ -8,6 +8,7 @@ mod finish;
 mod job;
 #[allow(unsafe_code)]
 mod micro;
+pub mod winograd;
 
 pub use clock::cycle_seconds;
 use finish::Finisher;

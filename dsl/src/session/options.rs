@@ -17,6 +17,7 @@ pub struct Options {
     tiles: Option<usize>,
     threads: Option<usize>,
     isa: Option<Isa>,
+    forbids_winograd: bool,
     pub(super) bytes_per_tile: Option<usize>,
     pub(super) seed: u64,
     pub(super) profile: bool,
@@ -47,6 +48,11 @@ impl Options {
     /// Limits the memory of each tile, as [`Memory`](crate::Memory) counts it. Work is split serially to fit.
     pub fn bytes_per_tile(self, bytes: usize) -> Self {
         Self { bytes_per_tile: Some(bytes), ..self }
+    }
+
+    /// Sets whether convolutions may use [`Method::Winograd`](crate::plan::Method::Winograd). The default is yes.
+    pub fn winograd(self, is_allowed: bool) -> Self {
+        Self { forbids_winograd: !is_allowed, ..self }
     }
 
     /// Sets the seed of all random numbers. The default is 0.
@@ -84,7 +90,14 @@ impl Options {
         };
         let target = cpu.or_else(|| Cpu::all().next()).map_or_else(|| Cpu::new(Isa::Portable), Ok)?.target();
         let tiles = count("tile", self.tiles.unwrap_or(TILES_PER_THREAD * threads), MAX_TILES)?;
-        Ok(Machine { target, tiles, threads, cache_bytes: machine::cache_bytes(), scratch_bytes: usize::MAX })
+        Ok(Machine {
+            target,
+            tiles,
+            threads,
+            cache_bytes: machine::cache_bytes(),
+            scratch_bytes: usize::MAX,
+            winograd: !self.forbids_winograd,
+        })
     }
 }
 

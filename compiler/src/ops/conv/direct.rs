@@ -85,7 +85,7 @@ impl<'a> Scheme<'a> {
     }
 
     /// Packs weights that are dense as `[taps, input channels, output channels]` into panels of steps.
-    fn pack_weights(&self, weights: &Strided, lowering: &mut Lowering<'_>) -> Strided {
+    pub fn pack_weights(&self, weights: &Strided, lowering: &mut Lowering<'_>) -> Strided {
         let (shape, &Workload { columns, depth, .. }) = (self.shape, &self.workload);
         let (row, pitch) = (shape.groups * shape.output_channels, depth * columns.words);
         let packed = lowering.temporary("packed weights", DType::F32, &[columns.panels(), pitch]);

@@ -7,6 +7,7 @@ mod plan;
 mod staging;
 mod weights;
 mod window;
+mod winograd;
 
 use std::{fmt, sync::Arc};
 
@@ -199,6 +200,7 @@ impl Operator for Conv {
         let plan = request.plan(lowering.machine)?;
         lowering.plans.push(Planned { plan: plan.clone(), scratch: Vec::new(), shared: None });
         match self.pass {
+            _ if plan.method == Method::Winograd => winograd::lower(&plan, node, operands, lowering),
             Pass::Weights => weights::lower(&plan, node, operands, lowering),
             _ => direct::lower(&plan, node, operands, lowering),
         }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use once_cell::sync::Lazy;
 use tilewright_runtime::{DType, Result, fail, machine::memory_bytes};
 
-use super::{ConvShape, Geometry, Pass, direct, weights};
+use super::{ConvShape, Geometry, Pass, direct, weights, winograd};
 use crate::Machine;
 use crate::lower::{Limits, Tiling};
 
@@ -29,15 +29,18 @@ pub enum Method {
     /// For a result with few channels, vectors run along the sum. For the weights' gradient with few input channels,
     /// several positions of the kernel are done at once.
     FewChannels,
+    /// Winograd's F(2×2, 3×3), for a 3×3 kernel without a stride. It needs fewer products, and rounds a little more.
+    Winograd,
 }
 
 impl Method {
     /// Every method with its name, the more special first.
-    pub(crate) const ALL: [(Self, &str); 4] = [
+    pub(crate) const ALL: [(Self, &str); 5] = [
         (Self::Depthwise, "depthwise"),
         (Self::Pointwise, "pointwise"),
         (Self::Direct, "direct"),
         (Self::FewChannels, "few_channels"),
+        (Self::Winograd, "winograd"),
     ];
 }
 
@@ -147,6 +150,7 @@ impl Request {
             Method::Depthwise => self.shape.input_channels == 1 && self.shape.output_channels == 1,
             Method::Pointwise => geometry.is_identity(),
             Method::Direct | Method::FewChannels => true,
+            Method::Winograd => return Some(Box::new(winograd::Scheme::new(self, machine.target)?)),
         };
         match self.pass {
             _ if !applies => None,
@@ -166,11 +170,17 @@ impl Request {
             .iter()
             .filter_map(|&(method, _)| Some((method, self.model(method, &geometry, &machine)?)))
             .collect();
-        // With many channels, that method loses in the caches what the model does not see.
-        let has_few = if *pass == Pass::Forward { shape.output_channels } else { shape.input_channels } < FEW_CHANNELS;
-        let allowed = models.iter().filter(|(method, _)| {
-            constraints.method.map_or(*method != Method::FewChannels || has_few, |fixed| fixed == *method)
-        });
+        let is_suitable = |method| match method {
+            // With many channels, it loses in the caches what the model does not see.
+            Method::FewChannels => {
+                FEW_CHANNELS > if *pass == Pass::Forward { shape.output_channels } else { shape.input_channels }
+            }
+            Method::Winograd => machine.winograd && winograd::is_accurate(shape),
+            _ => true,
+        };
+        let allowed = models
+            .iter()
+            .filter(|(method, _)| constraints.method.map_or_else(|| is_suitable(*method), |fixed| fixed == *method));
         let Some(&(method, ref model)) = allowed.min_by(|a, b| cost(&*a.1).total_cmp(&cost(&*b.1))) else {
             let names: Vec<String> = models.iter().map(|(method, _)| method.to_string()).collect();
             let fixed = constraints.method.unwrap_or(Method::Direct);

@@ -117,6 +117,22 @@ impl Axis {
         }
     }
 
+    /// If every output meets every kernel element, padding aside: the input index that output 0 and kernel element 0
+    /// meet, and how far it moves with the next of each.
+    pub(crate) fn lattice(&self) -> Option<[isize; 3]> {
+        let Window { input, kernel, output_truncation, stride, output_padding } = self.window;
+        let is_whole = [input.truncation, kernel.truncation, output_truncation, output_padding] == [[0; 2]; 4];
+        let index = |position: usize| {
+            let position = position as isize;
+            (if input.flip { self.transformed[0] as isize - 1 - position } else { position })
+                - input.padding[0] as isize
+        };
+        (is_whole && stride == 1 && input.dilation == 1 && self.kernel > 1).then(|| {
+            let [first, second] = [0, 1].map(|tap| kernel.position(tap, self.transformed[1]));
+            [index(first), index(first + 1) - index(first), index(second) - index(first)]
+        })
+    }
+
     /// Each kernel index, in rising order, with the input index that it meets at an output index.
     pub(crate) fn taps(&self, output: usize) -> impl Iterator<Item = (usize, usize)> {
         let Window { input, kernel, output_truncation, stride, output_padding } = self.window;
