@@ -99,6 +99,16 @@ impl Output<'_> {
         crate::simd::prefetch(self.start.wrapping_add(row.wrapping_mul(self.region.pitch)).wrapping_add(byte));
     }
 
+    /// The first element, and the distance in elements between rows. It checks that so many rows and elements of each
+    /// exist, and those may be used through the pointer for as long as this value is borrowed.
+    #[inline(always)]
+    pub fn grid<T: Pod>(&mut self, rows: usize, columns: usize) -> (*mut T, usize) {
+        let Region { rows: all_rows, row_bytes, pitch, .. } = self.region;
+        assert!(rows <= all_rows && columns <= row_bytes / size_of::<T>());
+        assert!(self.start.cast::<T>().is_aligned() && pitch.is_multiple_of(size_of::<T>()));
+        (self.start.cast(), pitch / size_of::<T>())
+    }
+
     /// The elements of one row. A contiguous region has one row.
     #[inline(always)]
     pub fn row<T: Pod>(&mut self, row: usize) -> &mut [T] {

@@ -65,19 +65,12 @@ impl<'a> Finisher<'a> {
         Ok(match finish {
             &Finish::Store { dtype, bias, relu } => {
                 let bias = bias.then(|| operands.read(OUTPUTS + 1));
-                Self::Plain(Plain {
-                    output: operands.output(OUTPUTS),
-                    dtype,
-                    bias,
-                    relu,
-                    adds: false,
-                    bytes: dtype.bytes(),
-                })
+                Self::Plain(Plain { output: operands.output(OUTPUTS), dtype, bias, relu, adds: false })
             }
             Finish::Add { clear_rows } => {
                 let mut output = operands.output(OUTPUTS);
                 (0..*clear_rows).for_each(|row| output.row::<f32>(row).fill(0.0));
-                Self::Plain(Plain { output, dtype: DType::F32, bias: None, relu: false, adds: true, bytes: 4 })
+                Self::Plain(Plain { output, dtype: DType::F32, bias: None, relu: false, adds: true })
             }
             Finish::Strips(epilogue) => {
                 let scratch = operands.write(OUTPUTS + epilogue.outputs.len() + epilogue.inputs.len());
@@ -97,19 +90,18 @@ impl<'a> Finisher<'a> {
 
 /// A finish that is compiled into the micro-kernels.
 pub(super) struct Plain<'a> {
-    output: Output<'a>,
-    dtype: DType,
-    bias: Option<&'a [f32]>,
-    relu: bool,
-    adds: bool,
-    bytes: usize,
+    pub output: Output<'a>,
+    pub dtype: DType,
+    pub bias: Option<&'a [f32]>,
+    pub relu: bool,
+    pub adds: bool,
 }
 
 impl Plain<'_> {
     /// Asks for the place of a row of the panel, so that storing there will not wait.
     #[inline(always)]
     pub(super) fn prefetch(&self, row: usize, panel: &Panel, lines: usize) {
-        (0..lines).for_each(|line| self.output.prefetch(row, panel.column * self.bytes + line * ALIGNMENT));
+        (0..lines).for_each(|line| self.output.prefetch(row, panel.column * self.dtype.bytes() + line * ALIGNMENT));
     }
 
     /// The panel's last column is in the last of `VECTORS`.

@@ -41,6 +41,7 @@ pub struct Job {
     reach: Option<(usize, usize)>,
     /// The highest offset in A from a row's source.
     furthest_a: isize,
+    steps: usize,
 }
 
 /// The lowest and highest of some progressions, each given by its start, step and positive length.
@@ -79,7 +80,7 @@ impl Job {
             let saturated = |offset: i128| usize::try_from(offset).unwrap_or(usize::MAX);
             (saturated(rows.1 + a.1), saturated(b.1))
         });
-        Self { runs, blocks, panels, reach, furthest_a: a.map_or(0, |(_, highest)| highest as isize) }
+        Self { runs, blocks, panels, reach, furthest_a: a.map_or(0, |(_, highest)| highest as isize), steps: total }
     }
 
     pub(super) fn runs(&self) -> &[Run] {
@@ -96,6 +97,10 @@ impl Job {
 
     pub(super) fn furthest_a(&self) -> isize {
         self.furthest_a
+    }
+
+    pub(super) fn steps(&self) -> usize {
+        self.steps
     }
 
     pub(super) fn reach(&self) -> Option<(usize, usize)> {

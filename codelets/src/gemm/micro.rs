@@ -1,12 +1,13 @@
 //! The micro-kernels, and the bounds that let them read without checks.
 
-use tilewright_runtime::Cpu;
 #[cfg(target_arch = "x86_64")]
 use tilewright_runtime::simd::{Avx512, Avx512Bf16};
 use tilewright_runtime::simd::{MAX_LANES, Simd, prefetch};
+use tilewright_runtime::{Cpu, DType};
 
 use super::finish::Plain;
 use super::{Job, MAX_BLOCK_ROWS, Panel, Product, Segment, Spread, TILE_ROWS};
+use crate::expr::ops::relu;
 
 /// A block of a job's rows, whose reads are known to be in bounds.
 pub(super) struct Rows<'a> {
@@ -18,6 +19,8 @@ pub(super) struct Rows<'a> {
     /// The run, and the row in it, where the next block starts.
     next: (usize, usize),
     count: usize,
+    /// Above every target.
+    row_limit: usize,
     sources: [isize; MAX_BLOCK_ROWS],
     targets: [usize; MAX_BLOCK_ROWS],
 }
@@ -25,7 +28,8 @@ pub(super) struct Rows<'a> {
 impl<'a> Rows<'a> {
     /// No rows yet, of a job that stays inside `a` and `b`.
     pub(super) fn new(job: &'a Job, cpu: Cpu, product: Product, a: &'a [f32], b: &'a [f32]) -> Self {
-        let mut rows = Self { job, cpu, product, a, b, next: (0, 0), count: 0, sources: [0; _], targets: [0; _] };
+        let mut rows =
+            Self { job, cpu, product, a, b, next: (0, 0), count: 0, row_limit: 0, sources: [0; _], targets: [0; _] };
         rows.start(job);
         rows
     }
@@ -54,6 +58,7 @@ impl<'a> Rows<'a> {
             for index in self.next.1..end {
                 self.sources[self.count] = run.source + index as isize * run.source_step;
                 self.targets[self.count] = run.row + index * run.row_step;
+                self.row_limit = self.row_limit.max(self.targets[self.count].saturating_add(1));
                 self.count += 1;
             }
             self.next = if end == run.count { (self.next.0 + 1, 0) } else { (self.next.0, end) };
@@ -95,6 +100,7 @@ impl<'a> Rows<'a> {
     }
 }
 
+const SHALLOW_STEPS: usize = 27;
 const LINE_WORDS: usize = tilewright_runtime::ALIGNMENT / size_of::<f32>();
 
 // A `Spread`, as a const parameter.
@@ -204,51 +210,116 @@ impl Sweep<'_, '_> {
         let (sources, targets) = (&self.rows.sources[..count], &self.rows.targets[..count]);
         let ahead = sources[count - 1] - sources[0] + sources[count.min(2) - 1] - sources[0];
         let rows_ahead = targets[count - 1].wrapping_sub(targets[0]).wrapping_add(1);
+        // Only deep sums can do without asking ahead: shallow ones wait for memory, in a pattern that CPUs miss.
+        let is_shallow = is_fleeting && self.rows.job.steps() <= SHALLOW_STEPS;
+        let is_whole = SPREAD != TERMS && self.panel.width == VECTORS * D::Simd::LANES;
+        let direct = self.plain.as_deref_mut().filter(|plain| is_whole && plain.dtype == DType::F32);
+        let direct = direct
+            .map(|plain| Direct::<D::Simd, VECTORS>::new(dot.simd(), plain, self.rows.row_limit, self.panel.column));
         for (depth, segments) in blocks.iter().enumerate() {
-            let mut start = 0;
+            let (is_last, mut start) = (depth + 1 == blocks.len(), 0);
+            let tile = Tile { a: self.a, b: self.b, segments, width: self.panel.width, resume: depth > 0, pitch };
+            let direct = direct.as_ref().filter(|_| is_last);
             while start < count {
                 // Two middling tiles beat a full one and a thin one.
                 let left = count - start;
                 let end = start + if left > TILE_ROWS { TILE_ROWS.min(left.div_ceil(2)) } else { left };
                 let memory = &mut self.sums[if is_fleeting { 0 } else { start * pitch }..];
-                let sources = &self.rows.sources[start..end];
-                let tile = Tile { a: self.a, b: self.b, segments, width: self.panel.width, resume: depth > 0, pitch };
-                // Shallow sums are bound by memory, in a pattern that the CPU does not foresee.
-                if SPREAD >= CHANNELS {
+                let (sources, targets) = (&sources[start..end], &targets[start..end]);
+                if is_shallow && let Some(plain) = &self.plain {
                     let newest = self.a.wrapping_offset(self.rows.job.furthest_a() + ahead);
-                    for &source in sources {
-                        (0..lines)
-                            .for_each(|line| prefetch(newest.wrapping_offset(source).wrapping_add(line * LINE_WORDS)));
+                    for (&source, row) in sources.iter().zip(targets) {
+                        plain.prefetch(row.wrapping_add(rows_ahead), self.panel, lines);
+                        for line in 0..if SPREAD >= CHANNELS { lines } else { 0 } {
+                            prefetch(newest.wrapping_offset(source).wrapping_add(line * LINE_WORDS));
+                        }
                     }
-                }
-                if let (Some(plain), true) = (&self.plain, is_fleeting) {
-                    targets[start..end]
-                        .iter()
-                        .for_each(|row| plain.prefetch(row.wrapping_add(rows_ahead), self.panel, lines));
                 }
                 macro_rules! tiles {
-                    ($($rows:literal)*) => {
-                        $(if let Ok(sources) = sources.try_into() {
-                            tile.run::<D, SPREAD, $rows, VECTORS>(dot, sources, memory);
-                        })else*
-                    };
-                }
-                tiles!(6 5 4 3 2 1);
-                if depth + 1 == blocks.len() {
-                    if SPREAD == TERMS {
-                        add_lanes::<_, VECTORS>(dot.simd(), memory, end - start, pitch);
-                    }
-                    if let Some(plain) = &mut self.plain {
-                        let targets = &self.rows.targets[start..end];
-                        match SPREAD {
-                            TERMS => plain.finish::<_, 1>(dot.simd(), memory, pitch, targets, self.panel),
-                            _ => plain.finish::<_, VECTORS>(dot.simd(), memory, pitch, targets, self.panel),
+                    ($($rows:literal)*) => {$(
+                        if let (Ok(sources), Ok(targets)) = (sources.try_into(), targets.try_into()) {
+                            let sums = tile.run::<D, SPREAD, $rows, VECTORS>(dot, sources, memory);
+                            match direct {
+                                Some(direct) => direct.store(dot.simd(), sums, targets),
+                                None => tile.store(dot.simd(), sums, memory),
+                            }
                         }
+                    )else*};
+                }
+                if end - start == TILE_ROWS {
+                    tiles!(6);
+                } else {
+                    std::hint::cold_path();
+                    tiles!(5 4 3 2 1);
+                }
+                if is_last && SPREAD == TERMS {
+                    add_lanes::<_, VECTORS>(dot.simd(), memory, end - start, pitch);
+                }
+                if let (true, None, Some(plain)) = (is_last, direct, &mut self.plain) {
+                    match SPREAD {
+                        TERMS => plain.finish::<_, 1>(dot.simd(), memory, pitch, targets, self.panel),
+                        _ => plain.finish::<_, VECTORS>(dot.simd(), memory, pitch, targets, self.panel),
                     }
                 }
                 start = end;
             }
         }
+    }
+}
+
+/// A plain finish of whole `f32` vectors, straight from the registers.
+struct Direct<S: Simd, const VECTORS: usize> {
+    start: *mut f32,
+    pitch: usize,
+    biases: Option<[S::Vector; VECTORS]>,
+    relu: bool,
+    adds: bool,
+}
+
+#[allow(clippy::needless_range_loop)]
+impl<S: Simd, const VECTORS: usize> Direct<S, VECTORS> {
+    #[inline(always)]
+    fn new(simd: S, plain: &mut Plain<'_>, row_limit: usize, column: usize) -> Self {
+        let (start, pitch) = plain.output.grid::<f32>(row_limit, column.saturating_add(VECTORS * S::LANES));
+        let mut biases = None;
+        if let Some(bias) = plain.bias {
+            let vectors = biases.insert([simd.splat(0.0); VECTORS]);
+            for vector in 0..VECTORS {
+                vectors[vector] = simd.load(&bias[column + vector * S::LANES..][..S::LANES]);
+            }
+        }
+        Self { start: start.wrapping_add(column), pitch, biases, relu: plain.relu, adds: plain.adds }
+    }
+
+    #[inline(always)]
+    fn store<const ROWS: usize>(&self, simd: S, mut sums: [[S::Vector; VECTORS]; ROWS], targets: &[usize; ROWS]) {
+        macro_rules! each {
+            (|$sum:ident, $vector:pat_param, $place:pat_param| $body:expr) => {
+                for row in 0..ROWS {
+                    for vector in 0..VECTORS {
+                        // SAFETY: `new` found the columns, and rows up to the block's limit, inside the output, and the
+                        // sweep uses the output in no other way meanwhile.
+                        let place = unsafe {
+                            std::slice::from_raw_parts_mut(
+                                self.start.add(targets[row] * self.pitch + vector * S::LANES),
+                                S::LANES,
+                            )
+                        };
+                        let ($sum, $vector, $place) = (&mut sums[row][vector], vector, place);
+                        $body;
+                    }
+                }
+            };
+        }
+        if self.adds {
+            each!(|sum, _, place| *sum = simd.add(*sum, simd.load(place)));
+        } else if let Some(biases) = &self.biases {
+            each!(|sum, vector, _| *sum = simd.add(*sum, biases[vector]));
+        }
+        if self.relu {
+            each!(|sum, _, _| *sum = relu(simd, *sum));
+        }
+        each!(|sum, _, place| simd.store(*sum, place));
     }
 }
 
@@ -294,15 +365,15 @@ impl Tile<'_> {
         &self,
         dot: D,
         sources: &[isize; ROWS],
-        memory: &mut [f32],
-    ) {
+        memory: &[f32],
+    ) -> [[Vector<D>; VECTORS]; ROWS] {
         let (simd, lanes) = (dot.simd(), D::Simd::LANES);
-        assert!(self.pitch < 1 << 16 && (ROWS - 1) * self.pitch + VECTORS * lanes <= memory.len());
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         if self.resume {
+            self.check::<ROWS>(VECTORS * lanes, memory);
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
-                    // SAFETY: the assertion above covers every row and vector.
+                    // SAFETY: `check` covers every row and vector.
                     sums[row][vector] =
                         unsafe { load(simd, memory.as_ptr().add(row * self.pitch + vector * lanes), lanes) };
                 }
@@ -337,9 +408,27 @@ impl Tile<'_> {
                 b = b.wrapping_add(segment.b_step);
             }
         }
+        sums
+    }
+
+    #[inline(always)]
+    fn check<const ROWS: usize>(&self, width: usize, memory: &[f32]) {
+        assert!(self.pitch < 1 << 16 && (ROWS - 1) * self.pitch + width <= memory.len());
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        simd: S,
+        sums: [[S::Vector; VECTORS]; ROWS],
+        memory: &mut [f32],
+    ) {
+        let lanes = S::LANES;
+        self.check::<ROWS>(VECTORS * lanes, memory);
         for row in 0..ROWS {
             for vector in 0..VECTORS {
-                // SAFETY: the assertion above covers every row and vector.
+                // SAFETY: `check` covers every row and vector.
                 let target =
                     unsafe { memory.get_unchecked_mut(row * self.pitch + vector * lanes..).get_unchecked_mut(..lanes) };
                 simd.store(sums[row][vector], target);

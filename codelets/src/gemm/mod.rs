@@ -8,6 +8,7 @@ mod finish;
 mod job;
 #[allow(unsafe_code)]
 mod micro;
+#[allow(unsafe_code)]
 pub mod winograd;
 
 pub use clock::cycle_seconds;

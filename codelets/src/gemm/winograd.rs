@@ -28,6 +28,16 @@ impl<const N: usize> Square<N> {
     }
 }
 
+/// What a missing pixel reads.
+static ZEROS: [f32; 256] = [0.0; _];
+
+/// Gives `pitch` back, after checking that each plane has a vector at its start.
+#[inline(always)]
+fn checked_pitch<S: Simd>(pitch: usize, planes: &[f32]) -> usize {
+    assert!(pitch.saturating_mul(PLANES - 1).saturating_add(S::LANES) <= planes.len());
+    pitch
+}
+
 /// Applies a transform along both axes of a square.
 macro_rules! both_axes {
     ($along:path, $simd:ident, $from:literal => $to:literal, |$line:ident, $column:ident| $element:expr, |$row:ident, $results:ident| $use:block) => {
@@ -83,44 +93,43 @@ impl<const N: usize> Kernel for Expand<N> {
 impl<const N: usize> Expand<N> {
     #[inline(always)]
     fn expand<S: Simd, T: Stored>(&self, simd: S, source: &[T], planes: &mut [f32]) {
-        let (count, whole) = (self.channels.len(), self.channels.len() / S::LANES * S::LANES);
+        let zeros: &[T] = bytemuck::cast_slice(&ZEROS);
         for (index, square) in self.squares.iter().enumerate() {
-            let mut pixels: [[&[T]; N]; N] = [[&[]; N]; N];
-            for line in 0..N {
-                for column in 0..N {
-                    if let Some(pixel) = square.pixel(line, column) {
-                        pixels[line][column] = &source[pixel * self.pixel_step + self.channels.start..][..count];
+            for start in self.channels.clone().step_by(ZEROS.len()) {
+                let count = ZEROS.len().min(self.channels.end - start);
+                let mut pixels = [[&zeros[..count]; N]; N];
+                for line in 0..N {
+                    for column in 0..N {
+                        if let Some(pixel) = square.pixel(line, column) {
+                            pixels[line][column] = &source[pixel * self.pixel_step + start..][..count];
+                        }
                     }
                 }
-            }
-            let target = &mut planes[index * self.row_pitch..];
-            for first in (0..whole).step_by(S::LANES) {
-                self.vector::<S, T, true>(simd, &pixels, first, target);
-            }
-            if whole < count {
-                self.vector::<S, T, false>(simd, &pixels, whole, target);
+                let target = &mut planes[index * self.row_pitch + start - self.channels.start..];
+                for first in (0..count).step_by(S::LANES) {
+                    let mut elements = [[simd.splat(0.0); 4]; 4];
+                    if first + S::LANES <= count {
+                        for index in 0..N * N {
+                            // SAFETY: every pixel has `count` elements.
+                            let part = unsafe { pixels[index / N][index % N].get_unchecked(first..first + S::LANES) };
+                            elements[index / N][index % N] = T::load(simd, part);
+                        }
+                        self.vector::<S, T>(simd, elements, &mut target[first..]);
+                    } else {
+                        std::hint::cold_path();
+                        for index in 0..N * N {
+                            elements[index / N][index % N] = T::load(simd, &pixels[index / N][index % N][first..]);
+                        }
+                        self.vector::<S, T>(simd, elements, &mut target[first..]);
+                    }
+                }
             }
         }
     }
 
     #[inline(always)]
-    fn vector<S: Simd, T: Stored, const WHOLE: bool>(
-        &self,
-        simd: S,
-        pixels: &[[&[T]; N]; N],
-        first: usize,
-        target: &mut [f32],
-    ) {
-        let zero = simd.splat(0.0);
-        let mut elements = [[zero; 4]; 4];
-        for line in 0..N {
-            for column in 0..N {
-                let pixel = pixels[line][column];
-                if let Some(part) = if WHOLE { pixel.get(first..first + S::LANES) } else { pixel.get(first..) } {
-                    elements[line][column] = T::load(simd, part);
-                }
-            }
-        }
+    fn vector<S: Simd, T: Stored>(&self, simd: S, mut elements: [[S::Vector; 4]; 4], target: &mut [f32]) {
+        let pitch = checked_pitch::<S>(self.plane_pitch, target);
         if size_of::<T>() > 1 && self.round != self.dtype {
             for index in 0..N * N {
                 elements[index / N][index % N] = rounded(simd, elements[index / N][index % N], self.dtype, self.round);
@@ -128,7 +137,9 @@ impl<const N: usize> Expand<N> {
         }
         both_axes!(spread::<S, N>, simd, 4 => 4, |line, column| elements[line][column], |row, results| {
             for column in 0..4 {
-                simd.store(results[column], &mut target[(4 * row + column) * self.plane_pitch + first..][..S::LANES]);
+                let start = (4 * row + column) * pitch;
+                // SAFETY: `checked_pitch` found a vector in each plane.
+                simd.store(results[column], unsafe { target.get_unchecked_mut(start..start + S::LANES) });
             }
         });
     }
@@ -193,8 +204,12 @@ impl Collect {
             }
             let source = &planes[index * self.row_pitch..];
             for first in (0..pitch).step_by(S::LANES) {
+                let source = &source[first..];
+                let plane_pitch = checked_pitch::<S>(self.plane_pitch, source);
                 both_axes!(gather, simd, 4 => 2, |line, column| {
-                    simd.load(&source[(4 * line + column) * self.plane_pitch + first..][..S::LANES])
+                    let start = (4 * line + column) * plane_pitch;
+                    // SAFETY: `checked_pitch` found a vector in each plane.
+                    simd.load(unsafe { source.get_unchecked(start..start + S::LANES) })
                 }, |row, results| {
                     for column in 0..2 {
                         simd.store(results[column], &mut sums[slots[2 * row + column] + first..][..S::LANES]);
