@@ -158,8 +158,8 @@ fn products_of_8_bit_floats_are_exact_on_small_numbers() {
             });
             assert_eq!(widen(&mixed), array(&[k, m]).permuted(&[1, 0]).matmul(&array(&[k, n])).data);
         }
-        for counts in [[2, 2, 6, 9], [3, 19, 1, 1], [1, 1, 32, 2]] {
-            let case = Case { counts, axes: vec![Axis::plain(7, 3, 2, 1, [1, 1]); 2] };
+        for (counts, stride) in [([2, 2, 6, 9], 2), ([3, 19, 1, 1], 2), ([1, 1, 32, 2], 2), ([1, 1, 65, 63], 1)] {
+            let case = Case { counts, axes: vec![Axis::plain(12, 3, stride, 1, [1, 1]); 2] };
             let (shapes, convolution) = (case.shapes(), case.convolution());
             let expected =
                 case.reference(shapes.each_ref().map(|shape| array(shape).data).each_ref().map(Vec::as_slice));

@@ -19,7 +19,9 @@ pub enum Finish {
     Store {
         /// The output's type.
         dtype: DType,
-        /// Whether an `f32` for each column is added first.
+        /// Whether they are first multiplied by one `f32`.
+        scale: bool,
+        /// Whether an `f32` for each column is then added.
         bias: bool,
         /// Whether negative results become zero.
         relu: bool,
@@ -31,6 +33,13 @@ pub enum Finish {
     },
     /// They are input 0 of an expression.
     Strips(Arc<Epilogue>),
+}
+
+impl Finish {
+    /// Stores the sums as they are.
+    pub fn store(dtype: DType) -> Self {
+        Self::Store { dtype, scale: false, bias: false, relu: false }
+    }
 }
 
 /// An expression of the sums and of other tensors.
@@ -45,7 +54,7 @@ pub struct Epilogue {
 }
 
 /// A tensor whose operand starts at the outputs' first row and column.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EpilogueInput {
     /// Its type.
     pub dtype: DType,
@@ -63,14 +72,15 @@ pub(super) enum Finisher<'a> {
 impl<'a> Finisher<'a> {
     pub(super) fn new(cpu: Cpu, finish: &'a Finish, operands: &'a Operands<'a>) -> Result<Self> {
         Ok(match finish {
-            &Finish::Store { dtype, bias, relu } => {
-                let bias = bias.then(|| operands.read(OUTPUTS + 1));
-                Self::Plain(Plain { output: operands.output(OUTPUTS), dtype, bias, relu, adds: false })
+            &Finish::Store { dtype, scale, bias, relu } => {
+                let bias = bias.then(|| operands.read(OUTPUTS + 1 + usize::from(scale)));
+                let scale = if scale { operands.read(OUTPUTS + 1)[0] } else { 1.0 };
+                Self::Plain(Plain { output: operands.output(OUTPUTS), dtype, scale, bias, relu, adds: false })
             }
             Finish::Add { clear_rows } => {
                 let mut output = operands.output(OUTPUTS);
                 (0..*clear_rows).for_each(|row| output.row::<f32>(row).fill(0.0));
-                Self::Plain(Plain { output, dtype: DType::F32, bias: None, relu: false, adds: true })
+                Self::Plain(Plain { output, dtype: DType::F32, scale: 1.0, bias: None, relu: false, adds: true })
             }
             Finish::Strips(epilogue) => {
                 let scratch = operands.write(OUTPUTS + epilogue.outputs.len() + epilogue.inputs.len());
@@ -92,6 +102,7 @@ impl<'a> Finisher<'a> {
 pub(super) struct Plain<'a> {
     pub output: Output<'a>,
     pub dtype: DType,
+    pub scale: f32,
     pub bias: Option<&'a [f32]>,
     pub relu: bool,
     pub adds: bool,
@@ -130,7 +141,7 @@ impl Plain<'_> {
                 let target =
                     if vector + 1 < VECTORS { &mut whole[vector * S::LANES..][..S::LANES] } else { &mut *last };
                 let other = if T::DTYPE == DType::F32 && self.adds { T::load(simd, target) } else { bias };
-                let value = simd.add(simd.load(&sums[vector * S::LANES..]), other);
+                let value = simd.mul_add(simd.load(&sums[vector * S::LANES..]), simd.splat(self.scale), other);
                 T::store(simd, if self.relu { relu(simd, value) } else { value }, target);
             }
         });

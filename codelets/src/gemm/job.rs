@@ -41,7 +41,8 @@ pub struct Job {
     reach: Option<(usize, usize)>,
     /// The highest offset in A from a row's source.
     furthest_a: isize,
-    steps: usize,
+    /// Whether each block of rows asks for the next one's memory. Shallow sums wait for it, in a pattern that CPUs miss.
+    pub prefetches: bool,
 }
 
 /// The lowest and highest of some progressions, each given by its start, step and positive length.
@@ -80,7 +81,14 @@ impl Job {
             let saturated = |offset: i128| usize::try_from(offset).unwrap_or(usize::MAX);
             (saturated(rows.1 + a.1), saturated(b.1))
         });
-        Self { runs, blocks, panels, reach, furthest_a: a.map_or(0, |(_, highest)| highest as isize), steps: total }
+        Self {
+            runs,
+            blocks,
+            panels,
+            reach,
+            furthest_a: a.map_or(0, |(_, highest)| highest as isize),
+            prefetches: false,
+        }
     }
 
     pub(super) fn runs(&self) -> &[Run] {
@@ -97,10 +105,6 @@ impl Job {
 
     pub(super) fn furthest_a(&self) -> isize {
         self.furthest_a
-    }
-
-    pub(super) fn steps(&self) -> usize {
-        self.steps
     }
 
     pub(super) fn reach(&self) -> Option<(usize, usize)> {

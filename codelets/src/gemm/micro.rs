@@ -2,8 +2,8 @@
 
 #[cfg(target_arch = "x86_64")]
 use tilewright_runtime::simd::{Avx512, Avx512Bf16};
-use tilewright_runtime::simd::{MAX_LANES, Simd, prefetch};
-use tilewright_runtime::{Cpu, DType};
+use tilewright_runtime::simd::{MAX_LANES, Simd, Stored, prefetch};
+use tilewright_runtime::{Cpu, DType, with_float};
 
 use super::finish::Plain;
 use super::{Job, MAX_BLOCK_ROWS, Panel, Product, Segment, Spread, TILE_ROWS};
@@ -100,7 +100,6 @@ impl<'a> Rows<'a> {
     }
 }
 
-const SHALLOW_STEPS: usize = 27;
 const LINE_WORDS: usize = tilewright_runtime::ALIGNMENT / size_of::<f32>();
 
 // A `Spread`, as a const parameter.
@@ -210,10 +209,8 @@ impl Sweep<'_, '_> {
         let (sources, targets) = (&self.rows.sources[..count], &self.rows.targets[..count]);
         let ahead = sources[count - 1] - sources[0] + sources[count.min(2) - 1] - sources[0];
         let rows_ahead = targets[count - 1].wrapping_sub(targets[0]).wrapping_add(1);
-        // Only deep sums can do without asking ahead: shallow ones wait for memory, in a pattern that CPUs miss.
-        let is_shallow = is_fleeting && self.rows.job.steps() <= SHALLOW_STEPS;
         let is_whole = SPREAD != TERMS && self.panel.width == VECTORS * D::Simd::LANES;
-        let direct = self.plain.as_deref_mut().filter(|plain| is_whole && plain.dtype == DType::F32);
+        let direct = self.plain.as_deref_mut().filter(|_| is_whole);
         let direct = direct
             .map(|plain| Direct::<D::Simd, VECTORS>::new(dot.simd(), plain, self.rows.row_limit, self.panel.column));
         for (depth, segments) in blocks.iter().enumerate() {
@@ -226,11 +223,13 @@ impl Sweep<'_, '_> {
                 let end = start + if left > TILE_ROWS { TILE_ROWS.min(left.div_ceil(2)) } else { left };
                 let memory = &mut self.sums[if is_fleeting { 0 } else { start * pitch }..];
                 let (sources, targets) = (&sources[start..end], &targets[start..end]);
-                if is_shallow && let Some(plain) = &self.plain {
+                if self.rows.job.prefetches {
                     let newest = self.a.wrapping_offset(self.rows.job.furthest_a() + ahead);
                     for (&source, row) in sources.iter().zip(targets) {
-                        plain.prefetch(row.wrapping_add(rows_ahead), self.panel, lines);
-                        for line in 0..if SPREAD >= CHANNELS { lines } else { 0 } {
+                        self.plain
+                            .iter()
+                            .for_each(|plain| plain.prefetch(row.wrapping_add(rows_ahead), self.panel, lines));
+                        for line in 0..if SPREAD >= CHANNELS { lines } else { 1 } {
                             prefetch(newest.wrapping_offset(source).wrapping_add(line * LINE_WORDS));
                         }
                     }
@@ -267,10 +266,13 @@ impl Sweep<'_, '_> {
     }
 }
 
-/// A plain finish of whole `f32` vectors, straight from the registers.
+/// A plain finish of whole vectors, straight from the registers.
 struct Direct<S: Simd, const VECTORS: usize> {
-    start: *mut f32,
+    start: *mut u8,
+    /// In elements.
     pitch: usize,
+    dtype: DType,
+    scale: f32,
     biases: Option<[S::Vector; VECTORS]>,
     relu: bool,
     adds: bool,
@@ -280,46 +282,50 @@ struct Direct<S: Simd, const VECTORS: usize> {
 impl<S: Simd, const VECTORS: usize> Direct<S, VECTORS> {
     #[inline(always)]
     fn new(simd: S, plain: &mut Plain<'_>, row_limit: usize, column: usize) -> Self {
-        let (start, pitch) = plain.output.grid::<f32>(row_limit, column.saturating_add(VECTORS * S::LANES));
-        let mut biases = None;
+        let (start, pitch) = with_float!(plain.dtype, |T| {
+            let (start, pitch) = plain.output.grid::<T>(row_limit, column.saturating_add(VECTORS * S::LANES));
+            (start.wrapping_add(column).cast(), pitch)
+        });
+        // Adding -0 changes nothing, not even the sign of a zero.
+        let mut biases = (plain.scale != 1.0).then_some([simd.splat(-0.0); VECTORS]);
         if let Some(bias) = plain.bias {
             let vectors = biases.insert([simd.splat(0.0); VECTORS]);
             for vector in 0..VECTORS {
                 vectors[vector] = simd.load(&bias[column + vector * S::LANES..][..S::LANES]);
             }
         }
-        Self { start: start.wrapping_add(column), pitch, biases, relu: plain.relu, adds: plain.adds }
+        Self { start, pitch, dtype: plain.dtype, scale: plain.scale, biases, relu: plain.relu, adds: plain.adds }
     }
 
     #[inline(always)]
     fn store<const ROWS: usize>(&self, simd: S, mut sums: [[S::Vector; VECTORS]; ROWS], targets: &[usize; ROWS]) {
         macro_rules! each {
-            (|$sum:ident, $vector:pat_param, $place:pat_param| $body:expr) => {
-                for row in 0..ROWS {
-                    for vector in 0..VECTORS {
-                        // SAFETY: `new` found the columns, and rows up to the block's limit, inside the output, and the
-                        // sweep uses the output in no other way meanwhile.
-                        let place = unsafe {
-                            std::slice::from_raw_parts_mut(
-                                self.start.add(targets[row] * self.pitch + vector * S::LANES),
-                                S::LANES,
-                            )
-                        };
-                        let ($sum, $vector, $place) = (&mut sums[row][vector], vector, place);
+            (|$row:ident, $vector:ident| $body:expr) => {
+                for $row in 0..ROWS {
+                    for $vector in 0..VECTORS {
                         $body;
                     }
                 }
             };
         }
-        if self.adds {
-            each!(|sum, _, place| *sum = simd.add(*sum, simd.load(place)));
+        macro_rules! place {
+            ($T:ty, $row:ident, $vector:ident) => {{
+                let start = self.start.cast::<$T>().wrapping_add(targets[$row] * self.pitch + $vector * S::LANES);
+                // SAFETY: `new` found the columns, and rows up to the block's limit, inside an output of this type, and
+                // the sweep uses that in no other way meanwhile.
+                unsafe { std::slice::from_raw_parts_mut(start, S::LANES) }
+            }};
+        }
+        if self.adds && self.dtype == DType::F32 {
+            each!(|row, vector| sums[row][vector] = simd.add(sums[row][vector], simd.load(place!(f32, row, vector))));
         } else if let Some(biases) = &self.biases {
-            each!(|sum, vector, _| *sum = simd.add(*sum, biases[vector]));
+            each!(|row, vector| sums[row][vector] =
+                simd.mul_add(sums[row][vector], simd.splat(self.scale), biases[vector]));
         }
         if self.relu {
-            each!(|sum, _, _| *sum = relu(simd, *sum));
+            each!(|row, vector| sums[row][vector] = relu(simd, sums[row][vector]));
         }
-        each!(|sum, _, place| simd.store(*sum, place));
+        with_float!(self.dtype, |T| each!(|row, vector| T::store(simd, sums[row][vector], place!(T, row, vector))));
     }
 }
 

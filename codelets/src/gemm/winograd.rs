@@ -130,7 +130,7 @@ impl<const N: usize> Expand<N> {
     #[inline(always)]
     fn vector<S: Simd, T: Stored>(&self, simd: S, mut elements: [[S::Vector; 4]; 4], target: &mut [f32]) {
         let pitch = checked_pitch::<S>(self.plane_pitch, target);
-        if size_of::<T>() > 1 && self.round != self.dtype {
+        if size_of::<T>() > 1 && self.round != self.dtype && self.round != DType::F32 {
             for index in 0..N * N {
                 elements[index / N][index % N] = rounded(simd, elements[index / N][index % N], self.dtype, self.round);
             }

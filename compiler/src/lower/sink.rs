@@ -36,8 +36,7 @@ impl<'a> Sink<'a> {
             map.inputs.iter().filter(|&&input| input != sums).map(|&input| as_matrix(lowering.place(input))).collect()
         });
         let (Some(map), Some(inputs)) = (epilogue, inputs) else {
-            let (finish, outputs) =
-                (Finish::Store { dtype, bias: false, relu: false }, vec![lowering.output(sums, order)]);
+            let (finish, outputs) = (Finish::store(dtype), vec![lowering.output(sums, order)]);
             return Self {
                 finish,
                 width,
@@ -93,7 +92,7 @@ impl<'a> Sink<'a> {
     }
 }
 
-/// Recognises a bias, a ReLU, both or neither.
+/// Recognises a scale, a bias and a ReLU, each of which may be missing.
 fn as_store(expr: &Expr, inputs: &[EpilogueInput], outputs: &[DType]) -> Option<Finish> {
     let (&[mut id], &[dtype]) = (&expr.outputs[..], outputs) else { return None };
     let peel = |id: &mut Id, op: Op| (expr.nodes[id.0].op == op).then(|| *id = expr.nodes[id.0].arguments[0]).is_some();
@@ -102,14 +101,14 @@ fn as_store(expr: &Expr, inputs: &[EpilogueInput], outputs: &[DType]) -> Option<
     peel(&mut id, Op::Round(dtype));
     let node = &expr.nodes[id.0];
     let terms: Vec<Option<usize>> = node.arguments.iter().map(|term| expr.nodes[term.0].op.input()).collect();
-    let bias = match (&node.op, &terms[..], inputs) {
-        (Op::Input(0), _, []) => false,
-        (
-            Op::Binary(Binary::Add),
-            [Some(0), Some(1)] | [Some(1), Some(0)],
-            [EpilogueInput { dtype: DType::F32, row_stride: 0, column_stride: 1 }],
-        ) => true,
+    const SCALE: EpilogueInput = EpilogueInput { dtype: DType::F32, row_stride: 0, column_stride: 0 };
+    const BIAS: EpilogueInput = EpilogueInput { column_stride: 1, ..SCALE };
+    let (scale, bias) = match (&node.op, &terms[..], inputs) {
+        (Op::Input(0), _, []) => (false, false),
+        (Op::Binary(Binary::Add), [Some(0), Some(1)] | [Some(1), Some(0)], [BIAS]) => (false, true),
+        (Op::Binary(Binary::Mul), [Some(0), Some(1)] | [Some(1), Some(0)], [SCALE]) => (true, false),
+        (Op::MulAdd, [Some(0), Some(1), Some(2)], [SCALE, BIAS]) => (true, true),
         _ => return None,
     };
-    (dtype.is_float() && !dtype.is_fp8()).then_some(Finish::Store { dtype, bias, relu })
+    (dtype.is_float() && !dtype.is_fp8()).then_some(Finish::Store { dtype, scale, bias, relu })
 }

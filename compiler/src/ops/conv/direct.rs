@@ -16,6 +16,9 @@ use crate::lower::{
 };
 use crate::machine::blocks;
 
+/// Sums of up to so many steps are bound by memory.
+const SHALLOW_DEPTH: usize = 160;
+
 /// The arithmetic of one method.
 pub(super) struct Scheme<'a> {
     shape: &'a ConvShape,
@@ -176,7 +179,14 @@ pub(super) fn lower(
                 [a, (panel - panels.start) * panel_pitch]
             });
             let job = |class: &Class| {
-                Job::new(in_words(&class.runs, pixel_words), &scheme.segments(class), list.clone(), tiling.block_depth)
+                let mut job = Job::new(
+                    in_words(&class.runs, pixel_words),
+                    &scheme.segments(class),
+                    list.clone(),
+                    tiling.block_depth,
+                );
+                job.prefetches = scheme.workload.depth <= SHALLOW_DEPTH;
+                job
             };
             let kernel =
                 tiling.kernel(classes.iter().map(job).collect(), columns, arithmetic.pairs, sink.finish.clone());

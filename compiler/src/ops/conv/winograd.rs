@@ -9,7 +9,7 @@ use tilewright_codelets::rows::Run;
 use tilewright_runtime::{BufferId, DType, Region, Result, SetKind, Target};
 
 use super::plan::Model;
-use super::{Axis, ConvShape, Method, Pass, Plan, Request, direct};
+use super::{Axis, ConvShape, Method, Pass, Plan, Request, channels_last, direct};
 use crate::Machine;
 use crate::graph::Node;
 use crate::lower::{
@@ -299,6 +299,10 @@ impl Model for Scheme<'_> {
 
 pub(super) fn lower(plan: &Plan, node: &Node, operands: [Strided; 2], lowering: &mut Lowering<'_>) -> Result {
     let scheme = Scheme::new(&plan.request, lowering.machine.target).expect("the planner tried it");
+    // Four patches read each pixel, and decoding 8-bit floats four times costs more than a wider copy.
+    let [first, second] = operands;
+    let operands =
+        [if first.dtype.is_fp8() { lowering.copy(&first, &channels_last(4), DType::Bf16) } else { first }, second];
     match scheme.chunks {
         Some(chunks) => scheme.lower_weights(chunks, &plan.tiling, node, operands, lowering),
         None => scheme.lower_pixels(plan, node, operands, lowering),
@@ -362,12 +366,7 @@ impl Scheme<'_> {
                     };
                     Job::new(vec![run], &[segment], list.clone(), tiling.block_depth)
                 };
-                let kernel = tiling.kernel(
-                    (0..PLANES).map(job).collect(),
-                    columns,
-                    false,
-                    Finish::Store { dtype: DType::F32, bias: false, relu: false },
-                );
+                let kernel = tiling.kernel((0..PLANES).map(job).collect(), columns, false, Finish::store(DType::F32));
                 let rows = PLANES * to.rows + 1;
                 let products = Strided::dense(scratch[2], DType::F32, &[rows, to.row_pitch], &row_major(2));
                 let target = products.block(&(0..rows), &(0..to.row_pitch), to.row_pitch);
