@@ -3,9 +3,9 @@
 pub use half::{bf16, f16};
 pub use tilewright_dsl::shape::{AnyShape, Const, Dim, NamedDim, Shape, Times};
 pub use tilewright_dsl::{
-    Combine, ComputeSet, Convolution, DefaultModule, Elements, Factor, Feed, Fetch, Gradients, Graph, HostData, Init,
-    LossScale, Memory, Module, Operand, Options, Parameter, Profile, Program, Scaled, Session, Step, Tensor, Vertex,
-    Window, download, layers, optimisers, plan, repeat, shape, upload,
+    Accumulator, Combine, ComputeSet, Convolution, DefaultModule, Elements, Factor, Feed, Fetch, Frozen, Gradients,
+    Graph, HostData, Init, LossScale, Memory, Module, Operand, Options, Parameter, Profile, Program, Scaled, Session,
+    Step, Tensor, Vertex, Window, download, layers, optimisers, plan, repeat, shape, upload,
 };
 pub use tilewright_macros::{Module, Shape, Tensor, codelet, dim, graph, program, sequence};
 pub use tilewright_runtime::{
@@ -23,9 +23,10 @@ pub mod prelude {
     pub use crate::optimisers::*;
     pub use crate::simd::Simd;
     pub use crate::{
-        AnyShape, Combine, Const, Convolution, Dim, E4M3, E5M2, Element, F143, F152, Factor, Float, Fp8, Gradients,
-        Graph, Init, LossScale, Module, Options, Overflow, Parameter, Program, Result, Scaled, Session, Shape, Step,
-        Tensor, Times, Window, bf16, codelet, dim, download, f16, graph, program, repeat, sequence, upload,
+        Accumulator, AnyShape, Combine, Const, Convolution, Dim, E4M3, E5M2, Element, F143, F152, Factor, Float, Fp8,
+        Frozen, Gradients, Graph, Init, LossScale, Module, Options, Overflow, Parameter, Program, Result, Scaled,
+        Session, Shape, Step, Tensor, Times, Window, bf16, codelet, dim, download, f16, graph, program, repeat,
+        sequence, upload,
     };
 }
 

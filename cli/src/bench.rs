@@ -25,6 +25,6 @@ pub fn median(mut run: impl FnMut() -> tilewright::Result) -> tilewright::Result
 
 /// Prints the rate, and then the line that scripts read.
 pub fn report(time: Duration, operations: f64) {
-    println!("{:.1} GFLOP/s", operations / time.as_secs_f64() / 1e9);
-    println!("{{\"median_ms\": {}}}", time.as_secs_f64() * 1e3);
+    say!("{:.1} GFLOP/s", operations / time.as_secs_f64() / 1e9);
+    say!("{{\"median_ms\": {}}}", time.as_secs_f64() * 1e3);
 }

@@ -1,5 +1,12 @@
 //! The `tilewright` command: validates and times layers, through the public API.
 
+/// As `println!`, except that a reader who has gone away, such as `head`, causes no panic.
+macro_rules! say {
+    ($($text:tt)+) => {
+        _ = std::io::Write::write_fmt(&mut std::io::stdout(), format_args!("{}\n", format_args!($($text)+)))
+    };
+}
+
 mod bench;
 mod conv;
 mod data;

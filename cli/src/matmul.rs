@@ -57,7 +57,7 @@ fn multiply<T: Float>(flags: &Flags) -> Outcome {
         session.run(&fetch, ())?;
     }
     if flags.runtime.profile {
-        println!("{}", session.profile()?);
+        say!("{}", session.profile()?);
     }
     if let Some(time) = time {
         bench::report(time, 2.0 * m as f64 * k as f64 * n as f64);
@@ -70,6 +70,6 @@ fn multiply<T: Float>(flags: &Flags) -> Outcome {
         sums.iter_mut().zip(row).for_each(|(sum, &b)| sum.add(a, b));
     }
     validate("the product", &widened(session.read(product)?), &expected, |sum| sum.allowed_error(flags.data_type))?;
-    println!("validation passed: all {} elements match the f64 reference", expected.len());
+    say!("validation passed: all {} elements match the f64 reference", expected.len());
     Ok(())
 }

@@ -5,6 +5,7 @@
 // `#[codelet]` names `::tilewright`, and the built-in codelets use it as everyone does.
 extern crate self as tilewright;
 
+pub mod attention;
 pub mod element;
 pub mod expr;
 pub mod gemm;
@@ -12,6 +13,7 @@ pub mod index;
 pub mod library;
 pub mod map;
 pub mod max_pool;
+pub mod norm;
 pub mod pack;
 pub mod random;
 pub mod reduce;

@@ -42,10 +42,17 @@ pub struct Pack {
 
 impl Kernel for Pack {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        let words = operands.write::<f32>(1);
+        self.copy(cpu, &self.pieces, operands.read(0), operands.write(1));
+        Ok(())
+    }
+}
+
+impl Pack {
+    /// Copies `pieces`, in place of its own.
+    pub(crate) fn copy(&self, cpu: Cpu, pieces: &[Piece], source: &[u8], words: &mut [f32]) {
         with_any_float!(self.dtype, |T| {
-            let source = operands.read::<T>(0);
-            for piece in self.pieces.iter().filter(|piece| piece.rows > 0 && piece.columns > 0) {
+            for piece in pieces.iter().filter(|piece| piece.rows > 0 && piece.columns > 0) {
+                let source: &[T] = bytemuck::cast_slice(source);
                 let (source, words) = (&source[piece.source..], &mut words[piece.target..]);
                 if self.column_step != 1 && matches!((self.row_step, self.pair), (1, None) | (2, Some(1))) {
                     with_simd!(cpu, |simd| self.by_columns(simd, piece, source, words));
@@ -54,11 +61,8 @@ impl Kernel for Pack {
                 }
             }
         });
-        Ok(())
     }
-}
 
-impl Pack {
     #[inline(always)]
     fn rounded<S: Simd>(&self, simd: S, vector: S::Vector) -> S::Vector {
         rounded(simd, vector, self.dtype, self.round)

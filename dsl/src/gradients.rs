@@ -1,11 +1,12 @@
 //! Taking gradients.
 
+use tilewright_codelets::expr::Binary;
 use tilewright_compiler::Value;
-use tilewright_runtime::{Float, Result, fail};
+use tilewright_runtime::{DType, Float, Result, fail};
 
 use crate::handle::{GraphId, Handle};
 use crate::module::ParameterList;
-use crate::shape::Shape;
+use crate::shape::{AnyShape, Shape};
 use crate::{Module, Tensor};
 
 /// The gradient of each parameter of a module.
@@ -20,6 +21,41 @@ pub struct Gradients {
 }
 
 impl Gradients {
+    /// The parameters that have a gradient, with it.
+    pub(crate) fn present(&self) -> impl Iterator<Item = (Value, Value)> {
+        self.pairs.iter().filter_map(|&(parameter, gradient)| Some((parameter, gradient?)))
+    }
+
+    /// The Euclidean norm of all gradients together.
+    #[track_caller]
+    pub fn norm(&self) -> Tensor<f32, ()> {
+        let mut total =
+            Tensor::build("gradients.norm", &[self.graph.handle(None)], |graph, _| graph.zeros(DType::F32, &[]));
+        for (_, gradient) in self.present() {
+            let wide = Tensor::<f32, AnyShape>::new(self.graph.handle(Some(gradient))).cast::<f32>();
+            total += (wide * wide).sum_all();
+        }
+        total.sqrt()
+    }
+
+    /// Scales all gradients alike, so that their [`norm`](Self::norm) is at most `limit`.
+    #[track_caller]
+    pub fn clip_norm(mut self, limit: f32) -> Self {
+        let factor = (limit / (self.norm() + 1e-6)).minimum(1.0);
+        GraphId::of(&[factor.handle]).record("clip_norm", &[factor.handle], |state, factor| {
+            if limit.is_nan() || limit <= 0.0 {
+                fail!(Graph, "the limit is {limit}, but must be above 0");
+            }
+            for gradient in self.pairs.iter_mut().filter_map(|(_, gradient)| gradient.as_mut()) {
+                let (inputs, dtype) = ([*gradient, factor[0]], state.graph.dtype(*gradient));
+                *gradient =
+                    state.graph.map_one(&inputs, dtype, |builder, x| builder.binary(Binary::Mul, x[0], x[1]))?;
+            }
+            Ok(())
+        });
+        self
+    }
+
     /// The gradient of a parameter, variable or input that was asked for. It is zero if nothing depends on that.
     #[track_caller]
     pub fn of<T: Float, S: Shape>(&self, tensor: Tensor<T, S>) -> Tensor<T, S> {

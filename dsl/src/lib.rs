@@ -2,6 +2,7 @@
 //!
 //! This crate is internal: programs depend on `tilewright`.
 
+mod accumulator;
 mod convolution;
 mod gradients;
 mod graph;
@@ -19,12 +20,13 @@ pub mod shape;
 mod tensor;
 mod vertex;
 
+pub use accumulator::Accumulator;
 pub use convolution::{Convolution, Window};
 pub use gradients::Gradients;
 pub use graph::Graph;
 pub use init::Init;
 pub use loss_scale::LossScale;
-pub use module::{DefaultModule, Module, Parameter};
+pub use module::{DefaultModule, Frozen, Module, Parameter};
 pub use product::Factor;
 pub use program::{Program, Step, download, repeat, upload};
 pub use session::{Feed, Fetch, HostData, Options, Profile, Session};

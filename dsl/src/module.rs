@@ -140,6 +140,39 @@ impl<S: Shape> Module for Parameter<S> {
     }
 }
 
+/// A module that gets no gradients of its own, and so does not learn. Gradients still pass through it.
+#[derive(Clone, Debug)]
+pub struct Frozen<M>(M);
+
+impl<M: Module> Frozen<M> {
+    /// Freezes `module`.
+    pub fn new(module: M) -> Self {
+        Self(module)
+    }
+}
+
+impl<M> std::ops::Deref for Frozen<M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        &self.0
+    }
+}
+
+impl<M: Module> Module for Frozen<M> {
+    fn register(&mut self, scope: &Scope<'_>) {
+        self.0.register(scope);
+    }
+
+    fn parameters(&self, _: &mut ParameterList) {}
+}
+
+impl<M: DefaultModule> DefaultModule for Frozen<M> {
+    fn default_module() -> Self {
+        Self(M::default_module())
+    }
+}
+
 impl<T: Element, S: Shape> Module for Tensor<T, S> {
     fn register(&mut self, _: &Scope<'_>) {}
 

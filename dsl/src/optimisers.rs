@@ -58,9 +58,7 @@ impl Common {
             check_setting("the weight decay", self.weight_decay, f32::INFINITY)?;
             let graph = &mut state.graph;
             let step = std::mem::replace(&mut graph.step, "update");
-            for (parameter, gradient) in
-                gradients.pairs.iter().filter_map(|&(parameter, gradient)| Some((parameter, gradient?)))
-            {
+            for (parameter, gradient) in gradients.present() {
                 if !graph.is_variable(parameter) {
                     fail!(Graph, "{} is not a parameter or a variable, so it cannot learn", graph.describe(parameter));
                 }

@@ -1,11 +1,14 @@
 //! A convolutional network learns MNIST, in any float type.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod curve;
 mod idx;
 
-use std::{error::Error, path::PathBuf, process::ExitCode, time::Instant};
+use std::{path::PathBuf, process::ExitCode};
 
-use clap::{Parser, ValueEnum};
+use clap::Parser;
+use common::{DataType, Outcome, random};
 use idx::{Digits, PIXELS};
 use indicatif::{ProgressBar, ProgressStyle};
 use tilewright::prelude::*;
@@ -33,13 +36,6 @@ struct Arguments {
     /// Print where the time went
     #[arg(long)]
     profile: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum DataType {
-    Float,
-    Half,
-    Bfloat16,
 }
 
 #[derive(Module)]
@@ -78,29 +74,7 @@ fn predict<T: Float>(net: &Net, x: Tensor![f32; {BATCH}, 1, 28, 28]) -> Tensor![
     classify::<T, _>(net, x).argmax::<1>()
 }
 
-/// A linear congruential generator, which is enough to shuffle.
-fn random(state: &mut u64) -> usize {
-    *state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-    (*state >> 33) as usize
-}
-
-/// Warms up for 0.3 s, then gives the median of the runs of one second.
-fn median_milliseconds(mut run: impl FnMut() -> Result<f32>) -> Result<f64> {
-    let mut times = Vec::new();
-    for (seconds, least) in [(0.3, 1), (1.0, 5)] {
-        let start = Instant::now();
-        times.clear();
-        while start.elapsed().as_secs_f64() < seconds || times.len() < least {
-            let before = Instant::now();
-            run()?;
-            times.push(before.elapsed());
-        }
-    }
-    times.sort();
-    Ok(times[times.len() / 2].as_secs_f64() * 1e3)
-}
-
-fn run<T: Float>(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
+fn run<T: Float>(arguments: &Arguments) -> Outcome {
     let graph = Graph::new();
     let net: Net = graph.module("");
     // A timed step repeats one batch, and a low rate keeps it from being learnt by heart.
@@ -115,11 +89,11 @@ fn run<T: Float>(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     let Some(folder) = arguments.data.as_ref().filter(|_| !arguments.bench) else {
         let pixels: Vec<f32> = (0..BATCH * PIXELS).map(|_| (random(&mut state) % 4096) as f32 / 1024.0 - 2.0).collect();
         let labels: Vec<u8> = (0..BATCH).map(|_| (random(&mut state) % 10) as u8).collect();
-        let median = median_milliseconds(|| session.run(&train, (&pixels, &labels)))?;
+        let line = common::bench(|| session.run(&train, (&pixels, &labels)))?;
         if arguments.profile {
-            println!("{session}\n{}", session.profile()?);
+            println!("{}", session.profile()?);
         }
-        println!("{{\"median_ms\": {median}}}");
+        println!("{line}");
         return Ok(());
     };
 
@@ -158,16 +132,9 @@ fn run<T: Float>(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let outcome = match arguments.data_type {
+    common::exit_code(match arguments.data_type {
         DataType::Float => run::<f32>(&arguments),
         DataType::Half => run::<f16>(&arguments),
         DataType::Bfloat16 => run::<bf16>(&arguments),
-    };
-    outcome.map_or_else(
-        |error| {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    })
 }

@@ -8,7 +8,7 @@ use crate::reference::{self, Array, Random};
 
 /// Compares a layer with `reference`, which takes the input and then the `variables`, in value and in one direction
 /// of each gradient. Gives the session, after one run.
-fn check_layer<L: Module, I: Shape, O: Shape>(
+pub fn check_layer<L: Module, I: Shape, O: Shape>(
     layer: L,
     variables: impl Fn(&L) -> Vec<Any<f32>>,
     forward: impl Fn(&L, Tensor<f32, I>) -> Tensor<f32, O>,
@@ -102,7 +102,7 @@ fn variance(values: &[f64]) -> f64 {
     reference::mean(&values.iter().map(|value| (value - mean).powi(2)).collect::<Vec<_>>())
 }
 
-fn standardised(x: &Array, axes: &[usize]) -> Array {
+pub fn standardised(x: &Array, axes: &[usize]) -> Array {
     x.zip(&x.fold(axes, reference::mean), |x, mean| x - mean)
         .zip(&x.fold(axes, variance), |x, variance| x / (variance + 1e-5).sqrt())
 }

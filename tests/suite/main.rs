@@ -12,4 +12,5 @@ mod planner;
 mod programs;
 mod reference;
 mod training;
+mod transformer;
 mod types;

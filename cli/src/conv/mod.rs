@@ -44,7 +44,7 @@ pub fn run(flags: &Flags) -> Outcome {
         if flags.plan_only {
             let time = start.elapsed();
             report::plans(plans);
-            println!("planned in {:.3} ms", time.as_secs_f64() * 1e3);
+            say!("planned in {:.3} ms", time.as_secs_f64() * 1e3);
             return Ok(());
         }
     }
@@ -107,7 +107,7 @@ fn execute<U: Float>(
         report::plans(session.plans());
     }
     if flags.report_var_storage {
-        println!("{}", session.memory());
+        say!("{}", session.memory());
     }
     if flags.compile_only || flags.plan_only {
         return Ok(());
@@ -129,7 +129,7 @@ fn execute<U: Float>(
         let profile = session.profile()?;
         flags.profile_dir.iter().try_for_each(|folder| report::write_folder(folder, &session, &profile))?;
         if flags.runtime.profile {
-            println!("{profile}");
+            say!("{profile}");
         }
     }
     if flags.test_planner || flags.test_planner_report_all_tiles {
@@ -210,8 +210,8 @@ fn check(flags: &Flags, layer: &Layer, tensors: &Tensors) -> Outcome {
         }
     }
     match layer.passes.len() {
-        0 => println!("nothing ran: --inference-only or quarter input skips the pass of --single-phase"),
-        count => println!("validation passed: {count} of 3 passes ran, and match the f64 reference"),
+        0 => say!("nothing ran: --inference-only or quarter input skips the pass of --single-phase"),
+        count => say!("validation passed: {count} of 3 passes ran, and match the f64 reference"),
     }
     Ok(())
 }

@@ -22,8 +22,8 @@ fn milliseconds(time: Duration) -> f64 {
 
 pub fn plans(plans: impl IntoIterator<Item = Plan>) {
     for plan in plans {
-        println!("{} plan: {plan}", name(plan.pass()));
-        println!(
+        say!("{} plan: {plan}", name(plan.pass()));
+        say!(
             "  {} bytes of scratch on a tile, {} bytes of packed weights or partial sums",
             plan.tile_bytes(),
             plan.shared_bytes()
@@ -35,8 +35,8 @@ pub fn plans(plans: impl IntoIterator<Item = Plan>) {
 pub fn estimates(session: &mut Session, compute: &Program, for_each_tile: bool) -> Outcome {
     let mut profiles = Vec::new();
     bench::median(|| session.run(compute, ()).and_then(|()| session.profile()).map(|profile| profiles.push(profile)))?;
-    println!("{:5} {:>23} {:>7} {:>23} {:>23}", "", "time in ms", "", "bytes on a tile", "shared bytes");
-    println!("pass  {0} {1:>7} {0} {0}", "  estimated    measured", "error");
+    say!("{:5} {:>23} {:>7} {:>23} {:>23}", "", "time in ms", "", "bytes on a tile", "shared bytes");
+    say!("pass  {0} {1:>7} {0} {0}", "  estimated    measured", "error");
     for index in 0..session.plans().count() {
         profiles.sort_by_key(|profile| profile.plans()[index].time());
         let measured = &profiles[profiles.len() / 2].plans()[index];
@@ -44,14 +44,14 @@ pub fn estimates(session: &mut Session, compute: &Program, for_each_tile: bool) 
         let [expected, time] = [plan.estimate_time()?, measured.time()].map(milliseconds);
         let bytes = [plan.tile_bytes(), measured.tile_bytes(), plan.shared_bytes(), measured.shared_bytes()]
             .map(|bytes| format!("{bytes:11}"));
-        println!(
+        say!(
             "{:5} {expected:11.4} {time:11.4} {:+6.0}% {}",
             name(plan.pass()),
             100.0 * (expected / time - 1.0),
             bytes.join(" ")
         );
         for (tile, time) in measured.tile_times().iter().enumerate().filter(|_| for_each_tile) {
-            println!("  tile {tile:<10} {:11.4}", milliseconds(*time));
+            say!("  tile {tile:<10} {:11.4}", milliseconds(*time));
         }
     }
     Ok(())

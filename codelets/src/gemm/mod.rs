@@ -16,6 +16,7 @@ use finish::Finisher;
 pub use finish::{Epilogue, EpilogueInput, Finish};
 pub use job::{Job, Panel, Segment};
 use micro::Rows;
+pub(crate) use micro::{Matrix, multiply};
 use tilewright_runtime::{Cpu, Isa, Kernel, Operands, Result, Target};
 
 /// The most rows in a micro-tile.

@@ -102,7 +102,7 @@ pub struct Tiling {
     pub vertex_rows: usize,
     /// The panels of one vertex.
     pub vertex_panels: usize,
-    /// The rows that pass over part of a panel while that is in the first-level cache.
+    /// The rows that pass over part of a panel while that is in the cache.
     pub block_rows: usize,
     /// The steps in that part.
     pub block_depth: usize,
@@ -169,7 +169,8 @@ impl Tiling {
             vertex_rows: limits.vertex_rows.unwrap_or(self.vertex_rows).max(1),
             vertex_panels: limits.vertex_panels.unwrap_or(self.vertex_panels).clamp(1, columns.panels().max(1)),
             block_rows: block_rows.clamp(1, MAX_BLOCK_ROWS),
-            block_depth: limits.block_depth.unwrap_or(machine.cache_bytes[0] / 2 / row_bytes).max(1),
+            // Streaming a panel from the second-level cache beats resuming the sums more often.
+            block_depth: limits.block_depth.unwrap_or(machine.cache_bytes[1] / 8 / row_bytes).max(1),
             ..self
         }
     }

@@ -1,11 +1,13 @@
 //! The primitives. Each file has an operator's shape rule, as a method of the graph, its gradient and its lowering.
 
+mod attention;
 mod compute_set;
 mod concat;
 pub mod conv;
 mod index;
 pub(crate) mod map;
 mod matmul;
+mod norm;
 mod pool;
 mod random;
 mod reduce;

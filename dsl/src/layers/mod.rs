@@ -2,19 +2,21 @@
 //!
 //! Parameters are `f32`. A layer computes in its input's type, so a cast at a model's entrance gives mixed precision.
 
+mod attention;
 mod conv;
 mod embedding;
 mod linear;
 mod norm;
 mod window;
 
+pub use attention::{Attention, MultiHeadAttention, MultiHeadAttentionOf};
 pub use conv::{
     Conv1d, Conv2d, Conv3d, ConvOf, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, ConvTransposeOf,
     DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv3d,
 };
 pub use embedding::{Embedding, EmbeddingOf};
 pub use linear::{Linear, LinearOf};
-pub use norm::{BatchNorm, BatchNormOf, GroupNorm, GroupNormOf, Mode};
+pub use norm::{BatchNorm, BatchNormOf, GroupNorm, GroupNormOf, LayerNorm, LayerNormOf, Mode, RmsNorm, RmsNormOf};
 use tilewright_compiler::Initial;
 use tilewright_runtime::Result;
 pub use window::{Causal, Pad, Padding, Same, Stride, Striding, Unit, Valid};

@@ -1,4 +1,4 @@
-//! Normalisation over the channels' axis. Statistics are taken in `f32`.
+//! Normalisation layers. Statistics are taken in `f32`.
 
 use std::marker::PhantomData;
 
@@ -10,15 +10,15 @@ use super::plain_value;
 use crate::convolution::along_channels;
 use crate::handle::Handle;
 use crate::module::{ParameterList, Scope};
-use crate::shape::{Const, Dim, HasAxis};
+use crate::shape::{Const, Dim, EndsWith, HasAxis};
 use crate::{Module, Tensor};
 
 /// Whether a layer behaves as in training or as in inference. One set of weights serves both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mode {
-    /// Use the batch's statistics, and update the running ones.
+    /// Use the batch's statistics and update the running ones, and drop elements.
     Train,
-    /// Use the running statistics.
+    /// Use the running statistics, and drop nothing.
     Infer,
 }
 
@@ -63,7 +63,7 @@ fn normalised(builder: &mut Builder, x: &[Id]) -> Id {
     builder.push(Op::MulAdd, &[deviation, x[2], x[3]])
 }
 
-macro_rules! scale_and_shift {
+macro_rules! accessors {
     () => {
         /// Sets what is added to the variance.
         #[must_use]
@@ -75,6 +75,9 @@ macro_rules! scale_and_shift {
         pub fn weight(&self) -> Tensor<f32, (C,)> {
             Tensor::new(self.variables[0])
         }
+    };
+    (with bias) => {
+        accessors!();
 
         /// The shift of each channel.
         pub fn bias(&self) -> Tensor<f32, (C,)> {
@@ -100,7 +103,7 @@ impl<C: Dim> BatchNormOf<C> {
         Self { variables: [Handle::UNATTACHED; 4], epsilon: 1e-5, momentum: 0.1, channels: PhantomData }
     }
 
-    scale_and_shift!();
+    accessors!(with bias);
 
     /// Sets the share that each batch has in the running statistics.
     #[must_use]
@@ -185,7 +188,7 @@ impl<const GROUPS: usize, C: Dim> GroupNormOf<GROUPS, C> {
         Self { variables: [Handle::UNATTACHED; 2], epsilon: 1e-5, channels: PhantomData }
     }
 
-    scale_and_shift!();
+    accessors!(with bias);
 
     /// Applies the layer.
     #[track_caller]
@@ -226,3 +229,53 @@ impl<const GROUPS: usize, C: Dim> Module for GroupNormOf<GROUPS, C> {
 }
 
 plain_value!(GroupNormOf [const GROUPS: usize, C: Dim] [GROUPS, C]);
+
+macro_rules! row_norms {
+    ($($(#[$doc:meta])* $name:ident $alias:ident $variables:literal ($($bias:tt)*);)*) => {$(
+        #[doc = concat!("A [`", stringify!($name), "`] with a constant size.")]
+        pub type $alias<const C: usize> = $name<Const<C>>;
+
+        $(#[$doc])*
+        pub struct $name<C> {
+            variables: [Handle; $variables],
+            epsilon: f32,
+            channels: PhantomData<fn() -> C>,
+        }
+
+        impl<C: Dim> $name<C> {
+            /// With an epsilon of 1e-5.
+            pub fn new() -> Self {
+                Self { variables: [Handle::UNATTACHED; _], epsilon: 1e-5, channels: PhantomData }
+            }
+
+            accessors!($($bias)*);
+
+            /// Applies the layer.
+            #[track_caller]
+            pub fn forward<T: Float, S: EndsWith<C>>(&self, x: Tensor<T, S>) -> Tensor<T, S> {
+                Tensor::build(stringify!($alias), &[&[x.handle], &self.variables[..]].concat(), |graph, values| {
+                    graph.norm(values[0], values[1], values.get(2).copied(), self.epsilon)
+                })
+            }
+        }
+
+        impl<C: Dim> Module for $name<C> {
+            fn register(&mut self, scope: &Scope<'_>) {
+                register::<C>(scope, &mut self.variables);
+            }
+
+            fn parameters(&self, list: &mut ParameterList) {
+                self.variables.iter().for_each(|&handle| list.push(handle));
+            }
+        }
+
+        plain_value!($name [C: Dim] [C]);
+    )*};
+}
+
+row_norms! {
+    /// Gives each row of the last axis, which has `C` channels, a mean of 0 and a variance of 1, then scales and shifts it.
+    LayerNormOf LayerNorm 2 (with bias);
+    /// Divides each row of the last axis, which has `C` channels, by its root mean square, then scales it.
+    RmsNormOf RmsNorm 1 ();
+}

@@ -1,13 +1,14 @@
-//! Products, pooling, softmax and losses.
+//! Products, pooling, softmax, losses and the other operations of networks.
 
-use tilewright_codelets::expr::Binary;
+use tilewright_codelets::expr::{Binary, Comparison, Op};
 use tilewright_compiler::ops::conv::Window;
-use tilewright_compiler::{self as compiler, Value};
+use tilewright_compiler::{self as compiler, Initial, Origin, Type, Value};
 use tilewright_runtime::{DType, Float, Integer, Result, fail};
 
 use super::Tensor;
 use crate::Factor;
-use crate::shape::{HasAxis, Image, Matmul, Rows, Shape};
+use crate::layers::Mode;
+use crate::shape::{HasAxis, Image, Matmul, Matrices, Rows, Shape};
 
 type Pooling = fn(&mut compiler::Graph, Value, &[usize], &[Window]) -> Result<Value>;
 
@@ -50,6 +51,67 @@ impl<T: Float, S: Shape> Tensor<T, S> {
         let handles = [self.handle, labels.handle];
         Tensor::<f32, S::Leading>::build("cross_entropy", &handles, |graph, x| graph.cross_entropy(x[0], x[1]))
             .mean_all()
+    }
+
+    /// In training, zeroes each element with this `chance`, and scales the rest to keep the mean.
+    ///
+    /// Each run of the step draws anew, and [`Options::seed`](crate::Options::seed) decides all draws.
+    #[track_caller]
+    pub fn dropout(self, chance: f32, mode: Mode) -> Self {
+        self.then("dropout", |graph, x| {
+            if !(0.0..=1.0).contains(&chance) {
+                fail!(Graph, "the chance is {chance}, but must be from 0 to 1");
+            }
+            if mode == Mode::Infer || chance == 0.0 {
+                return Ok(x);
+            }
+            let draws = graph.uniform(&graph.ty(x).shape.clone())?;
+            let is_kept = graph.map_one(&[draws], DType::Bool, |builder, draws| {
+                let chance = builder.constant(chance);
+                builder.compare(Comparison::LessEqual, chance, draws[0])
+            })?;
+            graph.map_one(&[x, is_kept], T::DTYPE, |builder, x| {
+                let [gain, zero] = [(1.0 - chance).recip(), 0.0].map(|value| builder.constant(value));
+                let scaled = builder.binary(Binary::Mul, x[0], gain);
+                builder.select(x[1], scaled, zero)
+            })
+        })
+    }
+
+    /// The rotary embedding of `[…, positions, width]`, whose first position is `start`.
+    ///
+    /// Columns `i` and `i + width / 2` turn together, by `position × base^(-2i / width)`.
+    #[track_caller]
+    pub fn rotary(self, base: f32, start: usize) -> Self
+    where
+        S: Matrices,
+    {
+        self.then("rotary", |graph, x| {
+            let shape = graph.shape(x).to_vec();
+            let Some(&[positions, width]) =
+                shape.last_chunk().filter(|[_, width]| width.is_multiple_of(2) && base > 0.0)
+            else {
+                fail!(Graph, "it needs positions, an even width and a base above 0, not {shape:?} and {base}");
+            };
+            let (half, axis) = (width / 2, shape.len() - 1);
+            let angle = |at: usize| {
+                (start as f64 + (at / width) as f64) * f64::from(base).powf(-((at % half) as f64) / half as f64)
+            };
+            let mut table = |entry: &dyn Fn(usize) -> f64| {
+                let bytes = (0..positions * width).flat_map(|at| (entry(at) as f32).to_ne_bytes()).collect();
+                graph.leaf(None, Type::new(DType::F32, &[positions, width]), Origin::Constant(Initial::Bytes(bytes)))
+            };
+            let (cosines, sines) = (
+                table(&|at| angle(at).cos())?,
+                table(&|at| angle(at).sin() * if at % width < half { -1.0 } else { 1.0 })?,
+            );
+            let halves = [graph.slice(x, axis, half..width)?, graph.slice(x, axis, 0..half)?];
+            let partners = graph.concat(&halves, axis)?;
+            graph.map_one(&[x, cosines, partners, sines], T::DTYPE, |builder, x| {
+                let turned = builder.binary(Binary::Mul, x[2], x[3]);
+                builder.push(Op::MulAdd, &[x[0], x[1], turned])
+            })
+        })
     }
 
     /// The mean of `(self - target)²`.

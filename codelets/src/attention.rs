@@ -1,0 +1,240 @@
+//! One head of scaled dot-product attention, and its gradients.
+//!
+//! Queries are taken a block at a time, so memory is linear in the lengths. The gradient computes the weights again.
+
+use tilewright_runtime::simd::{MAX_LANES, Simd, Stored, math};
+use tilewright_runtime::{Cpu, DType, Kernel, Operands, Output, Result, with_float, with_simd};
+
+use crate::gemm::{Matrix, multiply};
+use crate::pack::{Pack, Piece};
+use crate::reduce::Reduction;
+
+const BLOCK: usize = 48;
+
+/// Operands: scratch, the queries, keys and values, the mask, and then the result; or the result's gradient and the
+/// gradients of the three. A mask has a byte for each key, and none at all allows everything.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    /// The type of all but the mask.
+    pub dtype: DType,
+    /// How many queries there are.
+    pub queries: usize,
+    /// How many keys and values there are: at least 1.
+    pub keys: usize,
+    /// The elements of a query or key, and those of a value. Each is at least 1.
+    pub widths: [usize; 2],
+    /// From one row to the next in the queries, keys, values, mask and result's gradient.
+    pub steps: [usize; 5],
+    /// The factor of the scores.
+    pub scale: f32,
+    /// Whether a query sees only the keys up to its own position.
+    pub is_causal: bool,
+    /// Whether it gives the gradients.
+    pub is_gradient: bool,
+}
+
+/// Rows of `f32` in scratch memory.
+struct Rows<'a> {
+    words: &'a mut [f32],
+    pitch: usize,
+}
+
+impl Rows<'_> {
+    fn from(&self, row: usize) -> Matrix<'_> {
+        Matrix { words: &self.words[row * self.pitch..], row_step: self.pitch, column_step: 1 }
+    }
+
+    fn transposed(&self) -> Matrix<'_> {
+        Matrix { words: self.words, row_step: 1, column_step: self.pitch }
+    }
+
+    /// Becomes, or gains, the product of `a` and `b`, whose sizes are the rows, the terms and the columns.
+    fn multiply(&mut self, cpu: Cpu, a: Matrix<'_>, b: &Rows<'_>, sizes: [usize; 3], adds: bool) {
+        multiply(cpu, a, (b.words, b.pitch), (self.words, self.pitch), sizes, adds);
+    }
+
+    /// Writes so many rows to `output`, from its row `first` on.
+    fn store(&self, cpu: Cpu, dtype: DType, output: &mut Output<'_>, first: usize, rows: usize) {
+        with_float!(dtype, |T| with_simd!(cpu, |simd| for row in 0..rows {
+            store_row::<_, T>(simd, &self.words[row * self.pitch..], output.row(first + row));
+        }));
+    }
+}
+
+#[inline(always)]
+fn store_row<S: Simd, T: Stored>(simd: S, source: &[f32], target: &mut [T]) {
+    for (source, target) in source.chunks_exact(S::LANES).zip(target.chunks_mut(S::LANES)) {
+        T::store(simd, simd.load(source), target);
+    }
+}
+
+impl Attention {
+    /// The rows and the pitch of each matrix in scratch memory. A spare vector keeps long rows out of one cache set.
+    fn matrices(&self) -> [[usize; 2]; 11] {
+        let [key, value, all] =
+            [self.widths[0], self.widths[1], self.keys + MAX_LANES].map(|size| size.next_multiple_of(MAX_LANES));
+        let (keys, back) = (self.keys, usize::from(self.is_gradient));
+        [
+            [BLOCK, key],
+            [self.widths[0], all],
+            [BLOCK, all],
+            [BLOCK, key.max(value)],
+            [keys * (1 - back), value],
+            [BLOCK * back, value],
+            [self.widths[1] * back, all],
+            [BLOCK * back, all],
+            [keys * back, key],
+            [keys * back, key],
+            [keys * back, value],
+        ]
+    }
+
+    /// The size of the scratch operand.
+    pub fn scratch_bytes(&self) -> usize {
+        self.matrices().iter().map(|[rows, pitch]| rows * pitch * size_of::<f32>()).sum()
+    }
+
+    /// Widens `rows` of an operand, with `width` elements each, into `target`.
+    fn load(
+        &self,
+        cpu: Cpu,
+        source: (&[u8], usize),
+        rows: std::ops::Range<usize>,
+        width: usize,
+        target: &mut Rows<'_>,
+        transposes: bool,
+    ) {
+        let ((bytes, step), dtype) = (source, self.dtype);
+        let (sizes, steps) =
+            if transposes { ([width, rows.len()], [1, step]) } else { ([rows.len(), width], [step, 1]) };
+        let (row_step, column_step, pieces) = (steps[0], steps[1], Vec::new());
+        let pack = Pack {
+            dtype,
+            round: dtype,
+            pair: None,
+            row_step,
+            column_step,
+            width: target.pitch,
+            panel_pitch: 0,
+            pieces,
+        };
+        pack.copy(
+            cpu,
+            &[Piece { source: rows.start * step, target: 0, rows: sizes[0], columns: sizes[1] }],
+            bytes,
+            target.words,
+        );
+    }
+
+    /// Turns the scores of queries from `first` on into weights, for `seen` keys. One that sees no key gets zeros.
+    #[inline(always)]
+    fn weigh<S: Simd>(&self, simd: S, scores: &mut Rows<'_>, mask: &[u8], [first, count, seen]: [usize; 3]) {
+        let (lowest, zero, scale) = (simd.splat(f32::NEG_INFINITY), simd.splat(0.0), simd.splat(self.scale));
+        for (query, row) in (first..first + count).zip(scores.words.chunks_mut(scores.pitch)) {
+            let visible = if self.is_causal { seen.min(query + 1) } else { seen };
+            let (row, hidden) = row[..seen.next_multiple_of(S::LANES)].split_at_mut(visible.next_multiple_of(S::LANES));
+            hidden.fill(0.0);
+            for (vector, part) in row.chunks_exact_mut(S::LANES).enumerate() {
+                let mut score = simd.mul(simd.load(part), scale);
+                if !mask.is_empty() {
+                    let allowed = u8::load(simd, &mask[query * self.steps[3] + vector * S::LANES..]);
+                    score = simd.select(simd.equal(allowed, zero), lowest, score);
+                }
+                simd.store(score, part);
+            }
+            row[visible..].fill(f32::NEG_INFINITY);
+            let (largest, mut sum) = (Reduction::Max.of_slice(simd, row), zero);
+            if simd.first(largest) == f32::NEG_INFINITY {
+                row.fill(0.0);
+                continue;
+            }
+            for part in row.chunks_exact_mut(S::LANES) {
+                // A weight this small changes no sum, and its products would be subnormal and slow.
+                let below = simd.sub(simd.load(part), largest);
+                let power = simd.select(
+                    simd.less(below, simd.splat(-60.0)),
+                    zero,
+                    math::exp(simd, simd.max(simd.splat(-61.0), below)),
+                );
+                sum = simd.add(sum, power);
+                simd.store(power, part);
+            }
+            let share = simd.div(simd.splat(1.0), simd.sum_lanes(sum));
+            row.chunks_exact_mut(S::LANES).for_each(|part| simd.store(simd.mul(simd.load(part), share), part));
+        }
+    }
+
+    /// Turns the weights' gradients into those of the unscaled scores.
+    #[inline(always)]
+    fn unweigh<S: Simd>(&self, simd: S, weights: &Rows<'_>, gradients: &mut Rows<'_>, count: usize, seen: usize) {
+        let (length, zero) = (seen.next_multiple_of(S::LANES), simd.splat(0.0));
+        for (weights, row) in
+            weights.words.chunks(weights.pitch).zip(gradients.words.chunks_mut(weights.pitch)).take(count)
+        {
+            let mut along = zero;
+            for (weight, part) in weights[..length].chunks_exact(S::LANES).zip(row.chunks_exact_mut(S::LANES)) {
+                // Whatever lies under a weight of zero does not count.
+                let term = simd.select(simd.equal(simd.load(weight), zero), zero, simd.load(part));
+                along = simd.mul_add(simd.load(weight), term, along);
+                simd.store(term, part);
+            }
+            let along = simd.sum_lanes(along);
+            for (weight, part) in weights[..length].chunks_exact(S::LANES).zip(row.chunks_exact_mut(S::LANES)) {
+                simd.store(
+                    simd.mul(simd.mul(simd.load(weight), simd.splat(self.scale)), simd.sub(simd.load(part), along)),
+                    part,
+                );
+            }
+        }
+    }
+}
+
+impl Kernel for Attention {
+    fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
+        let mut scratch = operands.write::<f32>(0);
+        let take = |[rows, pitch]: [usize; 2]| Rows {
+            words: scratch.split_off_mut(..rows * pitch).unwrap_or_default(),
+            pitch,
+        };
+        let [queries, keys_across, weights, result, values, seeds, values_across, slopes, keys, key_sums, value_sums] =
+            &mut self.matrices().map(take);
+        let (source, mask) =
+            (|index: usize| (operands.read::<u8>(1 + index), self.steps[index]), operands.read::<u8>(4));
+        let ([key_width, value_width], all) = (self.widths, 0..self.keys);
+        self.load(cpu, source(1), all.clone(), key_width, keys_across, true);
+        if self.is_gradient {
+            self.load(cpu, source(2), all.clone(), value_width, values_across, true);
+            self.load(cpu, source(1), all, key_width, keys, false);
+            key_sums.words.fill(0.0);
+            value_sums.words.fill(0.0);
+        } else {
+            self.load(cpu, source(2), all, value_width, values, false);
+        }
+        for first in (0..self.queries).step_by(BLOCK) {
+            let count = BLOCK.min(self.queries - first);
+            let seen = if self.is_causal { self.keys.min(first + count) } else { self.keys };
+            self.load(cpu, source(0), first..first + count, key_width, queries, false);
+            weights.multiply(cpu, queries.from(0), keys_across, [count, key_width, seen], false);
+            let scores = &mut *weights;
+            with_simd!(cpu, |simd| self.weigh(simd, scores, mask, [first, count, seen]));
+            if !self.is_gradient {
+                result.multiply(cpu, weights.from(0), values, [count, seen, value_width], false);
+                result.store(cpu, self.dtype, &mut operands.output(5), first, count);
+                continue;
+            }
+            self.load(cpu, source(4), first..first + count, value_width, seeds, false);
+            value_sums.multiply(cpu, weights.transposed(), seeds, [seen, count, value_width], true);
+            slopes.multiply(cpu, seeds.from(0), values_across, [count, value_width, seen], false);
+            let (weights, gradients) = (&*weights, &mut *slopes);
+            with_simd!(cpu, |simd| self.unweigh(simd, weights, gradients, count, seen));
+            key_sums.multiply(cpu, slopes.transposed(), queries, [seen, count, key_width], true);
+            result.multiply(cpu, slopes.from(0), keys, [count, seen, key_width], false);
+            result.store(cpu, self.dtype, &mut operands.output(6), first, count);
+        }
+        if self.is_gradient {
+            key_sums.store(cpu, self.dtype, &mut operands.output(7), 0, self.keys);
+            value_sums.store(cpu, self.dtype, &mut operands.output(8), 0, self.keys);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! Scaled dot-product attention, over `[batch, heads, positions, width]`.
+
+use std::sync::Arc;
+
+use tilewright_codelets::attention;
+use tilewright_runtime::{DType, Region, Result, SetKind, fail};
+
+use super::Operator;
+use crate::gradient::Backward;
+use crate::graph::{Graph, Node, Type, Value};
+use crate::lower::{Lowering, Strided, read, row_major, write};
+
+/// Heads lie side by side in memory, so that merging them is free.
+const ORDER: [usize; 4] = [0, 2, 1, 3];
+
+/// Takes the queries, keys and values, then the result's gradient if it is one, and then perhaps a mask.
+#[derive(Clone, Copy, Debug)]
+struct Attention {
+    scale: f32,
+    is_causal: bool,
+    is_gradient: bool,
+}
+
+impl Graph {
+    /// `softmax(scale · q kᵀ) v`. The `mask` broadcasts to the scores, and is true for a key that a query may see.
+    pub fn attention(
+        &mut self,
+        [q, k, v]: [Value; 3],
+        mask: Option<Value>,
+        is_causal: bool,
+        scale: Option<f32>,
+    ) -> Result<Value> {
+        self.check_float(q)?;
+        let (dtype, shapes) = (self.dtype(q), [q, k, v].map(|value| self.shape(value).to_vec()));
+        let [&[batch, heads, queries, width], &[_, _, keys, _], &[_, _, _, value_width]] =
+            shapes.each_ref().map(Vec::as_slice)
+        else {
+            fail!(Graph, "the queries, keys and values must be [batch, heads, positions, width], not {shapes:?}");
+        };
+        if [self.ty(k), self.ty(v)]
+            != [&Type::new(dtype, &[batch, heads, keys, width]), &Type::new(dtype, &[batch, heads, keys, value_width])]
+        {
+            fail!(
+                Graph,
+                "the queries {}, the keys {} and the values {} do not agree",
+                self.ty(q),
+                self.ty(k),
+                self.ty(v)
+            );
+        }
+        if keys == 0 || width == 0 || value_width == 0 {
+            fail!(Graph, "there must be a key, and every width must be at least 1, but the shapes are {shapes:?}");
+        }
+        let scale = scale.unwrap_or((width as f32).sqrt().recip());
+        if !scale.is_finite() {
+            fail!(Graph, "the scale is {scale}, but must be finite");
+        }
+        let mut inputs = vec![q, k, v];
+        if let Some(mask) = mask {
+            // Spreading along the keys first keeps any copy of the mask as small as it can be.
+            let own = self.shape(mask);
+            let rows = [&own[..own.len().saturating_sub(1)], &[keys]].concat();
+            let mask = self.broadcast(mask, &rows)?;
+            let mask = self.map_one(&[mask], DType::Bool, |_, mask| mask[0])?;
+            inputs.push(self.broadcast(mask, &[batch, heads, queries, keys])?);
+        }
+        self.apply(
+            Attention { scale, is_causal, is_gradient: false },
+            &inputs,
+            Type::new(dtype, &[batch, heads, queries, value_width]),
+        )
+    }
+}
+
+impl Operator for Attention {
+    fn name(&self) -> String {
+        if self.is_gradient { "attention gradient" } else { "attention" }.into()
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        if self.is_gradient {
+            fail!(Graph, "the gradient of attention has no derivative of its own");
+        }
+        let mut inputs = (0..backward.wanted.len()).map(|index| backward.input(index)).collect::<Result<Vec<_>>>()?;
+        let (seed, graph) = (backward.seed(), &mut *backward.graph);
+        let types = inputs[..3].iter().map(|&input| graph.ty(input).clone()).collect();
+        inputs.insert(3, graph.cast(seed, graph.dtype(inputs[0]))?);
+        let gradients = graph.add(Arc::new(Self { is_gradient: true, ..*self }), &inputs, types, &[])?;
+        Ok(gradients.into_iter().zip(&backward.wanted).map(|(gradient, wanted)| wanted.then_some(gradient)).collect())
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let with_whole_rows = |&input: &Value| match lowering.place(input) {
+            place if place.strides[3] == 1 || place.shape[3] == 1 => place.clone(),
+            _ => lowering.dense(input, &ORDER),
+        };
+        let inputs: Vec<Strided> = node.inputs.iter().map(with_whole_rows).collect();
+        let outputs: Vec<Strided> = node.outputs.iter().map(|&output| lowering.output(output, &ORDER)).collect();
+        let (seed, mask) = (inputs.get(3).filter(|_| self.is_gradient), inputs.get(3 + usize::from(self.is_gradient)));
+        let (q, v, Self { scale, is_causal, is_gradient }) = (&inputs[0], &inputs[2], *self);
+        let sources = [Some(q), Some(&inputs[1]), Some(v), mask, seed];
+        let (queries, keys, widths) = (q.shape[2], v.shape[2], [q.shape[3], v.shape[3]]);
+        let steps = sources.map(|source| source.map_or(0, |source| source.strides[2]));
+        let kernel =
+            attention::Attention { dtype: q.dtype, queries, keys, widths, steps, scale, is_causal, is_gradient };
+        let scratch = Region::contiguous(lowering.scratch(), 0..kernel.scratch_bytes());
+
+        let heads = q.shape[1];
+        let cycles = q.shape[0] * heads * queries * keys * (widths[0] + widths[1] + 20) / lowering.machine.lanes();
+        let mut task = lowering.task(self.name(), SetKind::Compute);
+        for (tile, share) in lowering.machine.deal(&q.shape[..2], cycles) {
+            for head in share {
+                let source = |source: Option<&Strided>| match source {
+                    Some(source) => {
+                        let offset =
+                            source.offset + head / heads * source.strides[0] + head % heads * source.strides[1];
+                        read(Strided { offset, ..source.permuted(&row_major(4)[2..]) }.whole())
+                    }
+                    None => read(q.rows(&(0..0), 0)),
+                };
+                let target = |output: &Strided| {
+                    let (rows, width) = (output.shape[2], output.shape[3]);
+                    let (image, column) = (head / heads * rows, head % heads * width);
+                    write(output.block(&(image..image + rows), &(column..column + width), heads * width))
+                };
+                let sources = sources[..4 + usize::from(is_gradient)].iter().copied().map(source);
+                task.add(
+                    tile,
+                    kernel.clone(),
+                    [write(scratch)].into_iter().chain(sources).chain(outputs.iter().map(target)).collect(),
+                );
+            }
+        }
+        lowering.push(task);
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! Layer norm and RMS norm, over the last axis.
+
+use std::sync::Arc;
+
+use tilewright_codelets::expr::Binary;
+use tilewright_codelets::norm;
+use tilewright_codelets::reduce::Reduction;
+use tilewright_runtime::{DType, Operand, Result, SetKind, fail};
+
+use super::Operator;
+use crate::gradient::Backward;
+use crate::graph::{Graph, Node, Type, Value};
+use crate::lower::{Lowering, read, row_major};
+
+/// The operands are those of the kernel, in its order.
+#[derive(Clone, Copy, Debug)]
+struct Norm {
+    centres: bool,
+    epsilon: f32,
+    is_gradient: bool,
+}
+
+impl Graph {
+    /// Normalises each row of the last axis, then scales and shifts each column. Without a bias, it is RMS norm.
+    pub fn norm(&mut self, value: Value, weight: Value, bias: Option<Value>, epsilon: f32) -> Result<Value> {
+        self.check_float(value)?;
+        let (ty, columns) = (self.ty(value).clone(), self.ty(weight).clone());
+        if ty.shape.is_empty() || columns != Type::new(DType::F32, &ty.shape[ty.shape.len() - 1..]) {
+            fail!(Graph, "the weight is {columns}, but there must be one f32 for each column of {:?}", ty.shape);
+        }
+        if !(epsilon >= 0.0 && epsilon.is_finite()) {
+            fail!(Graph, "epsilon is {epsilon}, but must be finite and at least 0");
+        }
+        if ty.elements() == 0 {
+            return self.map_one(&[value, weight], ty.dtype, |builder, x| builder.binary(Binary::Mul, x[0], x[1]));
+        }
+        let (op, rows) = (
+            Norm { centres: bias.is_some(), epsilon, is_gradient: false },
+            Type::new(DType::F32, &ty.shape[..ty.shape.len() - 1]),
+        );
+        let bias = bias.map_or_else(|| self.zeros(DType::F32, &columns.shape), Ok)?;
+        Ok(self.add(Arc::new(op), &[value, weight, bias], vec![ty, rows.clone(), rows], &[])?[0])
+    }
+}
+
+impl Operator for Norm {
+    fn name(&self) -> String {
+        format!(
+            "{}{}",
+            if self.centres { "layer_norm" } else { "rms_norm" },
+            if self.is_gradient { " gradient" } else { "" }
+        )
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        if self.is_gradient || backward.seeds[1..].iter().any(Option::is_some) {
+            fail!(Graph, "the gradient of a norm has no derivative of its own");
+        }
+        backward.each(|backward, index| {
+            let (x, seed, statistics) = (backward.input(0)?, backward.seed(), &backward.node.outputs[1..]);
+            let rows = row_major(backward.graph.shape(x).len() - 1);
+            if index == 0 {
+                let (weight, graph) = (backward.input(1)?, &mut *backward.graph);
+                let inputs = [x, weight, graph.cast(seed, graph.dtype(x))?, statistics[0], statistics[1]];
+                return graph.apply(Self { is_gradient: true, ..*self }, &inputs, graph.ty(x).clone());
+            }
+            let graph = &mut *backward.graph;
+            if index == 2 {
+                return graph.reduce(Reduction::Sum, seed, &rows);
+            }
+            let inputs = [
+                x,
+                graph.unsqueeze(statistics[0], &[rows.len()])?,
+                graph.unsqueeze(statistics[1], &[rows.len()])?,
+                seed,
+            ];
+            let terms = graph.map_one(&inputs, DType::F32, |builder, x| {
+                let deviation = builder.binary(Binary::Sub, x[0], x[1]);
+                let normal = builder.binary(Binary::Mul, deviation, x[2]);
+                builder.binary(Binary::Mul, normal, x[3])
+            })?;
+            graph.reduce(Reduction::Sum, terms, &rows)
+        })
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let mut places: Vec<_> = node.inputs.iter().map(|&input| (lowering.dense_row_major(input), false)).collect();
+        let outputs: Vec<_> = node.outputs.iter().map(|&output| (lowering.output_row_major(output), true)).collect();
+        places.splice(3..3, outputs);
+        let (x, Self { centres, epsilon, is_gradient }) = (&places[0].0, *self);
+        let (leading, length) = (&x.shape[..x.shape.len() - 1], x.shape[x.shape.len() - 1]);
+        let cycles = x.elements() / length * (60 + 8 * length.div_ceil(lowering.machine.lanes()));
+        let mut task = lowering.task(self.name(), SetKind::Compute);
+        for (tile, rows) in lowering.machine.deal(leading, cycles) {
+            let operand = |(index, (place, writes)): (usize, &(crate::Strided, bool))| match index {
+                1 | 2 if index == 1 || !is_gradient => read(place.whole()),
+                _ => Operand { region: place.rows(&rows, if index < 4 { length } else { 1 }), writes: *writes },
+            };
+            let kernel = norm::Norm { dtype: x.dtype, length, centres, epsilon, is_gradient };
+            task.add(tile, kernel, places.iter().enumerate().map(operand).collect());
+        }
+        lowering.push(task);
+        Ok(())
+    }
+}

@@ -1,0 +1,178 @@
+//! Scaled dot-product attention, and the layer around it.
+
+use std::marker::PhantomData;
+
+use tilewright_compiler::Initial;
+use tilewright_runtime::{DType, Float, fail};
+
+use super::plain_value;
+use crate::handle::Handle;
+use crate::module::{ParameterList, Scope};
+use crate::product::Product;
+use crate::shape::{AnyShape, Const, Dim, Shape};
+use crate::{Module, Tensor};
+
+/// `softmax(q kᵀ / sqrt(width)) v`, with its masks. Both passes take memory that is linear in the lengths.
+///
+/// A query that may see no key gives zeros, and so do its gradients.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Attention {
+    is_causal: bool,
+    scale: Option<f32>,
+    masks: Vec<Handle>,
+}
+
+impl Attention {
+    /// Every query sees every key.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Hides the keys after a query's own position. Both count from the start.
+    pub fn causal(self) -> Self {
+        Self { is_causal: true, ..self }
+    }
+
+    /// Replaces `1 / sqrt(width)`.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Hides a key from a query where `is_seen` is false. It broadcasts to `[batch, heads, queries, keys]` by NumPy's rule.
+    pub fn mask(mut self, is_seen: Tensor<bool, impl Shape>) -> Self {
+        self.masks.push(is_seen.handle);
+        self
+    }
+
+    /// Hides the keys of each sequence for which `is_seen` is false, such as its padding.
+    #[track_caller]
+    pub fn key_mask(self, is_seen: Tensor<bool, (impl Dim, impl Dim)>) -> Self {
+        self.mask(Tensor::<_, AnyShape>::build("key_mask", &[is_seen.handle], |graph, x| {
+            graph.unsqueeze(x[0], &[1, 2])
+        }))
+    }
+
+    /// Attends, in each of `H` heads, from `Q` queries to `K` keys and values.
+    #[track_caller]
+    pub fn apply<T: Float, B: Dim, H: Dim, Q: Dim, K: Dim, D: Dim, E: Dim>(
+        &self,
+        queries: Tensor<T, (B, H, Q, D)>,
+        keys: Tensor<T, (B, H, K, D)>,
+        values: Tensor<T, (B, H, K, E)>,
+    ) -> Tensor<T, (B, H, Q, E)> {
+        self.untyped([queries.handle, keys.handle, values.handle])
+    }
+
+    #[track_caller]
+    fn untyped<T, S>(&self, operands: [Handle; 3]) -> Tensor<T, S> {
+        Tensor::build("attention", &[&operands[..], &self.masks].concat(), |graph, x| {
+            let both = |all: &[_]| {
+                graph.map_one(all, DType::Bool, |builder, x| x[1..].iter().fold(x[0], |a, &b| builder.both(a, b)))
+            };
+            let mask = Some(&x[3..]).filter(|masks| !masks.is_empty()).map(both).transpose()?;
+            graph.attention([x[0], x[1], x[2]], mask, self.is_causal, self.scale)
+        })
+    }
+}
+
+/// A [`MultiHeadAttentionOf`] with a constant width.
+pub type MultiHeadAttention<const D: usize, const HEADS: usize> = MultiHeadAttentionOf<Const<D>, HEADS>;
+
+/// Projects sequences of `[batch, positions, D]` to `HEADS` heads, attends, and projects back.
+pub struct MultiHeadAttentionOf<D, const HEADS: usize> {
+    /// The weight and the bias on the way in, and those on the way out.
+    variables: [Handle; 4],
+    width: PhantomData<fn() -> D>,
+}
+
+impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
+    /// A layer that is not yet in any graph.
+    pub fn new() -> Self {
+        Self { variables: [Handle::UNATTACHED; 4], width: PhantomData }
+    }
+
+    /// The weights of the queries, the keys and the values, one under the other: `[3 × D, D]`.
+    pub fn weight(&self) -> Tensor<f32, AnyShape> {
+        Tensor::new(self.variables[0])
+    }
+
+    /// Their biases.
+    pub fn bias(&self) -> Tensor<f32, AnyShape> {
+        Tensor::new(self.variables[1])
+    }
+
+    /// The weight of the last projection.
+    pub fn output_weight(&self) -> Tensor<f32, (D, D)> {
+        Tensor::new(self.variables[2])
+    }
+
+    /// Its bias.
+    pub fn output_bias(&self) -> Tensor<f32, (D,)> {
+        Tensor::new(self.variables[3])
+    }
+
+    /// Lets a sequence attend to itself.
+    #[track_caller]
+    pub fn forward<T: Float, B: Dim, Q: Dim>(
+        &self,
+        x: Tensor<T, (B, Q, D)>,
+        attention: &Attention,
+    ) -> Tensor<T, (B, Q, D)> {
+        self.cross(x, x, attention)
+    }
+
+    /// Lets `x` attend to `memory`.
+    #[track_caller]
+    pub fn cross<T: Float, B: Dim, Q: Dim, K: Dim>(
+        &self,
+        x: Tensor<T, (B, Q, D)>,
+        memory: Tensor<T, (B, K, D)>,
+        attention: &Attention,
+    ) -> Tensor<T, (B, Q, D)> {
+        let (width, mut heads) =
+            (self.output_bias().shape().iter().product::<usize>(), [x.handle, memory.handle, memory.handle]);
+        for (index, source) in heads.iter_mut().enumerate() {
+            let part = index * width..(index + 1) * width;
+            let (weight, bias) =
+                (self.weight().slice_range(0, part.clone()).transpose(), self.bias().slice_range(0, part));
+            let projected = Product::new(Tensor::<T, AnyShape>::new(*source), weight)
+                .plus(Some(bias.handle))
+                .matmul::<T, AnyShape>("attention");
+            *source = Handle::build("attention", &[projected.handle], |state, x| {
+                let shape = [&state.graph.shape(x[0])[..2], &[HEADS, width / HEADS]].concat();
+                let split = state.graph.reshape(x[0], &shape)?;
+                state.graph.move_axis(split, 2, 1)
+            });
+        }
+        let merged = attention.untyped::<T, AnyShape>(heads).swap_axes::<1, 2>().reshape_to(&x.shape());
+        Product::new(merged, self.output_weight().transpose()).plus(Some(self.variables[3])).matmul("attention")
+    }
+}
+
+impl<D: Dim, const HEADS: usize> Module for MultiHeadAttentionOf<D, HEADS> {
+    fn register(&mut self, scope: &Scope<'_>) {
+        let names = ["in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias"];
+        for (index, (handle, name)) in self.variables.iter_mut().zip(names).enumerate() {
+            scope.variable(name, handle, |sizes| {
+                let width = sizes.required::<(D,)>()?[0];
+                if HEADS == 0 || width == 0 || !width.is_multiple_of(HEADS) {
+                    fail!(Graph, "a width of {width} does not make {HEADS} equal heads");
+                }
+                let within = |spread: f32| Initial::Uniform { bound: (spread / width as f32).sqrt() };
+                Ok(match index {
+                    0 => (vec![width.saturating_mul(3), width], within(1.5)),
+                    1 => (vec![width.saturating_mul(3)], Initial::Zeros),
+                    2 => (vec![width, width], within(1.0)),
+                    _ => (vec![width], Initial::Zeros),
+                })
+            });
+        }
+    }
+
+    fn parameters(&self, list: &mut ParameterList) {
+        self.variables.iter().for_each(|&handle| list.push(handle));
+    }
+}
+
+plain_value!(MultiHeadAttentionOf [D: Dim, const HEADS: usize] [D, HEADS]);
