@@ -25,7 +25,7 @@ fn attention_has_its_value_and_gradients() {
             let (shapes, scale): (&[&[usize]], _) = (&[&[$b, $h, $q, $d], &[$b, $h, $k, $d], &[$b, $h, $k, $e]], f64::from($d).sqrt().recip());
             check_floats!(shapes, |x| apply(Attention::new(), x), |x| attend([&x[0], &x[1], &x[2]], scale, |_| true));
             let is_kept = |sequence: usize, key: usize| (sequence + key) % 3 != 1;
-            let kept: Vec<bool> = (0..$b * $k).map(|at| is_kept(at / $k, at % $k)).collect();
+            let kept: Vec<bool> = reference::indices(&[$b, $k]).map(|at| is_kept(at[0], at[1])).collect();
             let masked = || Attention::new().causal().scale(0.25).key_mask(Tensor::<bool, Shape![$b, $k]>::constant(&kept));
             check_floats!(shapes, |x| apply(masked(), x), |x| attend([&x[0], &x[1], &x[2]], 0.25, |at| at[3] <= at[2] && is_kept(at[0], at[3])));
         })*};

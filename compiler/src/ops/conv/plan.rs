@@ -54,7 +54,7 @@ impl std::str::FromStr for Method {
     type Err = tilewright_runtime::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match Self::ALL.iter().find(|(_, name)| *name == text) {
+        match Self::ALL.iter().find(|(_, name)| name.eq_ignore_ascii_case(text.trim())) {
             Some((method, _)) => Ok(*method),
             None => fail!(Options, "`{text}` is not a method: write {}", Self::ALL.map(|(_, name)| name).join(", ")),
         }

@@ -1,0 +1,75 @@
+//! Finishing sums without storing them first.
+
+use tilewright_runtime::simd::{Simd, Stored};
+use tilewright_runtime::{DType, with_float};
+
+use crate::expr::ops::relu;
+use crate::gemm::finish::Plain;
+
+/// A plain finish of whole vectors, straight from the registers.
+pub(super) struct Direct<S: Simd, const VECTORS: usize> {
+    start: *mut u8,
+    /// In elements.
+    pitch: usize,
+    dtype: DType,
+    scale: f32,
+    biases: Option<[S::Vector; VECTORS]>,
+    relu: bool,
+    adds: bool,
+}
+
+#[allow(clippy::needless_range_loop)]
+impl<S: Simd, const VECTORS: usize> Direct<S, VECTORS> {
+    #[inline(always)]
+    pub(super) fn new(simd: S, plain: &mut Plain<'_>, row_limit: usize, column: usize) -> Self {
+        let (start, pitch) = with_float!(plain.dtype, |T| {
+            let (start, pitch) = plain.output.grid::<T>(row_limit, column.saturating_add(VECTORS * S::LANES));
+            (start.wrapping_add(column).cast(), pitch)
+        });
+        // Adding -0 changes nothing, not even the sign of a zero.
+        let mut biases = (plain.scale != 1.0).then_some([simd.splat(-0.0); VECTORS]);
+        if let Some(bias) = plain.bias {
+            let vectors = biases.insert([simd.splat(0.0); VECTORS]);
+            for vector in 0..VECTORS {
+                vectors[vector] = simd.load(&bias[column + vector * S::LANES..][..S::LANES]);
+            }
+        }
+        Self { start, pitch, dtype: plain.dtype, scale: plain.scale, biases, relu: plain.relu, adds: plain.adds }
+    }
+
+    #[inline(always)]
+    pub(super) fn store<const ROWS: usize>(
+        &self,
+        simd: S,
+        mut sums: [[S::Vector; VECTORS]; ROWS],
+        targets: &[usize; ROWS],
+    ) {
+        macro_rules! each {
+            (|$row:ident, $vector:ident| $body:expr) => {
+                for $row in 0..ROWS {
+                    for $vector in 0..VECTORS {
+                        $body;
+                    }
+                }
+            };
+        }
+        macro_rules! place {
+            ($T:ty, $row:ident, $vector:ident) => {{
+                let start = self.start.cast::<$T>().wrapping_add(targets[$row] * self.pitch + $vector * S::LANES);
+                // SAFETY: `new` found the columns, and rows up to the block's limit, inside an output of this type, and
+                // the sweep uses that in no other way meanwhile.
+                unsafe { std::slice::from_raw_parts_mut(start, S::LANES) }
+            }};
+        }
+        if self.adds && self.dtype == DType::F32 {
+            each!(|row, vector| sums[row][vector] = simd.add(sums[row][vector], simd.load(place!(f32, row, vector))));
+        } else if let Some(biases) = &self.biases {
+            each!(|row, vector| sums[row][vector] =
+                simd.mul_add(sums[row][vector], simd.splat(self.scale), biases[vector]));
+        }
+        if self.relu {
+            each!(|row, vector| sums[row][vector] = relu(simd, sums[row][vector]));
+        }
+        with_float!(self.dtype, |T| each!(|row, vector| T::store(simd, sums[row][vector], place!(T, row, vector))));
+    }
+}

@@ -1,0 +1,160 @@
+//! The micro-kernel: a few rows times a few vectors, summed in registers.
+
+use tilewright_runtime::simd::Simd;
+#[cfg(target_arch = "x86_64")]
+use tilewright_runtime::simd::{Avx512, Avx512Bf16};
+
+use crate::gemm::Segment;
+
+// A `Spread`, as a const parameter.
+pub(super) const COLUMNS: u8 = 0;
+pub(super) const TERMS: u8 = 1;
+pub(super) const CHANNELS: u8 = 2;
+/// As `CHANNELS`, with a short last vector, beyond which nothing may be read.
+pub(super) const RAGGED_CHANNELS: u8 = 3;
+
+/// A multiply-accumulate instruction.
+pub(super) trait Dot: Copy {
+    type Simd: Simd;
+
+    fn simd(self) -> Self::Simd;
+
+    #[inline(always)]
+    fn enable(self, work: impl FnOnce()) {
+        self.simd().enable(work);
+    }
+
+    #[inline(always)]
+    fn dot(self, a: Vector<Self>, b: Vector<Self>, sum: Vector<Self>) -> Vector<Self> {
+        self.simd().mul_add(a, b, sum)
+    }
+}
+
+pub(super) type Vector<D> = <<D as Dot>::Simd as Simd>::Vector;
+
+#[derive(Clone, Copy)]
+pub(super) struct Floats<S>(pub S);
+
+impl<S: Simd> Dot for Floats<S> {
+    type Simd = S;
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.0
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Dot for Avx512Bf16 {
+    type Simd = Avx512;
+
+    #[inline(always)]
+    fn simd(self) -> Avx512 {
+        Avx512Bf16::simd(self)
+    }
+    #[inline(always)]
+    fn enable(self, work: impl FnOnce()) {
+        Avx512Bf16::enable(self, work);
+    }
+    #[inline(always)]
+    fn dot(self, a: Vector<Self>, b: Vector<Self>, sum: Vector<Self>) -> Vector<Self> {
+        self.dot_pairs(a, b, sum)
+    }
+}
+
+/// The arguments of a micro-kernel. Whoever makes one has found every term of its rows inside A and B.
+pub(super) struct Tile<'a> {
+    pub(super) a: *const f32,
+    pub(super) b: *const f32,
+    pub(super) segments: &'a [Segment],
+    pub(super) width: usize,
+    pub(super) resume: bool,
+    pub(super) pitch: usize,
+}
+
+impl Tile<'_> {
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)] // Plain counted loops are what unrolls into registers.
+    pub(super) fn run<D: Dot, const SPREAD: u8, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        dot: D,
+        sources: &[isize; ROWS],
+        memory: &[f32],
+    ) -> [[Vector<D>; VECTORS]; ROWS] {
+        let (simd, lanes) = (dot.simd(), D::Simd::LANES);
+        let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
+        if self.resume {
+            self.check::<ROWS>(VECTORS * lanes, memory);
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    // SAFETY: `check` covers every row and vector.
+                    sums[row][vector] =
+                        unsafe { load(simd, memory.as_ptr().add(row * self.pitch + vector * lanes), lanes) };
+                }
+            }
+        }
+        let last_lanes = if SPREAD == RAGGED_CHANNELS { self.width - (VECTORS - 1) * lanes } else { lanes };
+        let filled = |vector: usize| if vector + 1 < VECTORS { lanes } else { last_lanes };
+        let sources = *sources;
+        for segment in self.segments {
+            let (mut a, mut b) = (self.a.wrapping_offset(segment.a), self.b.wrapping_add(segment.b));
+            for _ in 0..segment.length {
+                let mut columns = [simd.splat(0.0); VECTORS];
+                for vector in 0..VECTORS {
+                    // SAFETY: the tile's maker found the last term, at this width, inside B.
+                    columns[vector] = unsafe { load(simd, b.add(vector * lanes), filled(vector)) };
+                }
+                for row in 0..ROWS {
+                    let a = a.wrapping_offset(sources[row]);
+                    for vector in 0..VECTORS {
+                        // SAFETY: the tile's maker found the extremes of rows and terms inside A.
+                        let a = unsafe {
+                            match SPREAD {
+                                COLUMNS => simd.splat(*a),
+                                TERMS => load(simd, a, lanes),
+                                _ => load(simd, a.add(vector * lanes), filled(vector)),
+                            }
+                        };
+                        sums[row][vector] = dot.dot(a, columns[vector], sums[row][vector]);
+                    }
+                }
+                a = a.wrapping_offset(segment.a_step);
+                b = b.wrapping_add(segment.b_step);
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    fn check<const ROWS: usize>(&self, width: usize, memory: &[f32]) {
+        assert!(self.pitch <= usize::MAX / 8 && (ROWS - 1) * self.pitch + width <= memory.len());
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    pub(super) fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        simd: S,
+        sums: [[S::Vector; VECTORS]; ROWS],
+        memory: &mut [f32],
+    ) {
+        let lanes = S::LANES;
+        self.check::<ROWS>(VECTORS * lanes, memory);
+        for row in 0..ROWS {
+            for vector in 0..VECTORS {
+                // SAFETY: `check` covers every row and vector.
+                let target =
+                    unsafe { memory.get_unchecked_mut(row * self.pitch + vector * lanes..).get_unchecked_mut(..lanes) };
+                simd.store(sums[row][vector], target);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `count` floats at `start` must be readable.
+#[inline(always)]
+unsafe fn load<S: Simd>(simd: S, start: *const f32, count: usize) -> S::Vector {
+    // SAFETY: the caller's promise.
+    simd.load(unsafe { std::slice::from_raw_parts(start, count) })
+}
