@@ -177,14 +177,19 @@ fn memory_estimates_are_exact() {
 
 #[test]
 fn work_is_split_serially_to_fit_a_memory_limit() {
-    let (case, options) = (square([2, 1, 24, 200], 16, 3), Options::new().tiles(2).threads(1));
-    let (free, expected) = run::<f16>(&case, &case.convolution(), &options).unwrap();
-    let tensors = free.memory().tensor_bytes() / 2;
-    let limit = tensors + (free.memory().bytes_per_tile() - tensors) / 2;
-    let (limited, results) = run::<f16>(&case, &case.convolution(), &options.clone().bytes_per_tile(limit)).unwrap();
-    assert!(limited.memory().bytes_per_tile() <= limit && results == expected);
+    let case = square([2, 1, 24, 200], 16, 3);
+    // Winograd's weight gradient cannot take fewer patches at a time, so it shrinks less.
+    for (winograd, quarters) in [(false, 2), (true, 3)] {
+        for options in every_isa().map(|options| options.tiles(2).threads(1).winograd(winograd)) {
+            let (free, expected) = run::<f16>(&case, &case.convolution(), &options).unwrap();
+            let tensors = free.memory().tensor_bytes() / 2;
+            let limit = tensors + (free.memory().bytes_per_tile() - tensors) * quarters / 4;
+            let (limited, results) = run::<f16>(&case, &case.convolution(), &options.bytes_per_tile(limit)).unwrap();
+            assert!(limited.memory().bytes_per_tile() <= limit && results == expected);
+        }
+    }
 
-    let error = run::<f16>(&case, &case.convolution(), &options.bytes_per_tile(1000)).unwrap_err();
+    let error = run::<f16>(&case, &case.convolution(), &Options::new().tiles(2).bytes_per_tile(1000)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     assert_mentions(&error.to_string(), &["limit is 1000 bytes", "of 2 needs", "largest tensors", "409600 bytes"]);
 }

@@ -175,7 +175,9 @@ impl Request {
             Method::FewChannels => {
                 FEW_CHANNELS > if *pass == Pass::Forward { shape.output_channels } else { shape.input_channels }
             }
-            Method::Winograd => machine.winograd && winograd::is_accurate(shape),
+            Method::Winograd => {
+                machine.winograd && winograd::is_accurate(shape) && !winograd::loses_pairs(self, machine.target)
+            }
             _ => true,
         };
         let allowed = models

@@ -6,7 +6,7 @@ use tilewright_codelets::gemm::winograd::{Collect, Expand, Kernels, PLANES};
 use tilewright_codelets::gemm::{Finish, Job, Segment};
 use tilewright_codelets::reduce::Reduction;
 use tilewright_codelets::rows::Run;
-use tilewright_runtime::{BufferId, DType, Region, Result, SetKind};
+use tilewright_runtime::{BufferId, DType, Region, Result, SetKind, Target};
 
 use super::{Part, Planes, Scheme};
 use crate::graph::Node;
@@ -51,7 +51,8 @@ impl Scheme<'_> {
     }
 
     fn transform_weights(&self, plan: &Plan, weights: &Strided, lowering: &mut Lowering<'_>) -> Strided {
-        let direct = direct::Scheme::new(self.request, Method::Direct, &plan.geometry, lowering.machine.target);
+        let target = Target { bf16_pairs: false, ..lowering.machine.target };
+        let direct = direct::Scheme::new(self.request, Method::Direct, &plan.geometry, target);
         let packed = direct.expect("the direct method suits any layer").pack_weights(weights, lowering);
         let (panels, width) = (self.columns.panels(), self.summed * self.columns.words);
         let planes = lowering.temporary("transformed weights", DType::F32, &[panels, PLANES * width]);

@@ -26,6 +26,12 @@ const MAX_CHUNKS: usize = 16;
 /// The cycles that one vector of one patch takes to be transformed.
 const TRANSFORM_CYCLES: f64 = 45.0;
 
+/// Whether the direct method would multiply pairs of bf16, which gains more than this one saves.
+pub(super) fn loses_pairs(request: &Request, target: Target) -> bool {
+    let ConvShape { batch, input_channels, output_channels, .. } = *request.shape;
+    Arithmetic::new(target, request.round, [input_channels, output_channels, batch][request.pass as usize]).pairs
+}
+
 /// Whether every sum has enough terms of its own to cover the rounding errors of its neighbours'.
 pub(super) fn is_accurate(shape: &ConvShape) -> bool {
     let is_full = |axis: &Axis| {
@@ -83,10 +89,6 @@ impl<'a> Scheme<'a> {
         let axes = [Patches::new(lines, pass)?, Patches::new(columns, pass)?];
         let channels = [shape.input_channels, shape.output_channels];
         let [summed, produced] = if pass == Pass::Input { [channels[1], channels[0]] } else { channels };
-        // Pairs of bf16 are faster than what this saves.
-        if Arithmetic::new(target, request.round, if pass == Pass::Weights { shape.batch } else { summed }).pairs {
-            return None;
-        }
         let patches = shape.batch * axes[0].all.len() * axes[1].all.len();
         let bands = [shape.batch, axes[0].all.len().div_ceil(axes[0].band)];
         let most_chunks = (patches / MIN_CHUNK_PATCHES).clamp(1, MAX_CHUNKS).min(bands[0] * bands[1]);
