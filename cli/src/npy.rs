@@ -1,4 +1,4 @@
-//! NumPy's `.npy` format, for floats. The crates that read it bring in a C build.
+//! NumPy's `.npy` format, for floats. The crates that read it bring in a whole parser generator for its header.
 
 use tilewright::f16;
 
