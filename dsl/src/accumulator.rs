@@ -1,12 +1,12 @@
 //! Gradient accumulation.
 
 use tilewright_codelets::expr::{Binary, Op};
-use tilewright_compiler::{self as compiler, Initial, Origin, Type, Value};
+use tilewright_compiler::{self as compiler, Type, Value};
 use tilewright_runtime::{DType, Result};
 
 use crate::handle::{GraphId, Handle};
 use crate::module::ParameterList;
-use crate::optimisers::state_scalar;
+use crate::state::{for_parameter, new_owner};
 use crate::{Gradients, Graph, Module};
 
 /// Sums gradients over several runs, for a batch that is larger than one run's.
@@ -22,19 +22,15 @@ impl Accumulator {
     /// An empty one.
     #[track_caller]
     pub fn new(graph: &Graph) -> Self {
-        let made = graph.id.record("Accumulator", &[], |state, _| {
-            let name = state.graph.unused_name("accumulator", "count");
-            Ok((state_scalar(&mut state.graph, &format!("{name}.count"), DType::F32, 0.0)?, name))
-        });
+        let made =
+            graph.id.record("Accumulator", &[], |state, _| new_owner(&mut state.graph, "accumulator", "count", 0.0));
         let (count, name) = made.unzip();
         Self { name: name.unwrap_or_default(), count: graph.id.handle(count) }
     }
 
     fn sum_for(&self, graph: &mut compiler::Graph, parameter: Value) -> Result<Value> {
-        let name = format!("{}.{}.sum", self.name, graph.values()[parameter.0].name.as_deref().unwrap_or_default());
         let ty = Type::new(DType::F32, graph.shape(parameter));
-        let known = graph.variable_named(&name).filter(|&sum| *graph.ty(sum) == ty);
-        known.map_or_else(|| graph.leaf(Some(&name), ty, Origin::Variable(Initial::Zeros)), Ok)
+        for_parameter(graph, &self.name, parameter, "sum", ty)
     }
 
     /// Adds gradients, unless loss scaling has found them not finite.

@@ -1,7 +1,7 @@
 //! Taking gradients.
 
 use tilewright_codelets::expr::Binary;
-use tilewright_compiler::Value;
+use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{DType, Float, Result, fail};
 
 use crate::handle::{GraphId, Handle};
@@ -26,6 +26,15 @@ impl Gradients {
         self.pairs.iter().filter_map(|&(parameter, gradient)| Some((parameter, gradient?)))
     }
 
+    /// Multiplies every gradient by the scalar `factor`.
+    pub(crate) fn multiply(&mut self, graph: &mut compiler::Graph, factor: Value) -> Result {
+        for gradient in self.pairs.iter_mut().filter_map(|(_, gradient)| gradient.as_mut()) {
+            let (inputs, dtype) = ([*gradient, factor], graph.dtype(*gradient));
+            *gradient = graph.map_one(&inputs, dtype, |builder, x| builder.binary(Binary::Mul, x[0], x[1]))?;
+        }
+        Ok(())
+    }
+
     /// The Euclidean norm of all gradients together.
     #[track_caller]
     pub fn norm(&self) -> Tensor<f32, ()> {
@@ -46,12 +55,7 @@ impl Gradients {
             if limit.is_nan() || limit <= 0.0 {
                 fail!(Graph, "the limit is {limit}, but must be above 0");
             }
-            for gradient in self.pairs.iter_mut().filter_map(|(_, gradient)| gradient.as_mut()) {
-                let (inputs, dtype) = ([*gradient, factor[0]], state.graph.dtype(*gradient));
-                *gradient =
-                    state.graph.map_one(&inputs, dtype, |builder, x| builder.binary(Binary::Mul, x[0], x[1]))?;
-            }
-            Ok(())
+            self.multiply(&mut state.graph, factor[0])
         });
         self
     }

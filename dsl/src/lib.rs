@@ -17,6 +17,7 @@ mod product;
 mod program;
 mod session;
 pub mod shape;
+mod state;
 mod tensor;
 mod vertex;
 

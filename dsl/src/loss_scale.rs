@@ -6,7 +6,7 @@ use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{DType, Result, fail};
 
 use crate::handle::Handle;
-use crate::optimisers::state_scalar;
+use crate::state::{new_owner, scalar};
 use crate::{Gradients, Graph, Module, Tensor};
 
 /// Multiplies the loss before the backward pass, and divides the gradients after it.
@@ -28,8 +28,7 @@ impl LossScale {
             if !(scale.is_normal() && scale > 0.0) {
                 fail!(Graph, "the scale must be positive and finite, not {scale}");
             }
-            let name = state.graph.unused_name("loss_scale", "scale");
-            state_scalar(&mut state.graph, &format!("{name}.scale"), DType::F32, scale)
+            new_owner(&mut state.graph, "loss_scale", "scale", scale).map(|(scale, _)| scale)
         }));
         Self { scale, streak: None, growth_interval: 2000 }
     }
@@ -40,7 +39,7 @@ impl LossScale {
         let fixed = Self::fixed(graph, scale);
         let streak = graph.id.record("LossScale", &[fixed.scale], |state, values| {
             let name = state.graph.values()[values[0].0].name.clone().unwrap_or_default();
-            state_scalar(&mut state.graph, &format!("{name}_streak"), DType::U32, 0.0)
+            scalar(&mut state.graph, &format!("{name}_streak"), DType::U32, 0.0)
         });
         Self { streak: Some(graph.id.handle(streak)), ..fixed }
     }
@@ -63,7 +62,7 @@ impl LossScale {
         let handles: Vec<Handle> = [self.scale].into_iter().chain(self.streak).collect();
         gradients.is_usable = gradients.graph.record("LossScale", &handles, |state, values| {
             let step = std::mem::replace(&mut state.graph.step, "update");
-            let is_usable = unscale(&mut state.graph, &mut gradients.pairs, values[0])?;
+            let is_usable = unscale(&mut state.graph, &mut gradients, values[0])?;
             if let [scale, streak] = *values {
                 self.adapt(&mut state.graph, scale, streak, is_usable)?;
             }
@@ -93,21 +92,19 @@ impl LossScale {
 }
 
 /// Divides the gradients by the scale, and gives the scalar that says whether all are finite.
-fn unscale(graph: &mut compiler::Graph, pairs: &mut [(Value, Option<Value>)], scale: Value) -> Result<Value> {
+fn unscale(graph: &mut compiler::Graph, gradients: &mut Gradients, scale: Value) -> Result<Value> {
     let inverse = graph.map_one(&[scale], DType::F32, |builder, x| {
         let one = builder.constant(1.0);
         builder.binary(Binary::Div, one, x[0])
     })?;
     let mut total = graph.zeros(DType::F32, &[])?;
-    for gradient in pairs.iter_mut().filter_map(|(_, gradient)| gradient.as_mut()) {
+    for (_, gradient) in gradients.present() {
         // A sum is finite only if every term is.
-        let axes: Vec<usize> = (0..graph.shape(*gradient).len()).collect();
-        let sum = graph.reduce(Reduction::Sum, *gradient, &axes)?;
+        let axes: Vec<usize> = (0..graph.shape(gradient).len()).collect();
+        let sum = graph.reduce(Reduction::Sum, gradient, &axes)?;
         total = graph.map_one(&[total, sum], DType::F32, |builder, x| builder.binary(Binary::Add, x[0], x[1]))?;
-        *gradient = graph.map_one(&[*gradient, inverse], graph.dtype(*gradient), |builder, x| {
-            builder.binary(Binary::Mul, x[0], x[1])
-        })?;
     }
+    gradients.multiply(graph, inverse)?;
     graph.map_one(&[total], DType::Bool, |builder, x| {
         let (size, infinity) = (builder.unary(Unary::Abs, x[0]), builder.constant(f32::INFINITY));
         builder.compare(Comparison::Less, size, infinity)

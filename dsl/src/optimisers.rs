@@ -2,17 +2,13 @@
 
 use tilewright_codelets::expr::{Binary, Builder, Id, IntegerOp, Op, Unary};
 use tilewright_codelets::library;
-use tilewright_compiler::{self as compiler, Initial, Origin, Type, Value};
+use tilewright_compiler::{self as compiler, Type, Value};
 use tilewright_runtime::{DType, Result, fail};
 
 use crate::handle::{GraphId, Handle};
+use crate::state::{for_parameter, new_owner};
 use crate::tensor::codelet::Traced;
 use crate::{Gradients, Graph, Tensor};
-
-pub(crate) fn state_scalar(graph: &mut compiler::Graph, name: &str, dtype: DType, value: f32) -> Result<Value> {
-    let initial = if value == 0.0 { Initial::Zeros } else { Initial::Fill(value) };
-    graph.leaf(Some(name), Type::new(dtype, &[]), Origin::Variable(initial))
-}
 
 fn check_setting(name: &str, value: f32, limit: f32) -> Result {
     if !(0.0..limit).contains(&value) {
@@ -32,7 +28,7 @@ struct Common {
 /// The update of one parameter.
 struct Update<'a> {
     graph: &'a mut compiler::Graph,
-    prefix: String,
+    owner: &'a str,
     parameter: Value,
     gradient: Value,
     rate: Value,
@@ -44,8 +40,7 @@ impl Common {
     fn new(graph: &Graph, base: &str, rate: f32, weight_decay: f32) -> Self {
         let made = graph.id.record(base, &[], |state, _| {
             check_setting("the learning rate", rate, f32::INFINITY)?;
-            let name = state.graph.unused_name(base, "learning_rate");
-            Ok((state_scalar(&mut state.graph, &format!("{name}.learning_rate"), DType::F32, rate)?, name))
+            new_owner(&mut state.graph, base, "learning_rate", rate)
         });
         let (rate, name) = made.unzip();
         Self { name: name.unwrap_or_default(), rate: graph.id.handle(rate), weight_decay }
@@ -62,9 +57,14 @@ impl Common {
                 if !graph.is_variable(parameter) {
                     fail!(Graph, "{} is not a parameter or a variable, so it cannot learn", graph.describe(parameter));
                 }
-                let prefix =
-                    format!("{}.{}", self.name, graph.values()[parameter.0].name.as_deref().unwrap_or_default());
-                rule(Update { graph, prefix, parameter, gradient, rate: values[0], is_usable: gradients.is_usable })?;
+                rule(Update {
+                    graph,
+                    owner: &self.name,
+                    parameter,
+                    gradient,
+                    rate: values[0],
+                    is_usable: gradients.is_usable,
+                })?;
             }
             graph.step = step;
             Ok(())
@@ -73,13 +73,8 @@ impl Common {
 }
 
 impl Update<'_> {
-    /// A variable of the optimiser's for this parameter. Programs share it.
     fn state(&mut self, field: &str, ty: Type) -> Result<Value> {
-        let name = format!("{}.{field}", self.prefix);
-        match self.graph.variable_named(&name) {
-            Some(value) if *self.graph.ty(value) == ty => Ok(value),
-            _ => self.graph.leaf(Some(&name), ty, Origin::Variable(Initial::Zeros)),
-        }
+        for_parameter(self.graph, self.owner, self.parameter, field, ty)
     }
 
     fn moment(&mut self, field: &str) -> Result<Value> {

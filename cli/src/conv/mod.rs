@@ -184,12 +184,9 @@ fn compute<U: Float>(layer: &Layer, programs: &Programs<U>, session: &mut Sessio
 
 fn check(flags: &Flags, layer: &Layer, tensors: &Tensors) -> Outcome {
     let values = |name: &str| tensors.get(name).map_or(&[][..], |array| &array.values);
-    let allowed_error = |sum: Sum| match (flags.tolerance, flags.absolute_tolerance) {
-        (None, None) => sum.allowed_error(layer.result_type),
-        (relative, absolute) => {
-            let (own_relative, own_absolute) = sum.allowed_errors(layer.result_type);
-            relative.unwrap_or(own_relative) * sum.value.abs() + absolute.unwrap_or(own_absolute)
-        }
+    let allowed_error = |sum: Sum| {
+        let (relative, absolute) = sum.allowed_errors(layer.result_type);
+        flags.tolerance.unwrap_or(relative) * sum.value.abs() + flags.absolute_tolerance.unwrap_or(absolute)
     };
     let compare = |name: &str, sums: &[Sum]| validate(name, values(name), sums, allowed_error);
     for &pass in &layer.passes {
