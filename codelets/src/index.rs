@@ -105,13 +105,9 @@ impl Kernel for Entry {
     fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
         let entry = self.index.get(operands.read(0), 0)?;
         match self.loads {
-            Some([start, pitch]) => {
-                let target = operands.write::<u8>(2);
-                target.copy_from_slice(&operands.read(1)[entry * pitch + start..][..target.len()]);
-            }
-            None => operands.output(1).row::<u8>(entry).copy_from_slice(operands.read(2)),
+            Some([start, pitch]) => operands.copy_from(1, entry * pitch + start, operands.write(2)),
+            None => operands.copy_to_row(1, entry, operands.read(2)),
         }
-        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::{Executable, Result, fail};
+use tilewright_runtime::{DefaultFloatMode, Executable, Result, fail};
 
 use crate::Machine;
 use crate::backend::{Units, assemble};
@@ -91,6 +91,7 @@ const MAX_AUTOMATIC_SHARDS: usize = 64;
 
 /// Compiles every program of `graph`. To fit `bytes_per_tile`, it splits work serially ever more.
 pub fn compile(graph: &Graph, settings: &Settings, observer: Observer<'_>) -> Result<Compiled> {
+    let _mode = DefaultFloatMode::enter();
     let (mut machine, limit, mut smallest) =
         (settings.machine, settings.bytes_per_tile.unwrap_or(usize::MAX), None::<Memory>);
     loop {

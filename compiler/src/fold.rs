@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::ops::replica::Replication;
 use std::collections::BTreeSet;
 
-use tilewright_runtime::{Engine, Host, Isa, Result, Target, fail};
+use tilewright_runtime::{Engine, Host, Isa, Result, Target, fail, zeroed_vec};
 
 use crate::{Contents, Graph, Initial, Machine, Origin, Settings, Step, Value, compile};
 
@@ -106,7 +106,7 @@ fn run(graph: &Graph) -> Result<Vec<u8>> {
     let (mut engine, mut result) = (Engine::new(code.executable.clone(), 1, false, |_| None)?, Download(Vec::new()));
     for (info, place) in graph.values().iter().zip(&code.places) {
         if let (Origin::Constant(initial), Some(place)) = (&info.origin, place) {
-            let mut bytes = vec![0; info.ty.bytes()];
+            let mut bytes = zeroed_vec(info.ty.bytes())?;
             initial.write(info.ty.dtype, 0, "", &mut bytes);
             place.store(&bytes, engine.buffer(place.buffer));
         }
@@ -123,7 +123,8 @@ impl Host for Download {
     }
 
     fn download(&mut self, _: usize, bytes: &[u8]) -> Result {
-        self.0 = bytes.into();
+        self.0 = zeroed_vec(bytes.len())?;
+        self.0.copy_from_slice(bytes);
         Ok(())
     }
 

@@ -97,7 +97,7 @@ pub(crate) fn check_sizes(graph: &Graph, blocks: &Blocks) -> Result {
         needed if needed > limit => {
             fail!(
                 OutOfMemory,
-                "the tensors need {needed} bytes, but this machine has {limit}; the largest is {name}, {ty}"
+                "the tensors need {needed} bytes, but this machine has {limit} for the process; the largest is {name}, {ty}"
             )
         }
         _ => Ok(()),

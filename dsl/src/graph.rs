@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use tilewright_compiler::{Origin, Role, Type};
-use tilewright_runtime::{Element, Result};
+use tilewright_runtime::{DefaultFloatMode, Element, Result};
 
 use crate::handle::{GraphId, State, lock};
 use crate::module::Scope;
@@ -47,6 +47,8 @@ impl Graph {
     /// Makes the variables of `module`, with names that start with `name` and a dot. An empty name adds no prefix.
     #[track_caller]
     pub fn add<M: Module>(&self, name: &str, mut module: M) -> M {
+        // Layers compute the bounds of their first weights here.
+        let _mode = DefaultFloatMode::enter();
         module.__register(&Scope::new(self, name));
         module
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use once_cell::sync::Lazy;
 use tilewright_compiler::{self as compiler, Place, Value};
-use tilewright_runtime::{Error, Result, fail};
+use tilewright_runtime::{DefaultFloatMode, Error, Result, fail};
 
 use crate::shape::dim::Sizes;
 
@@ -90,6 +90,7 @@ impl GraphId {
     #[track_caller]
     fn attempt(self, name: &str, handles: &[Handle], work: Work<'_, ()>) {
         let place = Place::caller();
+        let _mode = DefaultFloatMode::enter();
         // A foreign handle is described before this graph is locked, so that no thread holds two locks.
         let values: Result<Vec<Value>> = handles.iter().map(|handle| handle.value_in(self)).collect();
         self.with(|state| {

@@ -10,7 +10,7 @@ use crate::handle::{GraphId, Handle};
 use crate::shape::Shape;
 use crate::{Graph, Init, Tensor};
 
-/// Entries of one shape and type, in host memory or in [a mapped file](crate::Options::remote_file).
+/// Entries of one shape and type, in host memory or in [a file](crate::Options::remote_file).
 ///
 /// Loads and stores keep the order in which they are written. They have no gradient.
 pub struct RemoteBuffer<T, S> {

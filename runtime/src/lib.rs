@@ -8,11 +8,14 @@ mod dtype;
 mod engine;
 mod error;
 mod executable;
+mod float_mode;
 mod fp8;
 pub mod machine;
 mod memory;
 mod motion;
+pub mod process;
 mod region;
+mod remote_file;
 pub mod simd;
 pub mod sorting;
 pub mod text;
@@ -26,7 +29,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use executable::{
     Buffer, Collective, Executable, Pattern, Phase, Program, SetInfo, SetKind, Space, Step, TileWork,
 };
+pub use float_mode::DefaultFloatMode;
 pub use fp8::{E4M3, E5M2, F143, F152, Fp8, Overflow};
+pub use memory::zeroed_vec;
 pub use motion::{Motion, Trail};
 pub use region::{BufferId, Region};
 pub use verify::verify;

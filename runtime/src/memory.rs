@@ -1,59 +1,65 @@
-//! The mappings of arenas: one for the shared arena with every worker's local one, and one for each remote arena.
+//! Zeroed host memory: the mappings of arenas, and vectors whose allocation may fail.
 
-use std::fs::{File, TryLockError};
-use std::{io, path::Path};
-
+use bytemuck::Zeroable;
 use memmap2::{MmapMut, MmapRaw};
 
 use crate::{Result, fail, machine};
 
 const HUGE_PAGE: usize = 2 << 20;
-/// Below this size the TLB copes with small pages, and a huge one would mostly be waste.
-const HUGE_PAGE_THRESHOLD: usize = 256 << 10;
 
+/// A vector of zeros, or an error of the kind `OutOfMemory` where `vec!` would abort the process.
+pub fn zeroed_vec<T: Zeroable>(count: usize) -> Result<Vec<T>> {
+    let bytes = count.saturating_mul(size_of::<T>());
+    check_limit(bytes)?;
+    match bytemuck::allocation::try_zeroed_vec(count) {
+        Ok(zeros) => Ok(zeros),
+        Err(()) => fail!(OutOfMemory, "the program needs another {bytes} bytes, which the system refused"),
+    }
+}
+
+/// The system may grant more than it has, and kill the process when the pages are touched.
+fn check_limit(bytes: usize) -> Result {
+    match machine::memory_bytes() {
+        Some(limit) if bytes > limit => {
+            fail!(OutOfMemory, "the program needs {bytes} bytes, but this machine has {limit} for the process")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// An anonymous mapping. Only the pages that have been written are resident.
 pub(crate) struct Memory {
     map: MmapRaw,
+    /// Where the arena starts in the mapping.
     start: usize,
-    /// Holds the lock of a mapped file.
-    _file: Option<File>,
-    /// Whether it is a file that had contents.
-    pub is_kept: bool,
+    /// How many bytes from there on may be in huge pages.
+    huge_bytes: usize,
 }
 
 impl Memory {
+    /// So many zeros, in small pages.
     pub(crate) fn zeroed(bytes: usize) -> Result<Self> {
-        if let Some(limit) = machine::memory_bytes().filter(|&limit| bytes > limit) {
-            fail!(OutOfMemory, "the program needs {bytes} bytes, but this machine has {limit}");
-        }
-        let huge = bytes >= HUGE_PAGE_THRESHOLD;
-        let length = if huge { bytes.saturating_add(2 * HUGE_PAGE) } else { bytes.max(1) };
-        let map: MmapRaw = match MmapMut::map_anon(length) {
+        check_limit(bytes)?;
+        let huge_bytes = huge_bytes(bytes);
+        // Huge pages must be aligned, and the system promises only the alignment of a small one.
+        let slack = if huge_bytes > 0 { HUGE_PAGE } else { 0 };
+        let map: MmapRaw = match MmapMut::map_anon(bytes.max(huge_bytes).max(1).saturating_add(slack)) {
             Ok(map) => map.into(),
             Err(error) => fail!(OutOfMemory, "the program needs {bytes} bytes, which the system refused: {error}"),
         };
+        // Some systems give huge pages unasked. This is only advice, so a refusal changes no result.
         #[cfg(target_os = "linux")]
-        if huge {
-            // Only advice: without huge pages the program is slower and still right.
-            let _ = map.advise(memmap2::Advice::HugePage);
-        }
-        let start = if huge { map.as_ptr().addr().wrapping_neg() % HUGE_PAGE } else { 0 };
-        Ok(Self { map, start, _file: None, is_kept: false })
+        let _ = map.advise(memmap2::Advice::NoHugePage);
+        let start = if huge_bytes > 0 { map.as_ptr().addr().wrapping_neg() % HUGE_PAGE } else { 0 };
+        Ok(Self { map, start, huge_bytes })
     }
 
-    /// The bytes of a file, which is made if it is missing or empty.
-    pub(crate) fn of_file(path: &Path, bytes: usize) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-        file.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => io::Error::other("another session has it open"),
-            TryLockError::Error(error) => error,
-        })?;
-        let length = file.metadata()?.len();
-        if length != 0 && length != bytes as u64 {
-            return Err(io::Error::other(format!("it has {length} bytes, but the buffer has {bytes}")));
+    /// Asks for huge pages, which spare the TLB. Writing one byte then makes 2 MiB resident.
+    pub(crate) fn prefer_huge_pages(&self) {
+        if self.huge_bytes > 0 {
+            #[cfg(target_os = "linux")]
+            let _ = self.map.advise_range(memmap2::Advice::HugePage, self.start, self.huge_bytes);
         }
-        // A write to a hole would kill the process if the disk were full by then.
-        reserve(&file, bytes as u64).inspect_err(|_| _ = file.set_len(length))?;
-        Ok(Self { map: MmapRaw::map_raw(&file)?, start: 0, _file: Some(file), is_kept: length != 0 })
     }
 
     /// The address of the byte at `offset`. At least the requested bytes follow offset 0.
@@ -62,11 +68,22 @@ impl Memory {
     }
 }
 
-fn reserve(file: &File, bytes: u64) -> io::Result<()> {
-    #[cfg(target_os = "linux")]
-    match rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, bytes) {
-        Ok(()) | Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::INVAL) => {}
-        Err(error) => return Err(error.into()),
+/// How much of an arena is worth huge pages. Its last part gets one only if that wastes at most a quarter of the arena.
+fn huge_bytes(bytes: usize) -> usize {
+    match bytes.checked_next_multiple_of(HUGE_PAGE) {
+        Some(rounded_up) if rounded_up - bytes <= bytes / 4 => rounded_up,
+        _ => bytes - bytes % HUGE_PAGE,
     }
-    file.set_len(bytes)
+}
+
+/// As `copy_from_slice`, but zeros are not written over zeros, so that untouched pages do not become resident.
+pub(crate) fn copy_sparsely(source: &[u8], target: &mut [u8]) {
+    static ZEROS: [u8; 4096] = [0; 4096];
+    let is_zero = |bytes: &[u8]| *bytes == ZEROS[..bytes.len()];
+    assert_eq!(source.len(), target.len());
+    for (source, target) in source.chunks(ZEROS.len()).zip(target.chunks_mut(ZEROS.len())) {
+        if !(is_zero(source) && is_zero(target)) {
+            target.copy_from_slice(source);
+        }
+    }
 }

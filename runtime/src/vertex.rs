@@ -8,7 +8,7 @@ use std::{any::Any, cell::Cell, fmt, sync::Arc};
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
 
-use crate::{Cpu, Region, Result};
+use crate::{Cpu, Region, Result, remote_file::RemoteFile};
 
 /// The most operands that one vertex can have.
 pub const MAX_OPERANDS: usize = u64::BITS as usize;
@@ -53,25 +53,33 @@ pub struct Vertex {
     pub set: usize,
 }
 
+/// Where the regions of a running tile are.
+pub(crate) trait Locator {
+    /// The first byte of a region. It panics if the region is in a file.
+    fn address(&self, region: &Region) -> *mut u8;
+
+    /// The file that holds a region and the region's offset in it, or `None` for a region in memory.
+    fn file(&self, region: &Region) -> Option<(&RemoteFile, usize)>;
+}
+
 /// The memory of a running vertex.
+///
+/// A remote buffer may be in a file, so only [`copy_from`](Self::copy_from) and [`copy_to_row`](Self::copy_to_row)
+/// are sure to reach one.
 pub struct Operands<'a> {
     operands: &'a [Operand],
-    address: &'a dyn Fn(&Region) -> *mut u8,
+    locator: &'a dyn Locator,
     borrowed: Cell<u64>,
     iteration: usize,
 }
 
 impl<'a> Operands<'a> {
     /// # Safety
-    /// For `'a`, `address` must give valid, initialised memory for each operand's rows. Nothing else may write what
-    /// is read or touch what is written, other operands included. Operands that are only read must be contiguous,
-    /// rows must not overlap, and there are at most [`MAX_OPERANDS`].
-    pub(crate) unsafe fn new(
-        operands: &'a [Operand],
-        address: &'a dyn Fn(&Region) -> *mut u8,
-        iteration: usize,
-    ) -> Self {
-        Self { operands, address, borrowed: Cell::new(0), iteration }
+    /// For `'a`, `locator` must give valid, initialised memory for each operand's rows, or panic. Nothing else may
+    /// write what is read or touch what is written, other operands included. Operands that are only read must be
+    /// contiguous, rows must not overlap, and there are at most [`MAX_OPERANDS`].
+    pub(crate) unsafe fn new(operands: &'a [Operand], locator: &'a dyn Locator, iteration: usize) -> Self {
+        Self { operands, locator, borrowed: Cell::new(0), iteration }
     }
 
     /// The counter of the innermost loop. It may guide the order of work, but no result.
@@ -85,7 +93,7 @@ impl<'a> Operands<'a> {
         let Operand { region, writes } = &self.operands[index];
         assert!(!writes, "operand {index} is an output");
         // SAFETY: by the contract of `new`, the region is contiguous and valid, and nobody writes it.
-        cast(unsafe { std::slice::from_raw_parts((self.address)(region), region.hull().len()) })
+        cast(unsafe { std::slice::from_raw_parts(self.locator.address(region), region.hull().len()) })
     }
 
     /// Borrows an operand that the vertex writes, until the result is dropped.
@@ -95,7 +103,7 @@ impl<'a> Operands<'a> {
         let bit = 1 << index;
         assert!(*writes && self.borrowed.get() & bit == 0, "operand {index} is an input, or already borrowed");
         self.borrowed.set(self.borrowed.get() | bit);
-        Output { start: (self.address)(region), region: *region, borrowed: &self.borrowed, bit }
+        Output { start: self.locator.address(region), region: *region, borrowed: &self.borrowed, bit }
     }
 
     /// The elements of a contiguous operand that the vertex writes. It can be taken once.
@@ -106,6 +114,28 @@ impl<'a> Operands<'a> {
         assert!(output.region.is_contiguous(), "operand {index} has gaps");
         // SAFETY: the region is valid and ours by the contract of `new`, and its flag is never cleared.
         cast_mut(unsafe { std::slice::from_raw_parts_mut(output.start, output.region.hull().len()) })
+    }
+
+    /// Fills `target` with the bytes from `start` on of an operand that the vertex only reads.
+    pub fn copy_from(&self, index: usize, start: usize, target: &mut [u8]) -> Result {
+        let Operand { region, writes } = &self.operands[index];
+        let Some((file, offset)) = self.locator.file(region) else {
+            target.copy_from_slice(&self.read(index)[start..][..target.len()]);
+            return Ok(());
+        };
+        assert!(!writes && start.saturating_add(target.len()) <= region.hull().len());
+        file.read(offset + start, target)
+    }
+
+    /// Replaces one row of an operand that the vertex writes.
+    pub fn copy_to_row(&self, index: usize, row: usize, source: &[u8]) -> Result {
+        let Operand { region, writes } = &self.operands[index];
+        let Some((file, offset)) = self.locator.file(region) else {
+            self.output(index).row(row).copy_from_slice(source);
+            return Ok(());
+        };
+        assert!(*writes && row < region.rows && source.len() == region.row_bytes);
+        file.write(offset + row * region.pitch, source)
     }
 }
 

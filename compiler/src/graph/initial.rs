@@ -5,7 +5,7 @@ use std::{f32::consts::TAU, sync::Arc};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::random::mix;
-use tilewright_runtime::{DType, Result, fail};
+use tilewright_runtime::{DType, DefaultFloatMode, Result, fail};
 
 use super::Type;
 
@@ -104,6 +104,12 @@ impl Initial {
 
     /// Writes the elements in row-major order. Random ones depend only on the seed, the name and the position.
     pub fn write(&self, dtype: DType, seed: u64, name: &str, bytes: &mut [u8]) {
+        self.write_part(dtype, seed, name, 0, bytes);
+    }
+
+    /// As [`write`](Self::write), for as many elements from position `first` on as `bytes` holds.
+    pub fn write_part(&self, dtype: DType, seed: u64, name: &str, first: usize, bytes: &mut [u8]) {
+        let _mode = DefaultFloatMode::enter();
         let key = name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)));
         let draw = |position: usize| {
             let bits = mix(key ^ mix(position as u64));
@@ -122,9 +128,9 @@ impl Initial {
         match self {
             Self::Zeros | Self::Missing | Self::Replica => bytes.fill(0),
             Self::Key => bytes.copy_from_slice(&key.to_ne_bytes()),
-            Self::Bytes(given) => bytes.copy_from_slice(given),
+            Self::Bytes(given) => bytes.copy_from_slice(&given[first * dtype.bytes()..][..bytes.len()]),
             _ => {
-                for (position, target) in bytes.chunks_exact_mut(dtype.bytes()).enumerate() {
+                for (position, target) in (first..).zip(bytes.chunks_exact_mut(dtype.bytes())) {
                     match dtype {
                         DType::F16 => target.copy_from_slice(&f16::from_f32(element(position)).to_ne_bytes()),
                         DType::Bf16 => target.copy_from_slice(&bf16::from_f32(element(position)).to_ne_bytes()),

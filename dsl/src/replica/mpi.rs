@@ -13,7 +13,7 @@ use mpi::environment::{Threading, Universe};
 use mpi::request::{self, Request, Scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Root};
-use tilewright_runtime::{Error, ErrorKind, Pattern, Result, fail, machine};
+use tilewright_runtime::{Error, ErrorKind, Pattern, Result, fail, process};
 
 use super::channel::{Channel, Transfer};
 use super::{Replica, cores};
@@ -89,7 +89,7 @@ pub fn join() -> Option<Replica> {
     lock(&JOBS).reserve(1024);
     *lock(&THREAD) = thread::Builder::new().name("tilewright-mpi".into()).spawn(serve).ok();
     // A replica that went on alone would train on part of the data without a word.
-    let replica = receiver.recv().ok().filter(|_| machine::at_exit(end));
+    let replica = receiver.recv().ok().filter(|_| process::at_exit(end));
     Some(replica.unwrap_or_else(|| {
         eprintln!("tilewright: error: MPI cannot be started, or other code has started it already");
         std::process::exit(1)

@@ -6,6 +6,7 @@ mod checkpoint;
 mod choice;
 mod data;
 mod host;
+mod remote;
 mod replicas;
 mod staging;
 mod streams;
@@ -28,7 +29,8 @@ use tilewright_runtime::{DType, Engine, Error, ErrorKind, Result, fail, machine}
 pub use variables::RandomState;
 pub use weights::Mismatch;
 
-use self::{data::Extent, host::Arguments, staging::Staging, streams::Run, watches::Watches};
+use self::staging::{HostCopies, Staging};
+use self::{data::Extent, host::Arguments, streams::Run, watches::Watches};
 use crate::compiled::listed;
 use crate::handle::{GraphId, Handle};
 use crate::{Compiled, Profile, Program, Runnable};
@@ -52,6 +54,8 @@ pub struct Session {
     /// The number of runs and their time for each program, and then for each label.
     runs: Vec<(String, u64, Duration)>,
     label: Option<usize>,
+    /// The copy that `read_entry` gives of an entry in a file.
+    entry: Staging,
     /// The rest is indexed by value.
     is_on_tiles: Vec<bool>,
     written: Vec<Staging>,
@@ -81,12 +85,15 @@ impl Session {
         }
         let file =
             |name: &str| options.remote_files.iter().find(|(own, _)| own == name).map(|(_, path)| path.as_path());
+        // This comes first, since it tells how many replicas share the cores.
+        let links = replicas::Links::new(&compiled)?;
+        let copies = HostCopies::new(&compiled)?;
         // A thread that loses its core would spoil the times.
         let threads = options.machine()?.threads.min(if options.profile { machine::cores() } else { usize::MAX });
         let mut session = Self {
             engine: Engine::new(code.executable.clone(), threads, options.profile, file)?,
             watches: Watches::new(&code.programs),
-            links: replicas::Links::new(&compiled)?,
+            links,
             seed: options.saved.seed.unwrap_or(0),
             has_constant_weights: false,
             missing: BTreeSet::new(),
@@ -94,24 +101,17 @@ impl Session {
             prepared: vec![None; code.programs.len()],
             runs: graph.programs().iter().map(|(name, _)| (name.clone(), 0, Duration::ZERO)).collect(),
             label: None,
+            entry: Staging::default(),
             is_on_tiles: vec![false; code.places.len()],
-            written: vec![Staging::default(); code.places.len()],
-            downloaded: vec![Staging::default(); code.places.len()],
+            written: copies.written,
+            downloaded: copies.downloaded,
             compiled,
         };
-        for info in &code.programs {
-            let calls = || info.calls.values();
-            for &value in info.downloads.iter().chain(calls().flat_map(|call| &call.arguments)) {
-                session.downloaded[value.0].resize(graph.ty(value).bytes());
-            }
-            calls()
-                .flat_map(|call| &call.results)
-                .for_each(|&value| _ = session.written[value.0].resize(graph.ty(value).bytes()));
-        }
+        session.choose_remote_pages();
         for ((value, info), place) in (0..).map(Value).zip(graph.values()).zip(&code.places) {
             let is_zero = matches!(info.origin, Origin::Variable(Initial::Zeros) | Origin::Constant(Initial::Zeros));
             if !is_zero && place.as_ref().is_some_and(|place| !session.engine.is_kept(place.buffer)) {
-                session.initialise(value);
+                session.initialise(value)?;
             }
         }
         session.follow_root(|role| matches!(role, Role::Weight | Role::State | Role::Random))?;

@@ -19,19 +19,18 @@ pub(super) struct Links {
 }
 
 impl Links {
-    /// It fails unless all replicas have compiled the same.
+    /// Connects the replicas if the session needs them. It fails unless all of them have compiled the same.
     pub fn new(compiled: &Compiled) -> Result<Option<Self>> {
-        let (executable, root, count) = (
-            &compiled.code.executable,
-            compiled.options.saved.data_parallel.map(|own| own.root),
-            Replica::current().count(),
-        );
+        let executable = &compiled.code.executable;
+        let root = compiled.options.saved.data_parallel.map(|own| own.root);
+        let count = compiled.code.settings.replication.count;
         if let Some(root) = root.filter(|&root| root >= count) {
             fail!(Options, "the root is {root}, but there are {count} replicas");
         }
         if count == 1 || root.is_none() && executable.collectives.is_empty() {
             return Ok(None);
         }
+        let replica = Replica::current();
         let digest = digest(compiled, root)?;
         let start = Channel::new(Pattern::AllGather, blake3::OUT_LEN, "the start of a session")?;
         if let Some(other) =
@@ -41,7 +40,7 @@ impl Links {
                 Replica,
                 "replicas {} and {other} have compiled different graphs: the operations, shapes, constants, data-parallel \
                  settings and instruction set must be the same",
-                Replica::current().index()
+                replica.index()
             );
         }
         let channel = |pattern, bytes, what: String| {
@@ -109,7 +108,7 @@ impl Session {
             if let Some(1) = rest.split_off_first()
                 && let Some(bytes) = rest.split_off(..self.compiled.graph.ty(variable).bytes())
             {
-                self.store(variable, bytes);
+                self.store(variable, bytes)?;
             }
         }
         self.links.iter_mut().for_each(|links| links.has_new_weights = false);

@@ -77,11 +77,17 @@ impl<'a> Streams<'a> {
     }
 
     /// Appends each download of a tensor to `batches`.
-    pub fn output<T: Element, S: Shape>(self, tensor: Tensor<T, S>, batches: &'a mut Vec<T>) -> Self {
-        self.output_with(tensor, |batch| {
+    pub fn output<T: Element, S: Shape>(mut self, tensor: Tensor<T, S>, batches: &'a mut Vec<T>) -> Self {
+        let append = move |bytes: &[u8]| {
+            let batch: &[T] = cast_slice(bytes);
+            if batches.try_reserve(batch.len()).is_err() {
+                fail!(OutOfMemory, "the system refused room for {} elements after {}", batch.len(), batches.len());
+            }
             batches.extend_from_slice(batch);
             Ok(())
-        })
+        };
+        self.outputs.push((tensor.handle, Box::new(append)));
+        self
     }
 
     /// Gives each download of a tensor to a callback.
@@ -106,7 +112,7 @@ impl<'a> Streams<'a> {
             let results = Arguments { values: &call.results, visit: &|visit| Out::__visit(&data, visit) };
             results.try_for_each(|result, given| {
                 let name = || format!("result {}", call.results.iter().take_while(|&&other| other != result).count());
-                given.extent().check(name, graph.ty(result)).map(|()| written[result.0].fill(&given.bytes()))
+                given.extent().check(name, graph.ty(result)).and_then(|()| written[result.0].fill(&given.bytes()))
             })
         };
         self.functions.push((function.name.clone(), [In::declared(), Out::declared()], Box::new(call)));
@@ -202,7 +208,7 @@ impl Host for Run<'_, '_> {
     }
 
     fn download(&mut self, stream: usize, bytes: &[u8]) -> Result {
-        self.downloaded[stream].fill(bytes);
+        self.downloaded[stream].fill(bytes)?;
         let handle = self.id.handle(Some(Value(stream)));
         let mut takers = self.streams.outputs.iter_mut().filter(|(own, _)| *own == handle);
         takers.try_for_each(|(_, take)| {

@@ -1,14 +1,14 @@
-//! Reading and writing variables, remote buffers and the random state.
+//! Reading and writing variables and the random state.
 
 use std::borrow::Cow;
 
-use tilewright_compiler::{Initial, Origin, Role, Type, Value};
-use tilewright_runtime::{Element, Result, fail};
+use tilewright_compiler::{Initial, Origin, Role, Value};
+use tilewright_runtime::{Element, Result, fail, zeroed_vec};
 
 use super::{Fetch, HostData, Session};
 use crate::module::ParameterList;
 use crate::shape::Shape;
-use crate::{Module, RemoteBuffer, Tensor};
+use crate::{Module, Replica, Tensor};
 
 /// Where each place that draws random numbers stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,14 +26,13 @@ impl Session {
         self.check_extent(value, data.__extent())?;
         match self.compiled.graph.values()[value.0].origin {
             Origin::Input => self.written[value.0].fill(bytes),
-            Origin::Variable(_) => self.check_writable(value).map(|()| self.store(value, bytes))?,
+            Origin::Variable(_) => self.check_writable(value).and_then(|()| self.store(value, bytes)),
             _ => fail!(
                 Input,
                 "{} cannot be written: only an input or a variable can",
                 self.compiled.graph.describe(value)
             ),
         }
-        Ok(())
     }
 
     /// A variable as it is now, or another tensor as it was last downloaded.
@@ -41,7 +40,7 @@ impl Session {
         let value = self.value(tensor.handle)?;
         if self.compiled.graph.is_variable(value) {
             let mut staging = std::mem::take(&mut self.downloaded[value.0]);
-            let filled = self.contents(value).map(|bytes| staging.fill(&bytes));
+            let filled = self.contents(value).and_then(|bytes| staging.fill(&bytes));
             self.downloaded[value.0] = staging;
             filled?;
         } else if !self.downloaded[value.0].is_filled {
@@ -69,8 +68,7 @@ impl Session {
 
     fn reset_values(&mut self, values: Vec<Value>) -> Result {
         values.iter().try_for_each(|&value| self.check_writable(value))?;
-        values.into_iter().for_each(|value| self.initialise(value));
-        Ok(())
+        values.into_iter().try_for_each(|value| self.initialise(value))
     }
 
     /// Makes the weights constant for the rest of the session. Writing, loading or resetting them is then an error, and
@@ -83,40 +81,6 @@ impl Session {
         self.has_constant_weights = true;
     }
 
-    /// An entry of a remote buffer.
-    pub fn read_entry<T: Element, S: Shape>(
-        &mut self,
-        buffer: RemoteBuffer<T, S>,
-        index: usize,
-    ) -> Result<S::Host<'_, T>> {
-        let bytes = &*self.entry(self.value(buffer.handle)?, index)?;
-        Ok(Tensor::<T, S>::fetch(&mut || bytes))
-    }
-
-    /// Replaces an entry of a remote buffer.
-    pub fn write_entry<T: Element, S: Shape>(
-        &mut self,
-        buffer: RemoteBuffer<T, S>,
-        index: usize,
-        data: impl HostData<T>,
-    ) -> Result {
-        let (value, graph) = (self.value(buffer.handle)?, &self.compiled.graph);
-        let entry = Type::new(T::DTYPE, &graph.shape(value)[1..]);
-        data.__extent().check(|| format!("an entry of {}", graph.describe(value)), &entry)?;
-        self.entry(value, index)?.copy_from_slice(&data.__bytes());
-        Ok(())
-    }
-
-    fn entry(&mut self, buffer: Value, index: usize) -> Result<&mut [u8]> {
-        let (graph, place) = (&self.compiled.graph, &self.compiled.code.places[buffer.0]);
-        let entries = graph.shape(buffer)[0];
-        let Some(place) = place.as_ref().filter(|_| index < entries) else {
-            fail!(Input, "the index is {index}, but {} has {entries} entries", graph.describe(buffer));
-        };
-        let bytes = graph.ty(buffer).bytes() / entries;
-        Ok(&mut self.engine.buffer(place.buffer)[index * bytes..][..bytes])
-    }
-
     /// The seed of all random numbers.
     pub fn seed(&self) -> u64 {
         self.seed
@@ -125,7 +89,11 @@ impl Session {
     /// Starts all random draws again, from `seed`. Variables that are reset later start from it too.
     pub fn set_seed(&mut self, seed: u64) {
         self.seed = seed;
-        self.counters().into_iter().for_each(|counter| self.fill(counter, &Initial::Key));
+        for counter in self.counters() {
+            let mut key = [0; size_of::<u64>()];
+            Initial::Key.write(self.compiled.graph.dtype(counter), seed, &self.seed_name(counter), &mut key);
+            self.store_on_tiles(counter, &key);
+        }
     }
 
     /// The random state, from which [`set_random_state`](Self::set_random_state) repeats the draws that follow.
@@ -150,8 +118,7 @@ impl Session {
             );
         }
         self.seed = state.seed;
-        counters.into_iter().zip(&state.counters).for_each(|(counter, bytes)| self.store(counter, bytes));
-        Ok(())
+        counters.into_iter().zip(&state.counters).try_for_each(|(counter, bytes)| self.store(counter, bytes))
     }
 
     fn counters(&self) -> Vec<Value> {
@@ -169,42 +136,63 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn initialise(&mut self, value: Value) {
-        if let Origin::Variable(initial) | Origin::Constant(initial) =
-            &self.compiled.graph.clone().values()[value.0].origin
-        {
-            self.fill(value, initial);
-        }
-    }
-
-    fn fill(&mut self, value: Value, initial: &Initial) {
-        let (graph, seed) = (self.compiled.graph.clone(), self.seed);
-        let name = graph.values()[value.0].name.clone().unwrap_or_else(|| value.0.to_string());
-        let remote =
-            self.compiled.code.places[value.0].as_ref().filter(|_| graph.values()[value.0].role == Role::Remote);
-        match (initial, remote) {
-            (Initial::Missing, _) => _ = self.missing.insert(value),
-            (Initial::Bytes(bytes), _) => self.store(value, bytes),
-            (Initial::Replica, _) => self.store(value, &(crate::Replica::current().index() as u32).to_ne_bytes()),
-            // A remote buffer may be too big for a copy.
-            (_, Some(place)) => initial.write(graph.dtype(value), seed, &name, self.engine.buffer(place.buffer)),
+    /// Gives a variable or a constant its first contents.
+    pub(super) fn initialise(&mut self, value: Value) -> Result {
+        let graph = self.compiled.graph.clone();
+        let (Origin::Variable(initial) | Origin::Constant(initial)) = &graph.values()[value.0].origin else {
+            return Ok(());
+        };
+        match initial {
+            Initial::Missing => {
+                self.missing.insert(value);
+                Ok(())
+            }
+            Initial::Bytes(bytes) => self.store(value, bytes),
+            Initial::Replica => self.store(value, &(Replica::current().index() as u32).to_ne_bytes()),
+            _ if self.remote_buffer(value).is_some() => self.initialise_remote(value, initial),
             _ => {
-                let mut bytes = vec![0; graph.ty(value).bytes()];
-                initial.write(graph.dtype(value), seed, &name, &mut bytes);
-                self.store(value, &bytes);
+                let mut bytes = self.room_for(value)?;
+                initial.write(graph.dtype(value), self.seed, &self.seed_name(value), &mut bytes);
+                self.store(value, &bytes)
             }
         }
     }
 
-    /// Copies row-major `bytes` into a leaf.
-    pub(super) fn store(&mut self, value: Value, bytes: &[u8]) {
+    /// The name from which, together with the seed, a variable's random contents are drawn.
+    pub(super) fn seed_name(&self, value: Value) -> String {
+        self.compiled.graph.values()[value.0].name.clone().unwrap_or_else(|| value.0.to_string())
+    }
+
+    fn room_for(&self, value: Value) -> Result<Vec<u8>> {
+        let graph = &self.compiled.graph;
+        zeroed_vec(graph.ty(value).bytes())
+            .map_err(|error| error.about(format_args!("a copy of {}", graph.describe(value))))
+    }
+
+    /// Copies row-major `bytes` into a leaf. Only a remote buffer in a file can fail.
+    pub(super) fn store(&mut self, value: Value, bytes: &[u8]) -> Result {
+        match self.remote_buffer(value) {
+            Some(buffer) => {
+                self.engine.write(buffer, 0, bytes)?;
+                self.note_change(value);
+            }
+            None => self.store_on_tiles(value, bytes),
+        }
+        Ok(())
+    }
+
+    fn store_on_tiles(&mut self, value: Value, bytes: &[u8]) {
         let Some(place) = &self.compiled.code.places[value.0] else { return };
         place.store(bytes, self.engine.buffer(place.buffer));
+        self.note_change(value);
+    }
+
+    fn note_change(&mut self, value: Value) {
         self.version += 1;
         self.watches.assign(value);
-        self.links
-            .iter_mut()
-            .for_each(|links| links.has_new_weights |= self.compiled.graph.values()[value.0].role == Role::Weight);
+        if let Some(links) = &mut self.links {
+            links.has_new_weights |= self.compiled.graph.values()[value.0].role == Role::Weight;
+        }
         self.missing.remove(&value);
     }
 
@@ -213,12 +201,16 @@ impl Session {
         let Some(place) = self.compiled.code.places[value.0].as_ref().filter(|_| !self.missing.contains(&value)) else {
             fail!(Input, "{} has not been loaded or written", self.compiled.graph.describe(value));
         };
-        let memory = self.engine.buffer(place.buffer);
-        if place.is_row_major() {
-            return Ok(Cow::Borrowed(memory));
+        let is_in_file = self.engine.is_in_file(place.buffer);
+        if place.is_row_major() && !is_in_file {
+            return Ok(Cow::Borrowed(self.engine.buffer(place.buffer)));
         }
-        let mut bytes = vec![0; memory.len()];
-        place.load(memory, &mut bytes);
+        let mut bytes = self.room_for(value)?;
+        if is_in_file {
+            self.engine.read(place.buffer, 0, &mut bytes)?;
+        } else {
+            place.load(self.engine.buffer(place.buffer), &mut bytes);
+        }
         Ok(bytes.into())
     }
 }

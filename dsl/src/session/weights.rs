@@ -132,7 +132,6 @@ impl Session {
     /// Stores all or none.
     pub(crate) fn store_all(&mut self, matched: Matched<'_>) -> Result {
         matched.iter().try_for_each(|(value, _)| self.check_writable(*value))?;
-        matched.into_iter().for_each(|(value, bytes)| self.store(value, &bytes));
-        Ok(())
+        matched.into_iter().try_for_each(|(value, bytes)| self.store(value, &bytes))
     }
 }

@@ -43,7 +43,7 @@ const THREADS: usize = 3;
 
 /// Nanoseconds.
 pub(super) struct Clocks {
-    epoch: Instant,
+    origin: Instant,
     phase_start: AtomicU64,
     phases: Vec<AtomicU64>,
     sets: Vec<Vec<AtomicU64>>,
@@ -58,7 +58,7 @@ pub(super) fn defaults<T: Default>(count: usize) -> Vec<T> {
 impl Clocks {
     pub fn new(executable: &Executable, threads: usize) -> Self {
         Self {
-            epoch: Instant::now(),
+            origin: Instant::now(),
             phase_start: AtomicU64::new(0),
             phases: defaults(executable.phases.len()),
             sets: executable.sets.iter().map(|_| defaults(executable.tiles)).collect(),
@@ -68,7 +68,7 @@ impl Clocks {
     }
 
     pub fn now(&self) -> u64 {
-        self.epoch.elapsed().as_nanos() as u64
+        self.origin.elapsed().as_nanos() as u64
     }
 
     fn list(&self, list: usize) -> MutexGuard<'_, Vec<Event>> {

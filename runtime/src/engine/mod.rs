@@ -1,8 +1,8 @@
 //! Runs a verified executable on the calling thread and its workers.
 
+mod barrier;
 mod clocks;
-mod course;
-mod signal;
+mod schedule;
 mod team;
 
 use std::{
@@ -12,9 +12,11 @@ use std::{
 };
 
 pub use clocks::{Event, Timings};
-use team::Team;
+use team::{RemoteArena, Team};
 
-use crate::{BufferId, Error, Executable, Result, Space, Step, memory::Memory, verify};
+use crate::memory::{Memory, copy_sparsely};
+use crate::remote_file::RemoteFile;
+use crate::{BufferId, Error, Executable, Result, Space, Step, verify};
 
 /// The other end of a program's uploads and downloads.
 pub trait Host {
@@ -53,16 +55,18 @@ impl Engine {
         file: impl Fn(&str) -> Option<&'a Path>,
     ) -> Result<Self> {
         let cpu = verify(&executable)?;
-        let map = |(name, bytes): &(String, usize)| match file(name) {
-            Some(path) => Memory::of_file(path, *bytes)
-                .map_err(|error| Error::from(error).about(format_args!("cannot map {} for `{name}`", path.display()))),
-            None => Memory::zeroed(*bytes),
-        };
-        let remote = executable.remote.iter().map(map).collect::<Result<_>>()?;
         let widest_phase = executable.phases.iter().map(|phase| phase.tiles.len()).max().unwrap_or(0);
         let threads = threads.min(widest_phase).max(1);
-        let mut engine =
-            Self { team: Arc::new(Team::new(executable, cpu, threads, remote, timed)?), workers: Vec::new() };
+        let mut team = Team::new(executable.clone(), cpu, threads, timed)?;
+        for (name, bytes) in &executable.remote {
+            team.remote.push(match file(name) {
+                Some(path) => RemoteArena::File(RemoteFile::open(path, *bytes).map_err(|error| {
+                    Error::from(error).about(format_args!("cannot open {} for `{name}`", path.display()))
+                })?),
+                None => RemoteArena::Memory(Memory::zeroed(*bytes)?),
+            });
+        }
+        let mut engine = Self { team: Arc::new(team), workers: Vec::new() };
         for index in 1..threads {
             let team = Arc::clone(&engine.team);
             engine
@@ -83,15 +87,54 @@ impl Engine {
         self.workers.len() + 1
     }
 
-    /// Whether a buffer is in a file that had contents before.
-    pub fn is_kept(&self, buffer: BufferId) -> bool {
-        matches!(self.executable().buffers[buffer.0].space, Space::Remote(index) if self.team.remote[index].is_kept)
+    /// Whether a buffer is in a file. Only [`read`](Self::read) and [`write`](Self::write) reach such a buffer.
+    pub fn is_in_file(&self, buffer: BufferId) -> bool {
+        self.team.file(self.executable().buffers[buffer.0].space).is_some()
     }
 
-    /// The contents of a shared or remote buffer, between runs.
+    /// Whether a buffer is in a file that had contents before.
+    pub fn is_kept(&self, buffer: BufferId) -> bool {
+        self.team.file(self.executable().buffers[buffer.0].space).is_some_and(|file| file.is_kept)
+    }
+
+    /// Asks for huge pages for a remote buffer in memory, which is worthwhile if it is written densely.
+    pub fn prefer_huge_pages(&self, buffer: BufferId) {
+        if let Space::Remote(index) = self.executable().buffers[buffer.0].space
+            && let RemoteArena::Memory(memory) = &self.team.remote[index]
+        {
+            memory.prefer_huge_pages();
+        }
+    }
+
+    /// The contents of a shared buffer, or of a remote one in memory, between runs.
     pub fn buffer(&mut self, buffer: BufferId) -> &mut [u8] {
         // SAFETY: `&mut self` shows that no run is under way, and that no other such slice is alive.
         unsafe { self.shared_bytes(buffer) }
+    }
+
+    /// Fills `target` with the bytes from `start` on of a shared or remote buffer.
+    pub fn read(&mut self, buffer: BufferId, start: usize, target: &mut [u8]) -> Result {
+        if let Some((file, offset)) = self.in_file(buffer, start, target.len()) {
+            return file.read(offset, target);
+        }
+        target.copy_from_slice(&self.buffer(buffer)[start..][..target.len()]);
+        Ok(())
+    }
+
+    /// Replaces the bytes from `start` on of a shared or remote buffer.
+    pub fn write(&mut self, buffer: BufferId, start: usize, source: &[u8]) -> Result {
+        if let Some((file, offset)) = self.in_file(buffer, start, source.len()) {
+            return file.write(offset, source);
+        }
+        copy_sparsely(source, &mut self.buffer(buffer)[start..][..source.len()]);
+        Ok(())
+    }
+
+    /// The file that holds a buffer, if one does, and where some bytes of the buffer start in it.
+    fn in_file(&self, buffer: BufferId, start: usize, bytes: usize) -> Option<(&RemoteFile, usize)> {
+        let buffer = &self.executable().buffers[buffer.0];
+        assert!(start.saturating_add(bytes) <= buffer.bytes);
+        Some((self.team.file(buffer.space)?, buffer.offset + start))
     }
 
     /// # Safety
@@ -134,13 +177,13 @@ impl Engine {
             }
             Step::Call(function) => host.call(*function),
             Step::Loop(count, body) => match &**body {
-                // SAFETY: `run` holds the engine exclusively, so this is the only leader and no slice is alive.
-                Step::Phases(phases) => unsafe { self.team.lead(phases, 0..*count) },
+                // SAFETY: `run` holds the engine exclusively, so this is the only caller and no slice is alive.
+                Step::Phases(phases) => unsafe { self.team.run_phases(phases, 0..*count) },
                 _ => (0..*count).try_for_each(|iteration| self.walk(body, iteration, host)),
             },
             // SAFETY: as above.
-            Step::Phases(phases) => unsafe { self.team.lead(phases, iteration..iteration + 1) },
-            // SAFETY: as above, and `lead` returns only when its phases have ended.
+            Step::Phases(phases) => unsafe { self.team.run_phases(phases, iteration..iteration + 1) },
+            // SAFETY: as above, and `run_phases` returns only when its phases have ended.
             Step::Upload(stream, buffer) => host.upload(*stream, unsafe { self.shared_bytes(*buffer) }),
             // SAFETY: as above.
             Step::Download(stream, buffer) => host.download(*stream, unsafe { self.shared_bytes(*buffer) }),

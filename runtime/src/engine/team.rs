@@ -2,7 +2,7 @@
 //!
 //! A phase ends when its tiles are done, not when every thread has arrived. Each thread runs its own tiles and then
 //! claims unstarted ones, and whichever finishes the last tile opens the next phase. So a thread without a core
-//! delays nobody, unless it loses the core inside a tile.
+//! delays nobody, unless it loses the core inside a tile. The [barrier](super::barrier) states the invariant.
 
 use std::{
     ops::Range,
@@ -16,28 +16,37 @@ use std::{
     },
 };
 
+use super::barrier::Barrier;
 use super::clocks::{Clocks, defaults};
-use super::course::Course;
-use super::signal::Signal;
+use super::schedule::{Schedule, Slot};
 use crate::{
-    ALIGNMENT, Cpu, Error, ErrorKind, Executable, Operands, Phase, Region, Result, Space, TileWork, memory::Memory,
+    ALIGNMENT, Cpu, DefaultFloatMode, Error, ErrorKind, Executable, Operands, Phase, Region, Result, Space, TileWork,
+    memory::Memory, remote_file::RemoteFile, vertex::Locator,
 };
 
 #[derive(Default)]
 #[repr(align(128))]
 struct OwnCacheLine<T>(T);
 
+/// Where a remote arena is kept.
+pub(super) enum RemoteArena {
+    Memory(Memory),
+    File(RemoteFile),
+}
+
 pub(super) struct Team {
     pub(super) executable: Arc<Executable>,
+    /// The shared arena, followed by the local arena of each thread.
     memory: Memory,
-    pub(super) remote: Vec<Memory>,
+    pub(super) remote: Vec<RemoteArena>,
     cpu: Cpu,
     threads: usize,
-    /// Each phase is one turn of it, and so is the time between two courses.
-    signal: Signal,
-    course: Course,
+    /// Each phase that the threads share is one epoch of it, and so is the time between two schedules.
+    barrier: Barrier,
+    schedule: Schedule,
     is_dismissed: AtomicBool,
-    /// For each position in a phase's tile list, the turn in which it was last claimed.
+    /// For each position in a phase's tile list, the epoch in which it was last claimed. It only rises, so each tile
+    /// has one owner in an epoch, and a thread that still works on an epoch that has ended can claim nothing.
     claims: Vec<OwnCacheLine<AtomicU64>>,
     /// For each thread, whether it last took its tiles from the highest down.
     went_down: Vec<OwnCacheLine<AtomicBool>>,
@@ -49,23 +58,19 @@ pub(super) struct Team {
 }
 
 impl Team {
-    /// `executable` must have been verified.
-    pub(super) fn new(
-        executable: Arc<Executable>,
-        cpu: Cpu,
-        threads: usize,
-        remote: Vec<Memory>,
-        timed: bool,
-    ) -> Result<Self> {
+    /// `executable` must have been verified. The caller adds the remote arenas.
+    pub(super) fn new(executable: Arc<Executable>, cpu: Cpu, threads: usize, timed: bool) -> Result<Self> {
         let clocks = timed.then(|| Clocks::new(&executable, threads));
         let widest = executable.phases.iter().map(|phase| phase.tiles.len()).max().unwrap_or(0);
+        let memory = Memory::zeroed(local_arena(&executable, threads))?;
+        memory.prefer_huge_pages();
         Ok(Self {
-            remote,
-            memory: Memory::zeroed(local_arena(&executable, threads))?,
+            remote: Vec::new(),
+            memory,
             cpu,
             threads,
-            signal: Signal::new(widest),
-            course: Course::default(),
+            barrier: Barrier::new(widest),
+            schedule: Schedule::default(),
             is_dismissed: AtomicBool::new(false),
             claims: defaults(widest),
             went_down: defaults(threads),
@@ -86,46 +91,46 @@ impl Team {
 
     /// The life of a worker.
     pub(super) fn serve(&self, thread: usize) {
+        let _mode = DefaultFloatMode::enter();
         self.started_workers.fetch_add(1, Release);
         loop {
-            let turn = self.signal.turn();
+            let epoch = self.barrier.epoch();
             if self.is_dismissed.load(Relaxed) {
                 return;
             }
-            if let Some(place) = self.course.at(turn) {
-                self.work(thread, turn, place);
+            if let Some(slot) = self.schedule.at(epoch) {
+                self.work(thread, epoch, slot);
             }
-            self.signal.wait_past(turn);
+            self.barrier.wait_past(epoch);
         }
     }
 
     pub(super) fn dismiss(&self) {
         self.is_dismissed.store(true, Relaxed);
-        self.signal.add(self.signal.whole());
+        self.barrier.advance();
     }
 
     /// Runs `phases` once for each value of the counter, as thread 0, and returns when they have ended.
     ///
     /// # Safety
-    /// No other thread may lead, and no slice of the arenas may be in use, until this returns. The verifier must have
-    /// allowed the phases these iterations.
-    pub(super) unsafe fn lead(&self, phases: &Range<usize>, iterations: Range<usize>) -> Result {
+    /// No other thread may call this, and no slice of the arenas may be in use, until it returns. The verifier must
+    /// have allowed the phases these iterations.
+    pub(super) unsafe fn run_phases(&self, phases: &Range<usize>, iterations: Range<usize>) -> Result {
+        // Callbacks run between two calls of this, and so in the caller's own mode.
+        let _mode = DefaultFloatMode::enter();
         let is_shared = |phase: usize| self.threads > 1 && self.executable.phases[phase].tiles.len() > 1;
         self.clocks.iter().for_each(Clocks::start_phase);
         if iterations.len() > 1 && phases.clone().any(is_shared) {
-            self.share(phases.clone(), iterations);
+            self.run_with_workers(phases.clone(), iterations);
         } else {
             for iteration in iterations.take_while(|_| !self.failed.load(Relaxed)) {
                 let mut phase = phases.start;
                 while phase < phases.end && !self.failed.load(Relaxed) {
                     let shared = (phase..phases.end).take_while(|&phase| is_shared(phase)).count();
                     if shared == 0 {
-                        let own = &self.executable.phases[phase];
-                        in_order(0..own.tiles.len(), self.turns_round(0, own.tiles.len()))
-                            .for_each(|index| self.run_tile(own, &own.tiles[index], iteration, 0));
-                        self.close(phase);
+                        self.run_alone(Slot { phase, iteration });
                     } else {
-                        self.share(phase..phase + shared, iteration..iteration + 1);
+                        self.run_with_workers(phase..phase + shared, iteration..iteration + 1);
                     }
                     phase += shared.max(1);
                 }
@@ -138,72 +143,85 @@ impl Team {
         self.fault().take().map_or(Ok(()), |(_, error)| Err(error))
     }
 
-    /// Walks through the phases with the workers.
-    fn share(&self, phases: Range<usize>, iterations: Range<usize>) {
-        let mut turn = self.signal.turn() + 1;
-        self.course.set(turn, phases, iterations);
-        self.signal.add(self.signal.whole());
-        while let Some(place) = self.course.at(turn) {
-            self.work(0, turn, place);
-            self.signal.wait_past(turn);
-            turn = self.signal.turn();
+    /// Runs a phase on the calling thread, without the barrier.
+    fn run_alone(&self, slot: Slot) {
+        let phase = &self.executable.phases[slot.phase];
+        for index in in_order(0..phase.tiles.len(), self.next_goes_down(0, phase.tiles.len())) {
+            self.run_tile(phase, &phase.tiles[index], slot.iteration, 0);
+        }
+        self.record_end(slot.phase);
+    }
+
+    /// Publishes the phases as a schedule, and walks through it with the workers.
+    fn run_with_workers(&self, phases: Range<usize>, iterations: Range<usize>) {
+        let mut epoch = self.barrier.epoch() + 1;
+        self.schedule.set(epoch, phases, iterations);
+        self.barrier.advance();
+        while let Some(slot) = self.schedule.at(epoch) {
+            self.work(0, epoch, slot);
+            self.barrier.wait_past(epoch);
+            epoch = self.barrier.epoch();
         }
     }
 
-    fn close(&self, phase: usize) {
-        self.clocks.iter().for_each(|clocks| clocks.end_phase(phase));
+    fn record_end(&self, phase: usize) {
+        if let Some(clocks) = &self.clocks {
+            clocks.end_phase(phase);
+        }
     }
 
     /// Whether a thread now takes its tiles from the highest down. It starts with those that it took last, since
     /// their results and their weights are still in its cache.
-    fn turns_round(&self, thread: usize, tiles: usize) -> bool {
+    fn next_goes_down(&self, thread: usize, tiles: usize) -> bool {
         let went_down = &self.went_down[thread].0;
         let goes_down = went_down.load(Relaxed) != (tiles > self.threads);
         went_down.store(goes_down, Relaxed);
         goes_down
     }
 
-    fn work(&self, thread: usize, turn: u64, place: [usize; 2]) {
-        let Phase { tiles, iterations, .. } = &self.executable.phases[place[0]];
+    /// Runs a thread's own tiles of a phase, and then those that no other thread has started.
+    fn work(&self, thread: usize, epoch: u64, slot: Slot) {
+        let Phase { tiles, iterations, .. } = &self.executable.phases[slot.phase];
         let first_of = |thread| tiles.partition_point(|work| work.tile * self.threads < thread * self.executable.tiles);
-        let (own, goes_down) = (first_of(thread)..first_of(thread + 1), self.turns_round(thread, tiles.len()));
+        let own = first_of(thread)..first_of(thread + 1);
+        let goes_down = self.next_goes_down(thread, tiles.len());
+        if self.run_unclaimed(thread, epoch, slot, in_order(own.clone(), goes_down)) {
+            return;
+        }
+        // In a loop the others are nearly always about to finish, and looking at their claims would slow them down.
+        if *iterations > 1 && self.barrier.ends_soon(epoch) {
+            return;
+        }
         // Others' tiles are taken from the far end, which their owners reach last.
         let others = in_order(0..own.start, !goes_down).chain(in_order(own.end..tiles.len(), !goes_down));
-        let own = in_order(own, goes_down);
-        // In a loop the others are nearly always about to finish, and looking at their claims would slow them down.
-        if !(self.run_unclaimed(thread, turn, place, own) || *iterations > 1 && self.signal.passes_soon(turn)) {
-            self.run_unclaimed(thread, turn, place, others);
-        }
+        self.run_unclaimed(thread, epoch, slot, others);
     }
 
-    /// Returns whether this ended the phase.
-    fn run_unclaimed(
-        &self,
-        thread: usize,
-        turn: u64,
-        [phase, iteration]: [usize; 2],
-        tiles: impl Iterator<Item = usize>,
-    ) -> bool {
-        // With clocks, the last share is kept until the phase's time has been noted.
-        let (own, kept, mut shares) = (&self.executable.phases[phase], u64::from(self.clocks.is_some()), 0);
+    /// Runs those of `tiles` that this thread can claim, and adds their arrivals. Returns whether that ended the phase.
+    fn run_unclaimed(&self, thread: usize, epoch: u64, slot: Slot, tiles: impl Iterator<Item = usize>) -> bool {
+        let phase = &self.executable.phases[slot.phase];
+        // With clocks, one arrival is held back until the phase's time has been recorded.
+        let held_back = u64::from(self.clocks.is_some());
+        // Each tile is one arrival, except the first, which makes up the rest of the epoch.
+        let first_tile_arrivals = self.barrier.arrivals_per_epoch() - held_back - (phase.tiles.len() as u64 - 1);
+        let mut arrivals = 0;
         for index in tiles {
-            // A thread that comes late to a phase finds each of its tiles claimed in `turn` or later.
             let claim = &self.claims[index].0;
-            if claim.load(Relaxed) < turn && claim.fetch_max(turn, Relaxed) < turn {
-                self.run_tile(own, &own.tiles[index], iteration, thread);
-                shares += if index == 0 { self.signal.whole() + 1 - own.tiles.len() as u64 - kept } else { 1 };
+            if claim.load(Relaxed) < epoch && claim.fetch_max(epoch, Relaxed) < epoch {
+                self.run_tile(phase, &phase.tiles[index], slot.iteration, thread);
+                arrivals += if index == 0 { first_tile_arrivals } else { 1 };
             }
         }
-        if shares == 0 {
+        if arrivals == 0 {
             return false;
         }
         if self.failed.load(Relaxed) {
-            self.course.stop_after(turn);
+            self.schedule.stop_after(epoch);
         }
-        let is_last = self.signal.add(shares) == kept;
-        if is_last && kept > 0 {
-            self.close(phase);
-            self.signal.add(kept);
+        let is_last = self.barrier.arrive(arrivals) == held_back;
+        if is_last && held_back > 0 {
+            self.record_end(slot.phase);
+            self.barrier.arrive(held_back);
         }
         is_last
     }
@@ -219,24 +237,30 @@ impl Team {
         }
     }
 
-    /// The address of a byte of an arena.
+    /// The address of a byte of an arena. It panics if the arena is a file.
     #[inline]
     pub(super) fn at(&self, space: Space, thread: usize, offset: usize) -> *mut u8 {
         match space {
             Space::Shared => self.memory.at(offset),
             Space::Local => self.memory.at(local_arena(&self.executable, thread) + offset),
-            Space::Remote(index) => self.remote[index].at(offset),
+            Space::Remote(index) => match &self.remote[index] {
+                RemoteArena::Memory(memory) => memory.at(offset),
+                RemoteArena::File(_) => panic!("a remote buffer in a file can only be loaded from and stored to"),
+            },
         }
     }
 
-    #[inline]
-    fn address(&self, region: &Region, iteration: usize, thread: usize) -> *mut u8 {
-        let buffer = &self.executable.buffers[region.buffer.0];
-        self.at(buffer.space, thread, buffer.offset.wrapping_add_signed(buffer.motion.shift(iteration)) + region.offset)
+    /// The file that holds an arena, if one does.
+    pub(super) fn file(&self, space: Space) -> Option<&RemoteFile> {
+        let Space::Remote(index) = space else { return None };
+        match &self.remote[index] {
+            RemoteArena::Memory(_) => None,
+            RemoteArena::File(file) => Some(file),
+        }
     }
 
     fn run_vertices(&self, work: &TileWork, iteration: usize, thread: usize) -> Result {
-        let address = |region: &Region| self.address(region, iteration, thread);
+        let locator = TileLocator { team: self, iteration, thread };
         let sets = work.vertices.chunk_by(|a, b| a.set == b.set).flat_map(|set| {
             let is_reversed = iteration % 2 == 1 && self.executable.sets[set[0].set].alternates;
             (0..set.len()).map(move |index| &set[if is_reversed { set.len() - 1 - index } else { index }])
@@ -244,7 +268,7 @@ impl Team {
         for vertex in sets {
             // SAFETY: the verifier proved the operands in bounds, well formed and free of conflicts in this phase.
             // Only this thread has claimed the tile, and only it uses this local arena.
-            let operands = unsafe { Operands::new(&vertex.operands, &address, iteration) };
+            let operands = unsafe { Operands::new(&vertex.operands, &locator, iteration) };
             let start = self.clocks.as_ref().map(|clocks| (clocks, clocks.now()));
             let outcome = catch_unwind(AssertUnwindSafe(|| vertex.kernel.run(self.cpu, &operands)));
             if let Some((clocks, start)) = start {
@@ -266,6 +290,34 @@ impl Team {
 
     fn fault(&self) -> MutexGuard<'_, Option<(usize, Error)>> {
         self.fault.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Finds regions for one thread in one iteration.
+struct TileLocator<'a> {
+    team: &'a Team,
+    iteration: usize,
+    thread: usize,
+}
+
+impl TileLocator<'_> {
+    /// The arena of a region, and the region's offset in it.
+    #[inline]
+    fn locate(&self, region: &Region) -> (Space, usize) {
+        let buffer = &self.team.executable.buffers[region.buffer.0];
+        (buffer.space, buffer.offset.wrapping_add_signed(buffer.motion.shift(self.iteration)) + region.offset)
+    }
+}
+
+impl Locator for TileLocator<'_> {
+    fn address(&self, region: &Region) -> *mut u8 {
+        let (space, offset) = self.locate(region);
+        self.team.at(space, self.thread, offset)
+    }
+
+    fn file(&self, region: &Region) -> Option<(&RemoteFile, usize)> {
+        let (space, offset) = self.locate(region);
+        Some((self.team.file(space)?, offset))
     }
 }
 

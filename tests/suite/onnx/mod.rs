@@ -1,6 +1,6 @@
 //! ONNX models. `.ci/run` also runs ONNX's own tests of each operator, and the exports in ONNX Runtime.
 
-mod builder;
+pub mod builder;
 mod export;
 mod files;
 mod import;

@@ -1,19 +1,13 @@
 //! What the process may use of the machine.
 
+#[cfg(target_os = "linux")]
+mod cgroup;
+
 use once_cell::sync::Lazy;
 
-/// The cores that the process may use. The standard library honours the affinity mask and the cgroup's CPU quota.
+/// The cores that the calling thread may use. The standard library honours its affinity mask and the cgroup's CPU quota.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
-}
-
-/// Has `handler` called when the process exits. It says whether that worked.
-pub fn at_exit(handler: extern "C" fn()) -> bool {
-    unsafe extern "C" {
-        fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
-    }
-    // SAFETY: every C library has this function, which only keeps the pointer.
-    unsafe { atexit(handler) == 0 }
 }
 
 /// The sizes of one core's first-level and second-level data caches, or common ones where the system does not say.
@@ -40,19 +34,24 @@ fn read_cache_bytes(_level: u8) -> Option<usize> {
     None
 }
 
-/// The bytes of memory and swap, or the cgroup's limit if that is lower. `None` where the system does not say.
+/// The bytes of memory and swap, or a lower limit of the process: that of its cgroup or of one above it, or its
+/// `ulimit -v` or `ulimit -d`. `None` where the system does not say.
 pub fn memory_bytes() -> Option<usize> {
-    static BYTES: Lazy<Option<usize>> = Lazy::new(read_memory_bytes);
-    *BYTES
+    read_memory_bytes()
 }
 
 #[cfg(target_os = "linux")]
 fn read_memory_bytes() -> Option<usize> {
-    let info = rustix::system::sysinfo();
-    let installed = (info.totalram as usize + info.totalswap as usize).saturating_mul(info.mem_unit as usize);
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits = limits.into_iter().filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok());
-    limits.chain([installed]).min()
+    use rustix::process::{Resource, getrlimit};
+
+    // This reads several files, which is too slow to do for each allocation.
+    static PHYSICAL: Lazy<usize> = Lazy::new(|| {
+        let info = rustix::system::sysinfo();
+        let installed = (info.totalram as usize + info.totalswap as usize).saturating_mul(info.mem_unit as usize);
+        cgroup::memory_limit().map_or(installed, |limit| limit.min(installed))
+    });
+    let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
+    limits.into_iter().filter_map(|limit| usize::try_from(limit?).ok()).chain([*PHYSICAL]).min()
 }
 
 #[cfg(not(target_os = "linux"))]
