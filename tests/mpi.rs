@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use mpi::collective::SystemOperation;
+use mpi::environment::{Threading, is_initialized};
+use mpi::traits::CommunicatorCollectives;
 use tilewright::ErrorKind;
 use tilewright::prelude::*;
 
@@ -279,4 +282,146 @@ fn a_fault_of_one_rank_ends_the_job_and_the_checkpoint_resumes_on_more() {
     }
     // Only the launcher can end this rank now.
     std::thread::sleep(Duration::from_secs(600));
+}
+
+/// The command that runs the calling test in a new process, which `as_rank` then gives `role`.
+fn rerun(role: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env(FOLDER, role);
+    command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    command
+}
+
+#[track_caller]
+fn assert_passes(command: &mut Command) {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn a_launcher_that_mpi_cannot_see_is_an_error_with_both_counts() {
+    if as_rank().is_none() {
+        assert_passes(rerun("task").envs([("SLURM_STEP_NUM_TASKS", "4"), ("SLURM_PROCID", "3")]));
+        assert_passes(rerun("task").env("SLURM_STEP_NUM_TASKS", "4"));
+        return assert_passes(rerun("task").envs([("PMI_SIZE", "4"), ("PMI_RANK", "0")]));
+    }
+    for _ in 0..2 {
+        let error = Graph::new().compile_with(&together(DataParallel::new())).unwrap_err();
+        let message = error.to_string();
+        assert_eq!(error.kind(), ErrorKind::Replica);
+        assert!(message.contains("4 processes") && message.contains("replica 0 of 1"), "{message}");
+    }
+}
+
+#[test]
+fn a_launcher_that_gives_no_count_leaves_that_to_mpi() {
+    match as_rank() {
+        None => {
+            let (succeeded, printed) = launch(2, Path::new("wrapper"));
+            assert!(succeeded, "{printed}");
+        }
+        Some(role) if role == Path::new("wrapper") => assert_passes(rerun("rank").env_remove("OMPI_COMM_WORLD_SIZE")),
+        Some(_) => {
+            Trainer::new(&Options::new(), 0, 1).step(3).unwrap();
+            assert!(!is_initialized());
+            assert_eq!(Replica::current().count(), 2);
+            assert_eq!(difference(&[Replica::current().index() as f32]), 1.0);
+        }
+    }
+}
+
+#[test]
+fn the_child_process_of_a_rank_runs_alone() {
+    if as_rank().is_some_and(|role| role == Path::new("child")) {
+        assert_eq!(Replica::current().count(), 1);
+        Trainer::replica(DataParallel::new()).step(3).unwrap();
+        return assert!(!is_initialized());
+    }
+    on_ranks(|replica| {
+        // Before this rank has started MPI, and after.
+        for _ in 0..2 {
+            assert_passes(&mut rerun("child"));
+            assert_eq!(difference(&[replica.index() as f32]), (replica.count() - 1) as f32);
+        }
+    });
+}
+
+#[test]
+fn a_graph_without_collectives_leaves_mpi_to_the_application() {
+    on_ranks(|replica| {
+        Trainer::new(&Options::new(), 0, 1).step(3).unwrap();
+        let cores = std::thread::available_parallelism().unwrap().get();
+        let share = Options::new().threads((cores / replica.count()).max(1));
+        assert_eq!(Options::new().tile_count().unwrap(), share.tile_count().unwrap());
+        let universe = mpi::initialize().expect("nothing has started MPI");
+        Trainer::new(&Options::new(), 0, 1).step(3).unwrap();
+        universe.world().barrier();
+    });
+}
+
+/// Runs `work` on 3 ranks that start MPI themselves, without and with support for threads.
+fn with_the_applications_mpi(work: impl FnOnce(mpi::environment::Universe, Threading)) {
+    if let Some(role) = as_rank() {
+        let level = if role == Path::new("multiple") { Threading::Multiple } else { Threading::Single };
+        let (universe, level) = mpi::initialize_with_threading(level).unwrap();
+        return work(universe, level);
+    }
+    for role in ["single", "multiple"] {
+        let (succeeded, printed) = launch(3, Path::new(role));
+        assert!(succeeded && printed.contains("1 passed"), "{role}: {printed}");
+    }
+}
+
+#[test]
+fn replicas_train_over_the_applications_mpi() {
+    with_the_applications_mpi(|universe, level| {
+        let mut replica = Trainer::replica(DataParallel::new().bucket_bytes(400));
+        let mut alone = Trainer::new(&Options::new(), 0, 1);
+        for _ in 0..3 {
+            replica.step(3).and(alone.step(3)).unwrap();
+            universe.world().barrier();
+        }
+        assert!(distance(&replica.weights(), &alone.weights()) < 1e-5);
+
+        let elsewhere = std::thread::scope(|scope| scope.spawn(|| replica.step(3)).join().unwrap());
+        match level {
+            Threading::Multiple => _ = elsewhere.unwrap(),
+            _ => assert!(elsewhere.unwrap_err().to_string().contains("Threading::Multiple")),
+        }
+        drop(universe);
+        let error = replica.step(3).unwrap_err();
+        assert!(error.kind() == ErrorKind::Replica && error.to_string().contains("finalised"), "{error}");
+    });
+}
+
+#[test]
+fn a_failure_reaches_the_others_over_the_applications_mpi() {
+    with_the_applications_mpi(|universe, _| {
+        let classes = if Replica::current().index() == 1 { 9 } else { 3 };
+        let error = Trainer::replica(DataParallel::new()).step(classes).unwrap_err();
+        assert!(error.to_string().contains("cross_entropy"), "{error}");
+        let mut failures = 0;
+        universe.world().all_reduce_into(&1, &mut failures, SystemOperation::sum());
+        assert_eq!(failures, 3);
+    });
+}
+
+#[test]
+fn a_rank_that_finalises_mpi_leaves_nobody_waiting() {
+    with_the_applications_mpi(|_universe, _| {
+        let mut trainer = Trainer::replica(DataParallel::new());
+        if Replica::current().index() != 1 {
+            let error = trainer.step(3).unwrap_err();
+            assert!(error.to_string().contains("replica 1 has ended"), "{error}");
+        }
+    });
+}
+
+#[test]
+fn replicas_cannot_connect_after_mpi_has_ended() {
+    on_ranks(|_| {
+        drop(mpi::initialize());
+        let error = Graph::new().compile_with(&together(DataParallel::new())).unwrap_err();
+        assert!(error.kind() == ErrorKind::Replica && error.to_string().contains("finalised"), "{error}");
+    });
 }

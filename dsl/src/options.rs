@@ -6,11 +6,11 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use tilewright_compiler::ops::replica::Replication;
-use tilewright_compiler::{Machine, Optimisation, PASSES, Settings};
+use tilewright_compiler::{Graph, Machine, Optimisation, PASSES, Settings};
 use tilewright_runtime::{Cpu, Error, ErrorKind, Isa, Result, Target, fail};
 
 use crate::compiled::Cache;
-use crate::replica::Parallelism;
+use crate::replica::{Parallelism, own_cores};
 use crate::{DataParallel, Replica};
 
 /// Enough for a thread that falls behind to be relieved of some.
@@ -89,7 +89,7 @@ impl Options {
     }
 
     /// Sets the number of threads, with the caller's. The default is `TILEWRIGHT_THREADS`, or else the cores that
-    /// the process's affinity mask and CPU quota allow, divided among the replicas that share them.
+    /// the calling thread's affinity mask and the CPU quota allow, divided among the replicas that share them.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
@@ -145,8 +145,8 @@ impl Options {
         Self { cache: Some(Cache::new(folder.into(), max_bytes)), ..self }
     }
 
-    /// Maps the remote buffer `name` to a file of its raw entries. A new file gets the buffer's first contents, and one
-    /// that exists keeps its own. Nothing else may change the file while the session lasts.
+    /// Keeps the remote buffer `name` in a file of its raw entries. A new file gets the buffer's first contents, and one
+    /// that exists keeps its own. If other code shortens the file, using what is lost is an error.
     pub fn remote_file(mut self, name: &str, path: impl Into<PathBuf>) -> Self {
         self.remote_files.insert(0, (name.into(), path.into()));
         self
@@ -170,21 +170,21 @@ impl Options {
         Self { saved, ..self.clone() }
     }
 
-    pub(crate) fn settings(&self) -> Result<Settings> {
+    pub(crate) fn settings(&self, graph: &Graph) -> Result<Settings> {
+        Replica::claim();
+        let needs_count = self.saved.data_parallel.is_some() || graph.needs_replica_count();
+        let count = if needs_count { Replica::try_current()?.count() } else { 1 };
         Ok(Settings {
             machine: self.machine()?,
             bytes_per_tile: self.saved.bytes_per_tile,
             skipped: self.skipped.clone(),
-            replication: Replication {
-                count: Replica::current().count(),
-                averaging: self.saved.data_parallel.map(|own| own.averaging),
-            },
+            replication: Replication { count, averaging: self.saved.data_parallel.map(|own| own.averaging) },
         })
     }
 
-    /// Whether an executable that was compiled with `had` runs here, and is what these options ask for.
-    pub(crate) fn accepts(&self, had: &Settings) -> Result<bool> {
-        let (wanted, target) = (self.settings()?, had.machine.target);
+    /// Whether an executable of `graph` that was compiled with `had` runs here, and is what these options ask for.
+    pub(crate) fn accepts(&self, graph: &Graph, had: &Settings) -> Result<bool> {
+        let (wanted, target) = (self.settings(graph)?, had.machine.target);
         let runs = Cpu::new(target.isa).is_ok_and(|cpu| cpu.target().bf16_pairs || !target.bf16_pairs);
         Ok(runs
             && self.chosen_isa()?.is_none_or(|isa| isa == target.isa)
@@ -216,7 +216,7 @@ impl Options {
                 Ok(threads) => count("thread", threads, MAX_THREADS),
                 Err(_) => fail!(Options, "`{text}` is not a number of threads"),
             })?
-            .unwrap_or_else(|| Replica::current().cores.min(MAX_THREADS)),
+            .unwrap_or_else(|| own_cores().min(MAX_THREADS)),
         };
         let isa = self.chosen_isa()?.or_else(|| Isa::available().next()).unwrap_or(Isa::Portable);
         let target = Cpu::new(isa).map_or(Target { isa, bf16_pairs: false }, Cpu::target);

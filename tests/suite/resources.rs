@@ -4,6 +4,7 @@
 use std::path::Path;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use tilewright::ErrorKind;
 use tilewright::prelude::*;
 
@@ -70,6 +71,24 @@ fn small_sessions_take_little_more_than_their_tensors() {
             sessions.extend((0..40).map(|_| compiled.start().unwrap()));
             let each = resident().saturating_sub(before) / 40;
             assert!(each < bytes * 3 / 2, "a session of {bytes} bytes takes {each}");
+        }
+    });
+}
+
+#[test]
+fn each_session_follows_the_mask_of_its_own_thread() {
+    in_own_process(|| {
+        let graph = Graph::new();
+        let x = graph.state::<f32, Shape![1024, 1024]>("x", Init::zeros());
+        graph.program("step", graph.update(|| x.assign(x.exp())));
+        let describe = |options: Options| format!("{:?}", graph.compile_with(&options).unwrap());
+        let all = sched_getaffinity(None).unwrap();
+        let cores = std::thread::available_parallelism().unwrap().get();
+        let mut one = CpuSet::new();
+        one.set(sched_getcpu());
+        for (mask, threads) in [(one, 1), (all, cores), (one, 1)] {
+            sched_setaffinity(None, &mask).unwrap();
+            assert_eq!(describe(Options::new()), describe(Options::new().threads(threads)));
         }
     });
 }

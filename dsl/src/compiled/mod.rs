@@ -32,7 +32,7 @@ pub struct Compiled {
 
 impl Compiled {
     pub(crate) fn new(id: GraphId, graph: compiler::Graph, options: Options) -> Result<Self> {
-        let (settings, mut passes) = (options.settings()?, Vec::new());
+        let (settings, mut passes) = (options.settings(&graph)?, Vec::new());
         let mut compile = || {
             compiler::compile(&graph, &settings, &mut |index, time| {
                 passes.push(Progress { index, time });

@@ -80,7 +80,7 @@ impl Compiled {
         }
         let (id, options) = (GraphId::new(), options.over(saved));
         if let Some(code) = compiler::Compiled::decode(code, &graph)
-            && options.accepts(&code.settings)?
+            && options.accepts(&graph, &code.settings)?
         {
             return Ok(Self { id, graph: graph.into(), code: code.into(), options, passes: Vec::new() });
         }

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use tilewright_runtime::{Pattern, Result, fail};
+use tilewright_runtime::{Pattern, Result, fail, zeroed_vec};
 
-use super::Replica;
+use super::{Replica, transport};
 use crate::handle::lock;
 
 /// MPI counts in `i32`.
@@ -17,11 +17,11 @@ pub(super) struct Transfer {
     pub sent: Vec<u8>,
     pub received: Vec<u8>,
     /// `None` while it is under way.
-    pub outcome: Option<Result>,
+    outcome: Option<Result>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Channel(pub(super) Arc<(Mutex<Transfer>, Condvar)>);
+pub(crate) struct Channel(Arc<(Mutex<Transfer>, Condvar)>);
 
 impl Channel {
     /// For sending so many bytes. `purpose` completes "this replica is at …".
@@ -32,12 +32,17 @@ impl Channel {
             fail!(OutOfMemory, "{purpose} has {received} bytes, and MPI's limit is {MAX_BYTES}");
         }
         let purpose = format!("{purpose} ({bytes} bytes)");
-        let transfer =
-            Transfer { pattern, purpose, sent: vec![0; bytes], received: vec![0; received], outcome: Some(Ok(())) };
+        let transfer = Transfer {
+            pattern,
+            purpose,
+            sent: zeroed_vec(bytes)?,
+            received: zeroed_vec(received)?,
+            outcome: Some(Ok(())),
+        };
         Ok(Self(Arc::new((transfer.into(), Condvar::new()))))
     }
 
-    /// Returns at once.
+    /// Starts the exchange. It goes on in the background, if MPI allows that.
     pub fn start(&self, bytes: &[u8]) -> Result {
         self.finish(|_| ())?;
         let mut transfer = lock(&self.0.0);
@@ -46,6 +51,13 @@ impl Channel {
         drop(transfer);
         transport::submit(self.clone());
         Ok(())
+    }
+
+    /// For the transport: carries out the exchange with `work`, and wakes the thread that waits for it.
+    pub(super) fn complete(&self, work: impl FnOnce(&mut Transfer) -> Result) {
+        let mut transfer = lock(&self.0.0);
+        transfer.outcome = Some(work(&mut transfer));
+        self.0.1.notify_all();
     }
 
     /// Waits for the exchange, and shows `look` its result.
@@ -81,27 +93,4 @@ impl Channel {
     pub fn report(error: &tilewright_runtime::Error) {
         transport::report(error);
     }
-}
-
-#[cfg(feature = "mpi")]
-use super::mpi as transport;
-
-/// Without MPI there is one replica, which needs no channel.
-#[cfg(not(feature = "mpi"))]
-mod transport {
-    pub struct Haste;
-
-    impl Haste {
-        pub fn new() -> Self {
-            Self
-        }
-    }
-
-    pub fn submit(channel: super::Channel) {
-        let transfer = &mut *super::lock(&channel.0.0);
-        let message = format!("{} needs MPI for its {:?}", transfer.purpose, transfer.pattern);
-        transfer.outcome = Some(Err(tilewright_runtime::Error::new(tilewright_runtime::ErrorKind::Internal, message)));
-    }
-
-    pub fn report(_: &tilewright_runtime::Error) {}
 }

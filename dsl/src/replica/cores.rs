@@ -1,36 +1,37 @@
 //! How the replicas on one host share its cores.
 
-use tilewright_runtime::machine;
+use once_cell::sync::OnceCell;
+use tilewright_runtime::{machine, process};
 
-const HOST_BYTES: usize = blake3::OUT_LEN;
-pub const DESCRIPTION_BYTES: usize = HOST_BYTES + 512;
+use super::launch::Launch;
 
-/// The host's name, and a digit for each four cores that says which of them the process may use.
-pub fn describe() -> Vec<u8> {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    // Where the system does not say, all replicas on a host count as having all its cores.
-    let mask = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed:")).unwrap_or_default();
-    let digits = mask.chars().rev().filter_map(|digit| digit.to_digit(16)).map(|digit| digit as u8);
-    let host = blake3::hash(mpi::environment::processor_name().unwrap_or_default().as_bytes());
-    host.as_bytes().iter().copied().chain(digits).chain(std::iter::repeat(0)).take(DESCRIPTION_BYTES).collect()
-}
+/// The cores that each other replica on this host may use. It is known once the replicas have connected.
+pub(super) static NEIGHBOURS: OnceCell<Vec<Vec<usize>>> = OnceCell::new();
 
-/// The cores of the replica that is described by `own`.
-pub fn share(own: &[u8], all: &[u8]) -> usize {
-    divide(own, all, machine::cores())
-}
-
-/// A quota that leaves fewer cores `usable` than the mask does is shared by the whole host.
-fn divide(own: &[u8], all: &[u8], usable: usize) -> usize {
-    let (host, mask) = own.split_at(HOST_BYTES);
-    let neighbours = || all.chunks(DESCRIPTION_BYTES).filter_map(|other| other.strip_prefix(host));
-    let rivals = match mask.iter().map(|digit| digit.count_ones() as usize).sum::<usize>() {
-        allowed if allowed == usable => {
-            neighbours().filter(|other| other.iter().zip(mask).any(|(a, b)| a & b != 0)).count()
-        }
-        _ => neighbours().count(),
+/// The calling thread's cores, divided among the replicas that may use them too.
+///
+/// This is not cached, since each thread has its own affinity mask and can change it.
+pub(crate) fn own_cores() -> usize {
+    let usable = machine::cores();
+    let Some(launch) = Launch::current() else { return usable };
+    let allowed = process::allowed_cores();
+    let sharers = match NEIGHBOURS.get() {
+        Some(neighbours) => count_sharers(&allowed, usable, neighbours),
+        None => estimate_sharers(allowed.len(), usable, launch.local_count.unwrap_or(1), launch.host_cores),
     };
-    (usable / rivals.max(1)).max(1)
+    (usable / sharers.max(1)).max(1)
+}
+
+/// A CPU quota that leaves fewer cores `usable` than the mask allows is shared by the whole host.
+fn count_sharers(allowed: &[usize], usable: usize, neighbours: &[Vec<usize>]) -> usize {
+    let has_quota = allowed.len() != usable;
+    let competes = |other: &&Vec<usize>| has_quota || other.iter().any(|core| allowed.binary_search(core).is_ok());
+    1 + neighbours.iter().filter(competes).count()
+}
+
+/// The same without the others' masks, for a launcher that spreads `replicas` evenly over `host_cores`.
+fn estimate_sharers(allowed: usize, usable: usize, replicas: usize, host_cores: usize) -> usize {
+    if allowed == usable { replicas.saturating_mul(allowed).div_ceil(host_cores.max(allowed)) } else { replicas }
 }
 
 #[cfg(test)]
@@ -39,11 +40,18 @@ mod tests {
 
     #[test]
     fn only_replicas_that_may_use_the_same_cores_share_them() {
-        let replica = |host: u8, digits: [u8; 2]| [&[host; HOST_BYTES][..], &digits, &[0; 510]].concat();
-        let all = [replica(1, [15, 0]), replica(1, [15, 0]), replica(1, [0, 15]), replica(2, [15, 15])];
-        assert_eq!(
-            [(0, 4), (2, 4), (3, 8), (2, 3)].map(|(own, usable)| divide(&all[own], &all.concat(), usable)),
-            [2, 4, 8, 1]
-        );
+        let neighbours = [vec![0, 1, 2, 3], vec![4, 5, 6, 7]];
+        assert_eq!(count_sharers(&[0, 1, 2, 3], 4, &neighbours), 2);
+        assert_eq!(count_sharers(&[8, 9], 2, &neighbours), 1);
+        assert_eq!(count_sharers(&[8, 9], 1, &neighbours), 3, "under a quota");
+    }
+
+    #[test]
+    fn the_estimate_follows_the_binding() {
+        assert_eq!(estimate_sharers(16, 16, 4, 16), 4, "not bound");
+        assert_eq!(estimate_sharers(8, 8, 4, 16), 2, "bound to one of two sockets");
+        assert_eq!(estimate_sharers(2, 2, 4, 16), 1, "bound to cores of its own");
+        assert_eq!(estimate_sharers(8, 6, 4, 16), 4, "under a quota");
+        assert_eq!(estimate_sharers(8, 8, 4, 0), 4, "with an unknown launcher");
     }
 }

@@ -2,39 +2,79 @@
 
 mod channel;
 mod collectives;
-#[cfg(feature = "mpi")]
 mod cores;
+mod launch;
 #[cfg(feature = "mpi")]
 mod mpi;
+#[cfg(not(feature = "mpi"))]
+mod no_mpi;
 
 pub(crate) use channel::Channel;
 pub use collectives::Reduce;
-use once_cell::sync::Lazy;
+pub(crate) use cores::own_cores;
+use once_cell::sync::OnceCell;
 use serde::{Deserialize, Serialize};
 use tilewright_compiler::ops::replica::Averaging;
-use tilewright_runtime::{DType, Float, machine};
+use tilewright_runtime::{DType, Float, Result};
 
-/// What Open MPI, MPICH and Slurm set to the number of processes. Other launchers set only `PMIX_RANK`.
-const SIZE_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+use self::launch::Launch;
+#[cfg(feature = "mpi")]
+use self::mpi as transport;
+#[cfg(not(feature = "mpi"))]
+use self::no_mpi as transport;
 
 /// This process among those that `mpirun` or Slurm started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Replica {
     index: usize,
     count: usize,
-    /// Its share of its host's.
-    pub(crate) cores: usize,
 }
 
 impl Replica {
-    /// Without a launcher, or without the feature `mpi`, it is replica 0 of 1. Otherwise the first call joins the others.
+    const ALONE: Self = Self { index: 0, count: 1 };
+
+    /// This process as the launcher numbers it. Without a launcher, or in a replica's child process, it is replica 0
+    /// of 1. It starts MPI only if the launcher gives no count or no index.
+    ///
+    /// If the replicas cannot reach each other, the first session that needs them fails to start.
     pub fn current() -> Self {
-        static CURRENT: Lazy<Replica> = Lazy::new(|| {
-            let size = SIZE_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse::<usize>().ok());
-            let has_others = size.map_or(std::env::var_os("PMIX_RANK").is_some(), |size| size > 1);
-            has_others.then(join).flatten().unwrap_or_else(|| Replica { index: 0, count: 1, cores: machine::cores() })
-        });
-        *CURRENT
+        Self::try_current().unwrap_or_else(|_| {
+            let index = Self::launch().and_then(|launch| launch.index).unwrap_or(0);
+            let count = Self::launch().and_then(|launch| launch.count).unwrap_or(index.saturating_add(1));
+            Self { index, count }
+        })
+    }
+
+    /// As [`current`](Self::current), with an error where that would have to guess.
+    pub(crate) fn try_current() -> Result<Self> {
+        match Self::launch() {
+            Some(&Launch { index: Some(index), count: Some(count), .. }) => Ok(Self { index, count }),
+            _ => Self::connect(),
+        }
+    }
+
+    /// The index of [`current`](Self::current), which needs MPI in even fewer cases.
+    pub(crate) fn current_index() -> usize {
+        Self::launch().map_or(0, |launch| launch.index.unwrap_or_else(|| Self::current().index))
+    }
+
+    /// Meets the other replicas, unless that has happened. All of them must call it.
+    pub(crate) fn connect() -> Result<Self> {
+        static OUTCOME: OnceCell<Result<Replica>> = OnceCell::new();
+        match Self::launch() {
+            Some(launch) => OUTCOME.get_or_init(|| transport::connect(launch)).clone(),
+            None => Ok(Self::ALONE),
+        }
+    }
+
+    /// Makes this process the replica that the launcher started, so that its child processes are not.
+    pub(crate) fn claim() {
+        Launch::current();
+    }
+
+    /// The job in which this process is a replica.
+    fn launch() -> Option<&'static Launch> {
+        Launch::current().filter(|launch| !launch.is_inherited)
     }
 
     /// From 0 on.
@@ -46,15 +86,6 @@ impl Replica {
     pub fn count(self) -> usize {
         self.count
     }
-}
-
-#[cfg(feature = "mpi")]
-use self::mpi::join;
-
-#[cfg(not(feature = "mpi"))]
-fn join() -> Option<Replica> {
-    eprintln!("tilewright: warning: this program was built without the feature `mpi`, so each process runs alone");
-    None
 }
 
 /// How the replicas train one model together, for [`Options::data_parallel`](crate::Options::data_parallel).

@@ -30,7 +30,7 @@ impl Links {
         if count == 1 || root.is_none() && executable.collectives.is_empty() {
             return Ok(None);
         }
-        let replica = Replica::current();
+        let replica = Replica::connect()?;
         let digest = digest(compiled, root)?;
         let start = Channel::new(Pattern::AllGather, blake3::OUT_LEN, "the start of a session")?;
         if let Some(other) =

@@ -148,7 +148,7 @@ impl Session {
                 Ok(())
             }
             Initial::Bytes(bytes) => self.store(value, bytes),
-            Initial::Replica => self.store(value, &(Replica::current().index() as u32).to_ne_bytes()),
+            Initial::Replica => self.store(value, &(Replica::current_index() as u32).to_ne_bytes()),
             _ if self.remote_buffer(value).is_some() => self.initialise_remote(value, initial),
             _ => {
                 let mut bytes = self.room_for(value)?;

@@ -78,6 +78,14 @@ impl Graph {
         self.apply(Count { of_averages }, &[], Type::new(DType::U32, &[]))
     }
 
+    /// Whether the number of replicas matters to the graph, even if it is not data-parallel.
+    pub fn needs_replica_count(&self) -> bool {
+        let needs_count = |node: &Node| {
+            node.op::<Collective>().is_some() || node.op::<Count>().is_some_and(|count| !count.of_averages)
+        };
+        self.nodes.iter().any(needs_count)
+    }
+
     /// `value`, or in a data-parallel program its mean over the replicas.
     pub fn averaged(&mut self, value: Value, what: Averaged) -> Result<Value> {
         self.apply(View::Averaged(what), &[value], self.ty(value).clone())
