@@ -29,6 +29,7 @@ mod replicas;
 mod resources;
 mod saved;
 mod scan;
+mod stateful;
 mod training;
 mod transformer;
 mod types;
