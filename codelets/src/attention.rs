@@ -15,8 +15,22 @@ const BLOCK: usize = 48;
 /// One for each query of a block.
 type Factors = [f32; BLOCK];
 
-/// Operands: scratch, the queries, keys and values, the mask, and then the result; or the result's gradient and the
-/// gradients of the three. A mask has a byte for each key, and none at all allows everything.
+/// What a query gets whose softmax is not defined, because its scores are all -∞, or one of them is NaN or +∞.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Undefined {
+    /// Weights of zero if it sees no key, and otherwise NaN. No gradient passes a weight of zero, not even NaN.
+    #[default]
+    ZeroIfBlind,
+    /// NaN, as from a plain softmax.
+    Nan,
+    /// Weights of zero.
+    Zero,
+}
+
+/// Operands: scratch, the queries, keys and values, the mask, the condition, and then the result; or the result's
+/// gradient and the gradients of the three. A mask has a byte for each key, and an empty one allows everything.
+///
+/// A condition that is not empty has a byte for each key too. Where that is 0, the mask's term replaces the score.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attention {
     /// The type of all but the mask.
@@ -27,8 +41,8 @@ pub struct Attention {
     pub keys: usize,
     /// The elements of a query or key, and those of a value. Each is at least 1.
     pub widths: [usize; 2],
-    /// From one row to the next in the queries, keys, values, mask and result's gradient.
-    pub steps: [usize; 5],
+    /// From one row to the next in the queries, keys, values, mask, condition and result's gradient.
+    pub steps: [usize; 6],
     /// The factor of the scores.
     pub scale: f32,
     /// Whether a query sees only the keys up to its own position.
@@ -37,6 +51,19 @@ pub struct Attention {
     pub is_gradient: bool,
     /// Whether the mask has an `f32` for each key, which is added to its score.
     pub adds_mask: bool,
+    /// What a query without a softmax gets.
+    pub undefined: Undefined,
+}
+
+/// The queries that are worked on together, and what hides keys from them.
+#[derive(Clone, Copy)]
+struct Block<'a> {
+    first: usize,
+    count: usize,
+    /// How many keys any of them may see.
+    seen: usize,
+    mask: &'a [u8],
+    condition: &'a [u8],
 }
 
 /// Rows of `f32` in scratch memory.
@@ -146,10 +173,10 @@ impl Attention {
         );
     }
 
-    /// Turns the scores of queries from `first` on into weights, for `seen` keys, but for a factor for each query,
-    /// which it gives. That is 0 for one that sees no key.
+    /// Turns a block's scores into weights, and gives the factor that normalises each query's.
     #[inline(always)]
-    fn weigh<S: Simd>(&self, simd: S, scores: &mut Rows<'_>, mask: &[u8], [first, count, seen]: [usize; 3]) -> Factors {
+    fn weigh<S: Simd>(&self, simd: S, scores: &mut Rows<'_>, block: Block<'_>) -> Factors {
+        let Block { first, count, seen, mask, condition } = block;
         let (lowest, zero, scale) = (simd.splat(f32::NEG_INFINITY), simd.splat(0.0), simd.splat(self.scale));
         let visible = |query: usize| if self.is_causal { seen.min(query + 1) } else { seen };
         let (mut factors, lanes) =
@@ -162,22 +189,29 @@ impl Attention {
             macro_rules! pass {
                 (|$score:ident, $key:ident| $masked:expr) => {{
                     for (vector, part) in whole.chunks_exact_mut(S::LANES).enumerate() {
-                        let ($score, $key) = (simd.mul(simd.load(part), scale), start + vector * S::LANES);
+                        let ($score, $key) = (simd.mul(simd.load(part), scale), vector * S::LANES);
                         let score = $masked;
                         largest = simd.max(score, largest);
                         simd.store(score, part);
                     }
-                    let ($score, $key) = (simd.mul(simd.load(rest), scale), start + last);
+                    let ($score, $key) = (simd.mul(simd.load(rest), scale), last);
                     $masked
                 }};
             }
-            let score = if self.adds_mask {
-                let terms: &[f32] = bytemuck::cast_slice(mask);
+            let score = if !condition.is_empty() {
+                let terms = &bytemuck::cast_slice::<_, f32>(mask)[start..];
+                let shown = &condition[query * self.steps[4]..];
+                pass!(|score, key| {
+                    let term = simd.load(&terms[key..]);
+                    simd.select(simd.equal(u8::load(simd, &shown[key..]), zero), term, simd.add(score, term))
+                })
+            } else if self.adds_mask {
+                let terms = &bytemuck::cast_slice::<_, f32>(mask)[start..];
                 pass!(|score, key| simd.add(score, simd.load(&terms[key..])))
             } else if mask.is_empty() {
                 pass!(|score, _key| score)
             } else {
-                pass!(|score, key| simd.select(simd.equal(u8::load(simd, &mask[key..]), zero), lowest, score))
+                pass!(|score, key| simd.select(simd.equal(u8::load(simd, &mask[start + key..]), zero), lowest, score))
             };
             let score = simd.select(simd.less(lanes, simd.splat((visible(query) - last) as f32)), score, lowest);
             simd.store(score, rest);
@@ -198,8 +232,13 @@ impl Attention {
                 hidden.fill(0.0);
             }
             *factor = simd.first(simd.sum_lanes(sum));
+            if self.undefined == Undefined::Zero && factor.is_nan() {
+                row.fill(0.0);
+                *factor = 0.0;
+            }
         }
-        factors.map(|sum| if sum == 0.0 { 0.0 } else { sum.recip() })
+        let blind = if self.undefined == Undefined::Nan { f32::NAN } else { 0.0 };
+        factors.map(|sum| if sum == 0.0 { blind } else { sum.recip() })
     }
 
     /// Turns the weights' gradients, which have been multiplied by the factors, into those of the unscaled scores.
@@ -209,18 +248,23 @@ impl Attention {
         simd: S,
         (weights, factors): (&Rows<'_>, &[f32]),
         gradients: &mut Rows<'_>,
-        seen: usize,
+        Block { first, seen, condition, .. }: Block<'_>,
     ) {
+        // Whatever lies under such a weight does not count. NaN equals no weight.
+        let ignored = simd.splat(if self.undefined == Undefined::ZeroIfBlind { 0.0 } else { f32::NAN });
         let (length, zero, mut shifts) = (seen.next_multiple_of(S::LANES), simd.splat(0.0), [0.0; BLOCK]);
         let rows = || weights.words.chunks(weights.pitch).map(|row| row[..length].chunks_exact(S::LANES));
         for (((weights, row), shift), factor) in
             rows().zip(gradients.words.chunks_mut(weights.pitch)).zip(&mut shifts).zip(factors)
         {
+            if self.undefined != Undefined::ZeroIfBlind {
+                // Neither the lanes past the last key nor weights that were replaced by zeros pass anything back.
+                row[if *factor == 0.0 { 0 } else { seen }..length].fill(0.0);
+            }
             let mut along = zero;
             for (weight, part) in weights.zip(row.chunks_exact_mut(S::LANES)) {
-                // Whatever lies under a weight of zero does not count.
                 let weight = simd.load(weight);
-                let term = simd.select(simd.equal(weight, zero), zero, simd.mul(weight, simd.load(part)));
+                let term = simd.select(simd.equal(weight, ignored), zero, simd.mul(weight, simd.load(part)));
                 along = simd.add(along, term);
                 simd.store(term, part);
             }
@@ -232,6 +276,15 @@ impl Attention {
             for (weight, part) in weights.zip(row.chunks_exact_mut(S::LANES)) {
                 let slope = simd.mul_add(simd.load(weight), simd.splat(shift), simd.load(part));
                 simd.store(simd.mul(slope, simd.splat(self.scale)), part);
+            }
+        }
+        if condition.is_empty() {
+            return;
+        }
+        for (query, row) in (first..first + factors.len()).zip(gradients.words.chunks_mut(weights.pitch)) {
+            let shown = &condition[query * self.steps[4]..][..seen];
+            for (part, shown) in row.chunks_exact_mut(S::LANES).zip(shown.chunks(S::LANES)) {
+                simd.store(simd.select(simd.equal(u8::load(simd, shown), zero), zero, simd.load(part)), part);
             }
         }
     }
@@ -246,8 +299,7 @@ impl Kernel for Attention {
         };
         let [queries, keys_across, weights, result, values, seeds, values_across, slopes, keys, key_sums, value_sums] =
             &mut self.matrices().map(take);
-        let (source, mask) =
-            (|index: usize| (operands.read::<u8>(1 + index), self.steps[index]), operands.read::<u8>(4));
+        let source = |index: usize| (operands.read::<u8>(1 + index), self.steps[index]);
         let ([key_width, value_width], all) = (self.widths, 0..self.keys);
         self.load(cpu, source(1), all.clone(), key_width, keys_across, true);
         if self.is_gradient {
@@ -263,27 +315,28 @@ impl Kernel for Attention {
             let seen = if self.is_causal { self.keys.min(first + count) } else { self.keys };
             self.load(cpu, source(0), first..first + count, key_width, queries, false);
             weights.multiply(cpu, queries.from(0), keys_across, [count, key_width, seen], false);
+            let block = Block { first, count, seen, mask: operands.read(4), condition: operands.read(5) };
             let scores = &mut *weights;
-            let factors = &with_simd!(cpu, |simd| self.weigh(simd, scores, mask, [first, count, seen]))[..count];
+            let factors = &with_simd!(cpu, |simd| self.weigh(simd, scores, block))[..count];
             if !self.is_gradient {
                 result.multiply(cpu, weights.from(0), values, [count, seen, value_width], false);
                 result.scale(cpu, factors, value_width);
-                result.store(cpu, self.dtype, &mut operands.output(5), first, count);
+                result.store(cpu, self.dtype, &mut operands.output(6), first, count);
                 continue;
             }
-            self.load(cpu, source(4), first..first + count, value_width, seeds, false);
+            self.load(cpu, source(5), first..first + count, value_width, seeds, false);
             seeds.scale(cpu, factors, value_width);
             value_sums.multiply(cpu, weights.transposed(), seeds, [seen, count, value_width], true);
             slopes.multiply(cpu, seeds.from(0), values_across, [count, value_width, seen], false);
             let (weights, gradients) = (&*weights, &mut *slopes);
-            with_simd!(cpu, |simd| self.unweigh(simd, (weights, factors), gradients, seen));
+            with_simd!(cpu, |simd| self.unweigh(simd, (weights, factors), gradients, block));
             key_sums.multiply(cpu, slopes.transposed(), queries, [seen, count, key_width], true);
             result.multiply(cpu, slopes.from(0), keys, [count, seen, key_width], false);
-            result.store(cpu, self.dtype, &mut operands.output(6), first, count);
+            result.store(cpu, self.dtype, &mut operands.output(7), first, count);
         }
         if self.is_gradient {
-            key_sums.store(cpu, self.dtype, &mut operands.output(7), 0, self.keys);
-            value_sums.store(cpu, self.dtype, &mut operands.output(8), 0, self.keys);
+            key_sums.store(cpu, self.dtype, &mut operands.output(8), 0, self.keys);
+            value_sums.store(cpu, self.dtype, &mut operands.output(9), 0, self.keys);
         }
         Ok(())
     }

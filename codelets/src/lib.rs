@@ -19,6 +19,7 @@ pub mod pack;
 pub mod random;
 pub mod rank;
 pub mod reduce;
+pub mod refusal;
 mod register;
 pub mod rows;
 pub mod slice;

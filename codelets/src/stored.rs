@@ -68,6 +68,7 @@ stored_as_one_of! {
     Pack pack::Pack,
     Rank crate::rank::Rank,
     Reduce reduce::Reduce,
+    Refusal crate::refusal::Refusal,
     RowProduct gemm::RowProduct,
     Scatter index::Scatter,
     ScatterSum index::ScatterSum,

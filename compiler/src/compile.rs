@@ -36,6 +36,9 @@ pub enum Optimisation {
     BarrierRemoval,
     /// Giving the same memory to the tensors of a step whose lives do not overlap.
     MemoryReuse,
+    /// Replacing the pieces of a norm, an activation or attention in an ONNX model by the one operation. A `Network` is
+    /// imported before there are options, so it has `without_rewrites`.
+    Rewrites,
 }
 
 /// All that decides an executable, beside the graph.

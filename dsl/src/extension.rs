@@ -55,6 +55,11 @@ pub fn build(graph: compiler::Graph, options: &Options) -> Result<Compiled> {
     Compiled::new(GraphId::new(), graph, options.clone())
 }
 
+/// Whether `options` leave an optimisation on.
+pub fn allows(options: &Options, optimisation: compiler::Optimisation) -> bool {
+    !options.skipped.contains(&optimisation)
+}
+
 /// A session's variable, unless it has become a constant.
 pub fn variable(session: &Session, handle: Handle) -> Result<Option<Value>> {
     session.value(handle).map(|value| session.compiled().graph.is_variable(value).then_some(value))

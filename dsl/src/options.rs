@@ -25,7 +25,7 @@ pub struct Options {
     pub(crate) saved: Saved,
     threads: Option<usize>,
     isa: Option<Isa>,
-    skipped: Vec<Optimisation>,
+    pub(crate) skipped: Vec<Optimisation>,
     pub(crate) profile: bool,
     pub(crate) cache: Option<Cache>,
     pub(crate) remote_files: Vec<(String, PathBuf)>,

@@ -1,8 +1,8 @@
 //! A model as a program of its own.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use tilewright_compiler::{Contents, Graph, Initial, Origin, Place, Role, Step, Type};
+use tilewright_compiler::{Contents, Graph, Initial, Optimisation, Origin, Place, Role, Step, Type};
 use tilewright_dsl::{Compiled, HostData, Options, extension};
 use tilewright_runtime::{DType, Element, Float, Result, fail};
 
@@ -94,13 +94,9 @@ impl Inference {
         }
 
         let block = graph.open_block()?;
-        let results = import::import(
-            &mut graph,
-            &self.model,
-            Settings { precision: self.precision, offered },
-            &mut known,
-            &outputs,
-        )?;
+        let rewrites = extension::allows(options, Optimisation::Rewrites);
+        let settings = Settings { precision: self.precision, offered, rewrites, has_gradients: false };
+        let results = import::import(&mut graph, &self.model, settings, &mut known, &outputs)?;
         inputs.retain(|input| matches!(graph.values()[input.0].origin, Origin::Input));
         let mut steps: Vec<Step> =
             inputs.iter().map(|&input| Step::Upload(input)).chain([Step::Block(block)]).collect();
@@ -112,6 +108,39 @@ impl Inference {
         graph.close_block();
         graph.add_program("main", Step::Sequence(steps))?;
         extension::build(graph, options)
+    }
+
+    /// The size of each dimension of the inputs whose shapes are not given.
+    fn bound_dims(&self, ports: &[Port]) -> Result<BTreeMap<String, usize>> {
+        // Exporters give one name, such as `None`, to sizes that have nothing to do with each other.
+        let mut seen = BTreeMap::<&str, BTreeSet<usize>>::new();
+        let mut needed = BTreeSet::new();
+        for port in ports {
+            let Some(shape) = self.shapes.get(port.name()) else {
+                needed.extend(port.dims().map(|(_, name)| name));
+                continue;
+            };
+            port.check(shape, &self.dims)?;
+            port.dims().for_each(|(axis, name)| _ = seen.entry(name).or_default().insert(shape[axis]));
+        }
+        let mut dims = self.dims.clone();
+        needed.retain(|name| !dims.contains_key(*name));
+        let unbound: Vec<&str> = needed.iter().copied().filter(|name| !seen.contains_key(name)).collect();
+        if !unbound.is_empty() {
+            fail!(Input, "these dimensions are not bound: {}", listed(unbound));
+        }
+        for name in needed {
+            let sizes = Vec::from_iter(&seen[name]);
+            let [&size] = sizes[..] else {
+                let name = name.escape_debug();
+                fail!(
+                    Input,
+                    "the dimension `{name}` has the sizes {sizes:?}, so each input with it needs its own shape"
+                );
+            };
+            dims.insert(name.into(), size);
+        }
+        Ok(dims)
     }
 
     fn input_types(&self) -> Result<Vec<(Port, Type)>> {
@@ -128,12 +157,8 @@ impl Inference {
                 listed(ports.iter().map(Port::name))
             );
         }
-        let sizes = ports.iter().flat_map(|port| port.shape().unwrap_or_default());
-        let mut symbols: Vec<&str> =
-            sizes.filter_map(|size| if let Size::Named(name) = size { Some(&**name) } else { None }).collect();
-        symbols.sort_unstable();
-        symbols.dedup();
-        if let Some(name) = self.dims.keys().find(|name| !symbols.contains(&name.as_str())) {
+        let symbols: BTreeSet<&str> = ports.iter().flat_map(Port::dims).map(|(_, name)| name).collect();
+        if let Some(name) = self.dims.keys().find(|name| !symbols.contains(name.as_str())) {
             fail!(
                 Input,
                 "the model's inputs have no dimension `{}`; they have {}",
@@ -141,14 +166,7 @@ impl Inference {
                 listed(symbols)
             );
         }
-        let mut dims = self.dims.clone();
-        for port in &ports {
-            self.shapes.get(port.name()).into_iter().try_for_each(|shape| port.check(shape, &mut dims))?;
-        }
-        symbols.retain(|name| !dims.contains_key(*name));
-        if !symbols.is_empty() {
-            fail!(Input, "these dimensions are not bound: {}", listed(symbols));
-        }
+        let dims = self.bound_dims(&ports)?;
         let typed = |port: Port| {
             let size = |size: &Size| match size {
                 Size::Fixed(size) => Some(*size),

@@ -22,6 +22,7 @@ pub struct Network {
     weights: Vec<Weight>,
     precision: DType,
     checks_sizes: bool,
+    rewrites: bool,
 }
 
 #[derive(Clone)]
@@ -55,6 +56,7 @@ impl Model {
             weights: floats.map(weight).collect::<Result<_>>()?,
             precision: DType::F32,
             checks_sizes: true,
+            rewrites: true,
         })
     }
 }
@@ -93,6 +95,13 @@ impl Network {
     #[must_use]
     pub fn any_sizes(self) -> Self {
         Self { checks_sizes: false, ..self }
+    }
+
+    /// Leaves the pieces of norms, activations and attention as they are, as `Optimisation::Rewrites` switched off does
+    /// for an [`Inference`](crate::Inference).
+    #[must_use]
+    pub fn without_rewrites(self) -> Self {
+        Self { rewrites: false, ..self }
     }
 
     fn variables(&self) -> impl Iterator<Item = (&proto::Tensor, &Weight)> {
@@ -261,20 +270,21 @@ impl Call<'_> {
                 }
             }
             self.bind(graph, given)?;
-            let settings = Settings { precision: network.precision, offered };
+            let settings =
+                Settings { precision: network.precision, offered, rewrites: network.rewrites, has_gradients: true };
             let results = import::import(graph, &network.model, settings, &mut self.known, &names)?;
             names.into_iter().zip(results).map(|(name, value)| Ok((name.into(), graph.snapshot(value)?))).collect()
         })
     }
 
     fn bind(&mut self, graph: &compiler::Graph, given: &[Value]) -> Result {
-        let (model, mut dims) = (&self.network.model, BTreeMap::new());
+        let model = &self.network.model;
         let ports = [model.inputs(), model.optional_inputs()].concat();
         for ((name, _), &value) in self.given.iter().zip(given) {
             let Type { dtype, shape } = graph.ty(value);
             match ports.iter().find(|port| port.name() == name) {
                 Some(port) if port.dtype()? != *dtype => fail!(Graph, "the model takes {port}, but is given {dtype}"),
-                Some(port) if self.network.checks_sizes => port.check(shape, &mut dims)?,
+                Some(port) if self.network.checks_sizes => port.check(shape, &BTreeMap::new())?,
                 None if !self.known.contains_key(name) && model.tensors().all(|own| own.name() != name) => {
                     fail!(Graph, "the model has no tensor `{name}`")
                 }

@@ -72,14 +72,20 @@ impl Port {
             .map_or("…".into(), |shape| shape.iter().map(Size::to_string).collect::<Vec<_>>().join(", "))
     }
 
-    /// Fails unless `given` fits. It binds the dimensions that `dims` lacks.
-    pub(crate) fn check(&self, given: &[usize], dims: &mut BTreeMap<String, usize>) -> Result {
+    /// The axes that have a symbolic dimension, each with its name.
+    pub(crate) fn dims(&self) -> impl Iterator<Item = (usize, &str)> {
+        let sizes = self.shape.iter().flatten().enumerate();
+        sizes.filter_map(|(axis, size)| if let Size::Named(name) = size { Some((axis, &**name)) } else { None })
+    }
+
+    /// Fails unless `given` fits. A dimension that `dims` lacks may have any size, also another one on each axis.
+    pub(crate) fn check(&self, given: &[usize], dims: &BTreeMap<String, usize>) -> Result {
         let Some(shape) = &self.shape else { return Ok(()) };
         let mut problem = (shape.len() != given.len()).then(String::new);
         for (size, &given) in shape.iter().zip(given).filter(|_| shape.len() == given.len()) {
             match size {
                 Size::Fixed(size) if *size != given => problem = Some(String::new()),
-                Size::Named(name) if *dims.entry(name.clone()).or_insert(given) != given => {
+                Size::Named(name) if dims.get(name).is_some_and(|bound| *bound != given) => {
                     problem = Some(format!(" with {size} = {}", dims[name]));
                 }
                 _ => {}

@@ -1,11 +1,9 @@
 //! Numbers the phases and sets of all blocks, and joins them into programs.
 
-use std::ops::Range;
-
 use rustc_hash::FxHashMap;
 use tilewright_runtime::{self as runtime, Phase, TileWork, sorting};
 
-use super::schedule::{Cycle, Schedule};
+use super::schedule::Schedule;
 use super::units::Unit;
 use crate::graph::Step;
 
@@ -20,23 +18,21 @@ pub struct Linker {
 }
 
 impl Linker {
-    pub fn add(&mut self, unit: Unit, Schedule { phases, cycles, host_steps, .. }: Schedule) {
-        let (mut steps, mut start, mut remaining) = (Vec::new(), 0, &cycles[..]);
-        for (end, mut step) in host_steps {
-            if matches!(step, runtime::Step::Start(_) | runtime::Step::Finish(_)) {
-                step = runtime::Step::Labelled(self.label("collectives"), step.into());
+    /// Adds a unit's phases, which `step` runs.
+    pub fn add(&mut self, unit: Unit, Schedule { phases, cycles, .. }: Schedule, mut step: runtime::Step) {
+        // Collectives stand only at the top of a block.
+        if let runtime::Step::Sequence(steps) = &mut step {
+            for step in
+                steps.iter_mut().filter(|step| matches!(step, runtime::Step::Start(_) | runtime::Step::Finish(_)))
+            {
+                *step = runtime::Step::Labelled(self.label("collectives"), step.clone().into());
             }
-            steps.extend([nest(self.phases.len(), start..end, &mut remaining), step]);
-            start = end;
         }
-        let last = nest(self.phases.len(), start..phases.len(), &mut remaining);
-        self.steps.insert(
-            unit,
-            if steps.is_empty() { last } else { runtime::Step::Sequence(steps.into_iter().chain([last]).collect()) },
-        );
+        self.steps.insert(unit, step);
         for (phase, tasks) in phases.into_iter().enumerate() {
-            let cycle = cycles.iter().rfind(|cycle| cycle.phases.contains(&phase));
-            let (iterations, runs_freely) = cycle.map_or((1, false), |cycle| (cycle.count, cycle.runs_freely));
+            let mut around = cycles.iter().rev().filter(|cycle| cycle.phases.contains(&phase));
+            let counted = around.find_map(|cycle| Some((cycle.count?, cycle.runs_freely)));
+            let (iterations, runs_freely) = counted.unwrap_or((1, false));
             let mut tiles = FxHashMap::<usize, Vec<runtime::Vertex>>::default();
             for task in tasks {
                 for (tile, vertex) in task.vertices {
@@ -103,22 +99,4 @@ impl Linker {
             }
         }
     }
-}
-
-/// The step that runs `phases`, which are counted from `base`. It takes the cycles that lie among them.
-fn nest(base: usize, phases: Range<usize>, cycles: &mut &[Cycle]) -> runtime::Step {
-    let (mut steps, mut start) = (Vec::new(), phases.start);
-    while let Some((cycle, rest)) = cycles.split_first().filter(|(cycle, _)| cycle.phases.start < phases.end) {
-        *cycles = rest;
-        if !cycle.runs_freely {
-            let body = nest(base, cycle.phases.clone(), cycles);
-            steps.extend([
-                runtime::Step::Phases(base + start..base + cycle.phases.start),
-                runtime::Step::Loop(cycle.count, body.into()),
-            ]);
-            start = cycle.phases.end;
-        }
-    }
-    let last = runtime::Step::Phases(base + start..base + phases.end);
-    if steps.is_empty() { last } else { runtime::Step::Sequence(steps.into_iter().chain([last]).collect()) }
 }

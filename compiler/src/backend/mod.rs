@@ -25,12 +25,12 @@ pub fn assemble(
     let mut allocator = Allocator::new(&lowering.storage, !skipped.contains(&Optimisation::MemoryReuse));
     let mut linker = Linker { host_buffers, ..Linker::default() };
     for (unit, tasks) in work {
-        let mut schedule =
-            Schedule { keeps_barriers: skipped.contains(&Optimisation::BarrierRemoval), ..Schedule::default() };
-        schedule.extend(tasks, &lowering.storage);
+        let keeps_barriers = skipped.contains(&Optimisation::BarrierRemoval);
+        let mut schedule = Schedule { keeps_barriers, first_phase: linker.phases.len(), ..Schedule::default() };
+        let step = schedule.extend(tasks, &lowering.storage);
         schedule.spread(&lowering.storage, machine.tiles);
         allocator.place(&mut schedule);
-        linker.add(unit, schedule);
+        linker.add(unit, schedule, step);
     }
     let mut entries = Vec::new();
     for ((name, body), info) in graph.programs.iter().zip(programs) {

@@ -17,7 +17,8 @@ struct Access {
 #[derive(Clone)]
 pub struct Cycle {
     pub phases: Range<usize>,
-    pub count: usize,
+    /// The iterations of a loop that has a counter.
+    pub count: Option<usize>,
     /// Whether no tile ever needs what another touched.
     pub runs_freely: bool,
 }
@@ -28,8 +29,8 @@ pub struct Schedule {
     pub phases: Vec<Vec<Task>>,
     /// In order, and each before those inside it.
     pub cycles: Vec<Cycle>,
-    /// What the host does, each after so many phases.
-    pub host_steps: Vec<(usize, Step)>,
+    /// The number that the first phase has in the executable. Steps count from there, and cycles from 0.
+    pub first_phase: usize,
     /// Whether each task has a phase of its own.
     pub keeps_barriers: bool,
 }
@@ -44,32 +45,66 @@ impl Schedule {
         }
     }
 
-    /// A loop has phases of its own.
-    pub fn extend(&mut self, all: Vec<Work>, storage: &[Storage]) {
+    /// Adds the phases of `all`, and gives the step that runs them. A loop or an arm has phases of its own.
+    pub fn extend(&mut self, all: Vec<Work>, storage: &[Storage]) -> Step {
+        let mut steps = Vec::new();
         let mut tasks = Vec::new();
+        // The phases from this one on are in no step yet.
+        let mut pending = self.phases.len();
         for work in all {
-            match work {
-                Work::Task(task) if self.keeps_barriers => self.phases.push(vec![task]),
-                Work::Task(task) => tasks.push(task),
-                Work::Host(step) => {
-                    self.phases.extend(into_phases(take(&mut tasks), storage));
-                    self.host_steps.push((self.phases.len(), step));
+            if !matches!(work, Work::Task(_)) {
+                self.phases.extend(into_phases(take(&mut tasks), storage));
+            }
+            let start = self.phases.len();
+            let step = match work {
+                Work::Task(task) if self.keeps_barriers => {
+                    self.phases.push(vec![task]);
+                    None
+                }
+                Work::Task(task) => {
+                    tasks.push(task);
+                    None
+                }
+                Work::Host(step) => Some(step),
+                Work::If(test, arms) => Some(Step::If(test, Box::new(arms.map(|arm| self.extend(arm, storage))))),
+                Work::While(test, body) => {
+                    let body = self.repeat(None, body, storage);
+                    body.map(|body| Step::While(test, Box::new([Step::Sequence(Vec::new()), body])))
                 }
                 Work::Loop(count, body) => {
-                    self.phases.extend(into_phases(take(&mut tasks), storage));
-                    let (position, start) = (self.cycles.len(), self.phases.len());
-                    self.extend(body, storage);
-                    let is_innermost = position == self.cycles.len();
-                    let runs_freely = is_innermost
-                        && !self.keeps_barriers
-                        && matches!(&self.phases[start..], [tasks] if !tiles_meet(tasks, count, storage));
-                    if start < self.phases.len() {
-                        self.cycles.insert(position, Cycle { phases: start..self.phases.len(), count, runs_freely });
-                    }
+                    self.repeat(Some(count), body, storage).map(|body| Step::Loop(count, body.into()))
                 }
+            };
+            if let Some(step) = step {
+                steps.extend([self.step_of(pending..start), step]);
+                pending = self.phases.len();
             }
         }
         self.phases.extend(into_phases(tasks, storage));
+        let last = self.step_of(pending..self.phases.len());
+        if steps.is_empty() { last } else { Step::Sequence(steps.into_iter().chain([last]).collect()) }
+    }
+
+    /// Adds the phases of a loop, and gives the step of one iteration. A loop that runs freely is one phase and needs
+    /// none, and neither does an empty one.
+    fn repeat(&mut self, count: Option<usize>, body: Vec<Work>, storage: &[Storage]) -> Option<Step> {
+        let position = self.cycles.len();
+        let start = self.phases.len();
+        let step = self.extend(body, storage);
+        if start == self.phases.len() {
+            return None;
+        }
+        let is_straight = position == self.cycles.len() && matches!(step, Step::Phases(_));
+        let runs_freely = match (count, &self.phases[start..]) {
+            (Some(count), [tasks]) => is_straight && !self.keeps_barriers && !tiles_meet(tasks, count, storage),
+            _ => false,
+        };
+        self.cycles.insert(position, Cycle { phases: start..self.phases.len(), count, runs_freely });
+        (!runs_freely).then_some(step)
+    }
+
+    fn step_of(&self, phases: Range<usize>) -> Step {
+        Step::Phases(self.first_phase + phases.start..self.first_phase + phases.end)
     }
 }
 

@@ -11,6 +11,18 @@ use crate::graph::{Graph, Node, Value};
 use crate::machine::evenly;
 use crate::passes::{layout, prune::Blocks};
 
+/// A graph of one block inside the block that is being lowered.
+pub struct Body<'a> {
+    pub graph: &'a Graph,
+    pub blocks: &'a Blocks,
+    /// Where each leaf is read.
+    pub leaves: Vec<(Value, Strided)>,
+    /// The leaves whose work is left to the block around it, which may hoist that further.
+    pub invariant: Vec<Value>,
+    /// Where each result is written.
+    pub destinations: FxHashMap<Value, Vec<Strided>>,
+}
+
 /// How the matrices of a body are dealt out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Deal {
@@ -77,6 +89,12 @@ impl Lowering<'_> {
         place
     }
 
+    /// Row-major memory like `value`, which several tasks may write.
+    pub fn shared_like(&mut self, value: Value) -> Strided {
+        let ty = self.graph.ty(value);
+        self.history(&self.graph.describe(value), ty.dtype, 1, &ty.shape).at(0)
+    }
+
     /// One position of the first axis, which starts at `first` and moves by `motion` of `direction` positions.
     pub fn window(&mut self, all: &Strided, first: usize, direction: isize, motion: fn(isize) -> Motion) -> Strided {
         let (step, bytes) = (all.at(first), all.dtype.bytes());
@@ -85,11 +103,15 @@ impl Lowering<'_> {
         Strided { buffer: self.buffer(&name, step.whole().row_bytes, life), offset: 0, ..step }
     }
 
+    /// Whether `place` follows the counter of a loop.
+    pub fn moves(&self, place: &Strided) -> bool {
+        matches!(self.storage[place.buffer.0].life, Life::Window(..))
+    }
+
     /// The place of `value`, or of a copy if that moves with the counter of a loop around the next one.
     pub fn still(&mut self, value: Value) -> Strided {
         let place = self.place(value).clone();
-        let moves = matches!(self.storage[place.buffer.0].life, Life::Window(..));
-        if moves { self.copy(&place, &place.order(), place.dtype) } else { place }
+        if self.moves(&place) { self.copy(&place, &place.order(), place.dtype) } else { place }
     }
 
     /// Gives `value` a place in memory that a loop has filled.
@@ -100,49 +122,45 @@ impl Lowering<'_> {
         self.alias(value, place);
     }
 
-    /// Adds a loop over the one block of `body`, which reads `leaves` and writes each result to its places.
-    pub fn repeat(
-        &mut self,
-        count: usize,
-        (graph, body): (&Graph, &Blocks),
-        deal: Deal,
-        leaves: Vec<(Value, Strided)>,
-        destinations: FxHashMap<Value, Vec<Strided>>,
-    ) -> Result {
+    /// The work of `body`, for a loop or a branch. What can be hoisted out of it is added to this block.
+    pub fn nested(&mut self, body: Body<'_>, deal: Deal) -> Result<Vec<Work>> {
+        let Body { graph, blocks, leaves, invariant, destinations } = body;
         let outer = self.machine;
         let machine = deal.tiles().map_or(outer, |tiles| Machine { tiles, threads: tiles, grain: 0, ..outer });
-        let mut inner = Lowering::empty(graph, machine, body, layout::choose(graph, body, self.skipped));
-        (inner.storage, inner.plans) = (take(&mut self.storage), take(&mut self.plans));
-        (inner.step, inner.source, inner.deal, inner.destinations) = (self.step, self.source, Some(deal), destinations);
-        inner.skipped = self.skipped;
-        body.nodes[0].iter().rev().for_each(|node| inner.offer_places(node));
-        let mut steady = Vec::new();
+        let mut inner = Lowering {
+            storage: take(&mut self.storage),
+            plans: take(&mut self.plans),
+            step: self.step,
+            source: self.source,
+            skipped: self.skipped,
+            deal: Some(deal),
+            destinations,
+            ..Lowering::empty(graph, machine, blocks, layout::choose(graph, blocks, self.skipped))
+        };
+        blocks.nodes[0].iter().rev().for_each(|node| inner.offer_places(node));
         for (leaf, mut place) in leaves {
-            match inner.storage[place.buffer.0].life {
-                Life::Window(_, offset, motion)
-                    if place.dtype == DType::Bf16 && (offset as isize | motion.shift(1)) % 4 != 0 =>
-                {
-                    place = inner.copy(&place, &place.order(), place.dtype);
-                }
-                Life::Window(..) => {}
-                _ => steady.push(leaf),
+            // Pairs of bf16 are read as whole words, in every step.
+            if let Life::Window(_, offset, motion) = inner.storage[place.buffer.0].life
+                && place.dtype == DType::Bf16
+                && (offset as isize | motion.shift(1)) % 4 != 0
+            {
+                place = inner.copy(&place, &place.order(), place.dtype);
             }
             inner.alias(leaf, place);
             inner.deliver(leaf);
         }
-        let tasks = inner.block(&body.nodes[0], steady.into_iter())?;
-        (self.storage, self.plans) = (inner.storage, inner.plans);
+        let mut tasks = inner.block(&blocks.nodes[0], invariant.into_iter())?;
+        self.storage = inner.storage;
+        self.plans = inner.plans;
 
-        let mut work = Work::Loop(count, tasks.each_run);
         let spread =
             |task: &mut Task| task.vertices.iter_mut().for_each(|(tile, _)| *tile = outer.tile(*tile, machine.tiles));
         for mut task in tasks.ahead {
             spread(&mut task);
             self.push(task);
         }
-        visit(&mut work, &spread);
-        self.tasks.each_run.push(work);
-        Ok(())
+        tasks.each_run.iter_mut().for_each(|work| visit(work, &spread));
+        Ok(tasks.each_run)
     }
 
     /// Lets the producers of a joined matrix's parts write them in place.
@@ -154,7 +172,7 @@ impl Lowering<'_> {
         }
         let mut places = self.destinations.remove(&joined).unwrap_or_default();
         if places.is_empty() {
-            places.push(self.history(&self.graph.describe(joined), ty.dtype, 1, &ty.shape).at(0));
+            places.push(self.shared_like(joined));
         }
         let mut start = 0;
         for &part in &node.inputs {
@@ -199,6 +217,7 @@ fn visit(work: &mut Work, change: &impl Fn(&mut Task)) {
     match work {
         Work::Task(task) => change(task),
         Work::Host(_) => {}
-        Work::Loop(_, body) => body.iter_mut().for_each(|work| visit(work, change)),
+        Work::Loop(_, body) | Work::While(_, body) => body.iter_mut().for_each(|work| visit(work, change)),
+        Work::If(_, arms) => arms.iter_mut().flatten().for_each(|work| visit(work, change)),
     }
 }

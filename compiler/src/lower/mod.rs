@@ -11,7 +11,7 @@ mod tiling;
 
 use std::sync::Arc;
 
-pub(crate) use looping::Deal;
+pub(crate) use looping::{Body, Deal};
 pub(crate) use panels::{Arithmetic, Columns, stage_flat};
 use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use sink::Sink;
@@ -183,7 +183,18 @@ impl<'a> Lowering<'a> {
     }
 
     pub fn push_host(&mut self, step: Step) {
-        self.tasks.each_run.push(Work::Host(step));
+        self.push_work(Work::Host(step));
+    }
+
+    pub fn push_work(&mut self, work: Work) {
+        self.tasks.each_run.push(work);
+    }
+
+    /// The work that `lower` adds, taken out of the block.
+    pub fn work_of(&mut self, lower: impl FnOnce(&mut Self)) -> Vec<Work> {
+        let start = self.tasks.each_run.len();
+        lower(self);
+        self.tasks.each_run.split_off(start)
     }
 
     fn finish(&mut self) -> Tasks {

@@ -49,6 +49,10 @@ pub enum Work {
     Task(Task),
     /// So many iterations.
     Loop(usize, Vec<Work>),
+    /// The first list if the buffer holds true, and otherwise the second.
+    If(BufferId, [Vec<Work>; 2]),
+    /// Iterations for as long as the buffer holds true.
+    While(BufferId, Vec<Work>),
     /// What the host does between two phases.
     Host(Step),
 }

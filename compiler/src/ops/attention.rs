@@ -6,6 +6,7 @@ use tilewright_codelets::expr::{Binary, Op};
 
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::attention;
+pub use tilewright_codelets::attention::Undefined;
 use tilewright_runtime::{DType, Region, Result, SetKind, fail};
 
 use super::Operator;
@@ -16,24 +17,33 @@ use crate::lower::{Lowering, Strided, read, row_major, write};
 /// Heads lie side by side in memory, so that merging them is free.
 const ORDER: [usize; 4] = [0, 2, 1, 3];
 
-/// Takes the queries, keys and values, then the result's gradient if it is one, and then perhaps a mask.
+/// Takes the queries, keys and values, then the result's gradient if it is one, and then perhaps a mask and a condition.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Attention {
     scale: f32,
     is_causal: bool,
     is_gradient: bool,
+    #[serde(default)]
+    undefined: Undefined,
+}
+
+/// What happens to the scores on their way to the weights. Both tensors broadcast to the scores.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Masking {
+    /// True for a key that a query may see, or floats that are added to the scores.
+    pub mask: Option<Value>,
+    /// Where this is false, a mask of floats replaces the score, whatever that is.
+    pub condition: Option<Value>,
+    /// Whether a query sees only the keys up to its own position.
+    pub is_causal: bool,
+    /// What a query without a softmax gets.
+    pub undefined: Undefined,
 }
 
 impl Graph {
-    /// `softmax(scale · q kᵀ) v`. The `mask` broadcasts to the scores, and is true for a key that a query may see. One of floats
-    /// is added to the scores.
-    pub fn attention(
-        &mut self,
-        [q, k, v]: [Value; 3],
-        mask: Option<Value>,
-        is_causal: bool,
-        scale: Option<f32>,
-    ) -> Result<Value> {
+    /// `softmax(scale · q kᵀ) v`.
+    pub fn attention(&mut self, [q, k, v]: [Value; 3], masking: Masking, scale: Option<f32>) -> Result<Value> {
+        let Masking { mask, condition, is_causal, undefined } = masking;
         self.check_float(q)?;
         let (dtype, shapes) = (self.dtype(q), [q, k, v].map(|value| self.shape(value).to_vec()));
         let [&[batch, heads, queries, width], &[_, _, keys, _], &[_, _, _, value_width]] =
@@ -60,7 +70,12 @@ impl Graph {
             fail!(Graph, "the scale is {scale}, but must be finite");
         }
         let mut inputs = vec![q, k, v];
-        if let Some(mask) = mask {
+        if condition.is_some_and(|condition| {
+            self.dtype(condition) != DType::Bool || mask.is_none_or(|mask| !self.dtype(mask).is_float())
+        }) {
+            fail!(Graph, "a condition must hold bool, and needs a mask of floats");
+        }
+        for mask in mask.into_iter().chain(condition) {
             // Spreading along the keys first keeps any copy of the mask as small as it can be.
             let own = self.shape(mask);
             let rows = [&own[..own.len().saturating_sub(1)], &[keys]].concat();
@@ -74,7 +89,7 @@ impl Graph {
             inputs.push(self.broadcast(mask, &[batch, heads, queries, keys])?);
         }
         self.apply(
-            Attention { scale, is_causal, is_gradient: false },
+            Attention { scale, is_causal, is_gradient: false, undefined },
             &inputs,
             Type::new(dtype, &[batch, heads, queries, value_width]),
         )
@@ -83,7 +98,12 @@ impl Graph {
 
 impl Attention {
     /// The gradient of a mask of floats is that of the scores, so it takes their memory.
-    fn mask_gradient(&self, graph: &mut Graph, [q, k, v, seed, mask]: [Value; 5]) -> Result<Value> {
+    fn mask_gradient(
+        &self,
+        graph: &mut Graph,
+        [q, k, v, seed, mask]: [Value; 5],
+        condition: Option<Value>,
+    ) -> Result<Value> {
         if self.is_causal {
             fail!(Graph, "the mask of a causal attention has no gradient");
         }
@@ -94,12 +114,15 @@ impl Attention {
             let scale = builder.constant(self.scale);
             builder.push(Op::MulAdd, &[x[0], scale, x[1]])
         })?;
-        let weights = graph.softmax(scores, 3, false)?;
-        // A query that sees no key has NaN here.
-        let weights = graph.map_one(&[weights], DType::F32, |builder, x| {
-            let zero = builder.constant(0.0);
-            builder.binary(Binary::Max, x[0], zero)
-        })?;
+        let scores = condition.map_or(Ok(scores), |condition| graph.select(condition, scores, mask))?;
+        let mut weights = graph.softmax(scores, 3, false)?;
+        if self.undefined != Undefined::Nan {
+            // `Max` takes the number in place of NaN.
+            weights = graph.map_one(&[weights], DType::F32, |builder, x| {
+                let zero = builder.constant(0.0);
+                builder.binary(Binary::Max, x[0], zero)
+            })?;
+        }
         graph.softmax_gradient(weights, slopes, 3, false)
     }
 }
@@ -110,7 +133,8 @@ impl Operator for Attention {
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {
-        (!self.is_gradient).then_some(Primitive::Attention { scale: self.scale, is_causal: self.is_causal })
+        let Self { scale, is_causal, is_gradient, undefined } = *self;
+        (!is_gradient).then_some(Primitive::Attention { scale, is_causal, undefined })
     }
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
@@ -122,8 +146,8 @@ impl Operator for Attention {
         let types = inputs[..3].iter().map(|&input| graph.ty(input).clone()).collect();
         inputs.insert(3, graph.cast(seed, graph.dtype(inputs[0]))?);
         let mut gradients = graph.add(Arc::new(Self { is_gradient: true, ..*self }), &inputs, types, &[])?;
-        if let (&[q, k, v, seed, mask], Some(true)) = (&inputs[..], backward.wanted.get(3)) {
-            gradients.push(self.mask_gradient(graph, [q, k, v, seed, mask])?);
+        if let (&[q, k, v, seed, mask, ..], Some(true)) = (&inputs[..], backward.wanted.get(3)) {
+            gradients.push(self.mask_gradient(graph, [q, k, v, seed, mask], inputs.get(5).copied())?);
         }
         Ok(gradients.into_iter().zip(&backward.wanted).map(|(gradient, wanted)| wanted.then_some(gradient)).collect())
     }
@@ -135,9 +159,11 @@ impl Operator for Attention {
         };
         let inputs: Vec<Strided> = node.inputs.iter().map(with_whole_rows).collect();
         let outputs: Vec<Strided> = node.outputs.iter().map(|&output| lowering.output(output, &ORDER)).collect();
-        let (seed, mask) = (inputs.get(3).filter(|_| self.is_gradient), inputs.get(3 + usize::from(self.is_gradient)));
-        let (q, v, Self { scale, is_causal, is_gradient }) = (&inputs[0], &inputs[2], *self);
-        let sources = [Some(q), Some(&inputs[1]), Some(v), mask, seed];
+        let Self { scale, is_causal, is_gradient, undefined } = *self;
+        let [q, k, v] = [0, 1, 2].map(|index| &inputs[index]);
+        let seed = inputs.get(3).filter(|_| is_gradient);
+        let [mask, condition] = [3, 4].map(|index| inputs.get(index + usize::from(is_gradient)));
+        let sources = [Some(q), Some(k), Some(v), mask, condition, seed];
         let (queries, keys, widths) = (q.shape[2], v.shape[2], [q.shape[3], v.shape[3]]);
         let steps = sources.map(|source| source.map_or(0, |source| source.strides[2]));
         let kernel = attention::Attention {
@@ -150,6 +176,7 @@ impl Operator for Attention {
             is_causal,
             is_gradient,
             adds_mask: mask.is_some_and(|mask| mask.dtype == DType::F32),
+            undefined,
         };
         let scratch = Region::contiguous(lowering.scratch(), 0..kernel.scratch_bytes());
 
@@ -171,7 +198,7 @@ impl Operator for Attention {
                     let (image, column) = (head / heads * rows, head % heads * width);
                     write(output.block(&(image..image + rows), &(column..column + width), heads * width))
                 };
-                let sources = sources[..4 + usize::from(is_gradient)].iter().copied().map(source);
+                let sources = sources[..5 + usize::from(is_gradient)].iter().copied().map(source);
                 task.add(
                     tile,
                     kernel.clone(),

@@ -1,9 +1,10 @@
 //! The primitives. Each file has an operator's shape rule, as a method of the graph, its gradient and its lowering.
 
-mod attention;
+pub mod attention;
 mod call;
 mod compute_set;
 mod concat;
+pub mod control;
 pub mod conv;
 mod index;
 pub(crate) mod map;

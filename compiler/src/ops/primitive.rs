@@ -4,6 +4,8 @@ use tilewright_codelets::expr::{Binary, Expr};
 use tilewright_codelets::reduce::Reduction;
 use tilewright_runtime::DType;
 
+use super::attention::Undefined;
+use super::control::{Arm, Subgraph};
 use super::conv::{Axis, ConvShape, Pass};
 use crate::{Graph, Place, Value};
 
@@ -54,8 +56,11 @@ pub enum Primitive<'a> {
     Attention {
         scale: f32,
         is_causal: bool,
+        undefined: Undefined,
     },
     LiveSteps,
+    Branch(&'a [Arm<Subgraph>; 2]),
+    While(&'a Subgraph),
     Scan {
         body: &'a Graph,
         /// Each leaf, with its next value.

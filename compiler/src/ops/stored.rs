@@ -10,6 +10,7 @@ tilewright_codelets::stored_as_one_of! {
     Writer, Reader, StoredOperator, Operator:
     ArgExtreme reduce::ArgExtreme,
     Attention attention::Attention,
+    Branch control::Branch,
     Collective super::replica::Collective,
     ComputeSet compute_set::ComputeSet,
     Concat concat::Concat,
@@ -35,6 +36,7 @@ tilewright_codelets::stored_as_one_of! {
     Softmax softmax::Softmax,
     Uniform random::Uniform,
     View view::View,
+    While control::While,
 }
 
 pub fn serialize<S: Serializer>(op: &Arc<dyn Operator>, serializer: S) -> Result<S::Ok, S::Error> {

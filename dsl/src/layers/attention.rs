@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use tilewright_compiler::Initial;
+use tilewright_compiler::ops::attention::Masking;
 use tilewright_runtime::{DType, Float, fail};
 
 use super::plain_value;
@@ -71,7 +72,11 @@ impl Attention {
                 graph.map_one(all, DType::Bool, |builder, x| x[1..].iter().fold(x[0], |a, &b| builder.both(a, b)))
             };
             let mask = Some(&x[3..]).filter(|masks| !masks.is_empty()).map(both).transpose()?;
-            graph.attention([x[0], x[1], x[2]], mask, self.is_causal, self.scale)
+            graph.attention(
+                [x[0], x[1], x[2]],
+                Masking { mask, is_causal: self.is_causal, ..Masking::default() },
+                self.scale,
+            )
         })
     }
 }

@@ -4,15 +4,17 @@ use std::collections::HashMap;
 
 use tilewright_codelets::expr::{Binary, Expr};
 use tilewright_codelets::reduce::Reduction;
+use tilewright_compiler::ops::attention::Undefined;
 use tilewright_compiler::ops::{Operation, Primitive};
 use tilewright_compiler::{Graph, Type, Value};
 use tilewright_runtime::{DType, Result, fail};
 
+use super::control;
 use super::conv::{conv, max_pool};
 use super::expression::{Operand, spell};
 use super::writer::{Wire, Writer, carrier, float, int, ints, text};
 
-/// The main graph or the body of a scan, as far as it has been written.
+/// The main graph or one inside it, as far as it has been written.
 pub struct Translation<'a> {
     writer: &'a Writer,
     graph: &'a Graph,
@@ -68,7 +70,9 @@ impl<'a> Translation<'a> {
         let with_last_axis = |wire: Wire| w.op("Unsqueeze", &[wire, w.list(&[-1])]);
         Ok(vec![match primitive {
             Primitive::Map(expr) => return self.map(expr, inputs, outputs),
-            Primitive::Scan { .. } => return self.scan(primitive, &x, outputs.len()),
+            Primitive::Scan { .. } => return control::scan(w, primitive, &x, outputs.len()),
+            Primitive::Branch(arms) => return control::branch(w, arms, &x, outputs.len()),
+            Primitive::While(body) => return control::while_loop(w, body, &x),
             Primitive::Reshape if graph.shape(inputs[0]) == shape => x[0],
             Primitive::Reshape => w.reshape(x[0], shape),
             Primitive::Permute(order) => w.op_with("Transpose", &x, [ints("perm", order.iter().copied())]),
@@ -143,7 +147,9 @@ impl<'a> Translation<'a> {
                 );
                 w.reshape(w.op("Neg", &[picked]), shape)
             }
-            Primitive::Attention { scale, is_causal } => stored(self.attention(inputs, &x, scale, is_causal)),
+            Primitive::Attention { scale, is_causal, undefined } => {
+                stored(self.attention(inputs, &x, scale, is_causal, undefined))
+            }
             Primitive::LiveSteps => w.op("Less", &[w.column(shape[0]), x[0]]),
         }])
     }
@@ -173,7 +179,7 @@ impl<'a> Translation<'a> {
         Ok(spell(w, expr, &operands, &dtypes)?.into_iter().map(whole).collect())
     }
 
-    fn attention(&self, inputs: &[Value], x: &[Wire], scale: f32, is_causal: bool) -> Wire {
+    fn attention(&self, inputs: &[Value], x: &[Wire], scale: f32, is_causal: bool, undefined: Undefined) -> Wire {
         let (w, [queries, keys]) = (self.writer, [0, 1].map(|side| self.graph.shape(inputs[side])[2]));
         let barred = |allowed: Wire, scores: Wire| w.op("Where", &[allowed, scores, w.scalar(f32::NEG_INFINITY)]);
         let mut scores = w.op(
@@ -183,43 +189,18 @@ impl<'a> Translation<'a> {
         if is_causal {
             scores = barred(w.op("LessOrEqual", &[w.reshape(w.column(keys), &[keys]), w.column(queries)]), scores);
         }
-        let Some(mask) = inputs.get(3) else { return w.op("MatMul", &[w.op("Softmax", &[scores]), x[2]]) };
-        let wire = self.repeated.get(mask).copied().unwrap_or(x[3]);
-        let weights = w.op(
-            "Softmax",
-            &[if self.graph.dtype(*mask) == DType::Bool { barred(wire, scores) } else { w.op("Add", &[scores, wire]) }],
-        );
-        w.op("MatMul", &[w.op("Where", &[w.op("IsNaN", &[weights]), w.scalar(0f32), weights]), x[2]])
-    }
-
-    fn scan(&self, scan: Primitive<'_>, x: &[Wire], count: usize) -> Result<Vec<Wire>> {
-        let Primitive::Scan { body, states, sequences, captured, outputs, is_reversed } = scan else {
-            fail!(Internal, "it is no scan")
+        let compact =
+            |index: usize| inputs.get(index).map(|input| self.repeated.get(input).copied().unwrap_or(x[index]));
+        let masked = match (compact(3), compact(4)) {
+            (None, _) => scores,
+            (Some(mask), _) if self.graph.dtype(inputs[3]) == DType::Bool => barred(mask, scores),
+            (Some(term), None) => w.op("Add", &[scores, term]),
+            (Some(term), Some(condition)) => w.op("Where", &[condition, w.op("Add", &[scores, term]), term]),
         };
-        let w = self.writer;
-        let declare =
-            |wire: Wire, value: Value| Ok(w.declare(wire, &Type::new(carrier(body.dtype(value))?, body.shape(value))));
-        let steps: Vec<(Value, Wire)> =
-            states.iter().map(|[state, _]| state).chain(sequences).map(|&leaf| (leaf, w.wire("step"))).collect();
-        let (operands, outer) = x.split_at(steps.len());
-        let results: Vec<Value> = states.iter().map(|[_, next]| next).chain(outputs).copied().collect();
-        let graph = w.body(steps.iter().map(|&(leaf, wire)| declare(wire, leaf)).collect::<Result<_>>()?, || {
-            let leaves = steps.iter().copied().chain(captured.iter().copied().zip(outer.iter().copied())).collect();
-            let wires = Translation::new(w, body, leaves).results(&results)?;
-            wires.into_iter().zip(&results).map(|(wire, &value)| declare(w.op("Identity", &[wire]), value)).collect()
-        })?;
-        let directions = [("scan_input_directions", sequences.len()), ("scan_output_directions", outputs.len())];
-        let directions = directions
-            .into_iter()
-            .filter(|&(_, count)| is_reversed && count > 0)
-            .map(|(name, count)| ints(name, vec![1; count]));
-        let wires: Vec<Wire> = (0..count).map(|_| w.wire("scan")).collect();
-        w.node(
-            "Scan",
-            operands,
-            &wires,
-            [graph, int("num_scan_inputs", sequences.len())].into_iter().chain(directions).collect(),
-        );
-        Ok(wires)
+        let mut weights = w.op("Softmax", &[masked]);
+        if undefined == Undefined::Zero || undefined == Undefined::ZeroIfBlind && inputs.len() > 3 {
+            weights = w.op("Where", &[w.op("IsNaN", &[weights]), w.scalar(0f32), weights]);
+        }
+        w.op("MatMul", &[weights, x[2]])
     }
 }

@@ -155,16 +155,17 @@ impl Writer {
         }
     }
 
-    /// The attribute `body`, with the nodes that `write` adds on the way to the outputs that it gives.
+    /// A graph as an attribute, with the nodes that `write` adds on the way to the outputs that it gives.
     pub fn body(
         &self,
+        name: &str,
         inputs: Vec<proto::ValueInfo>,
         write: impl FnOnce() -> Result<Vec<proto::ValueInfo>>,
     ) -> Result<Attribute> {
         let outer = self.nodes.take();
         let outputs = write()?;
-        let graph = live(self.nodes.replace(outer), "body", inputs, outputs)?;
-        Ok(Attribute { graph: Some(graph.into()), ..attribute("body", kind::GRAPH) })
+        let graph = live(self.nodes.replace(outer), name, inputs, outputs)?;
+        Ok(Attribute { graph: Some(graph.into()), ..attribute(name, kind::GRAPH) })
     }
 
     pub fn finish(

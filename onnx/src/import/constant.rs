@@ -54,6 +54,7 @@ impl Tensor<'_> {
         let unknowns = if is_constant { Default::default() } else { folder.unknowns(graph, self.value) };
         let lacking: Vec<Value> =
             unknowns.iter().copied().filter(|leaf| !settings.offered.contains_key(leaf)).collect();
+        self.importer.lacks_elements.set(!lacking.is_empty());
         if lacking.iter().any(|leaf| !matches!(graph.values()[leaf.0].origin, Origin::Input)) {
             fail!(Graph, "a shape or a setting depends on data that change as the program runs");
         }
@@ -83,6 +84,16 @@ impl Tensor<'_> {
 
     pub fn one_integer(self) -> Result<i64> {
         Ok(self.scalar()?.integers()?[0])
+    }
+
+    /// Its one element, as a condition that decides a shape.
+    pub fn truth(self) -> Result<bool> {
+        Ok(self.boolean()?.scalar()?.contents()?[0] != 0)
+    }
+
+    /// Whether its elements are known without folding.
+    pub fn is_at_hand(self) -> bool {
+        self.importer.folder.borrow().peek(&self.importer.graph.borrow(), self.value).is_some()
     }
 
     /// Its one element, if it is a constant.

@@ -1,9 +1,11 @@
 //! Turns nodes into the graph's primitives. Shapes and settings are folded only when an operator asks for them.
 
 mod constant;
+mod narrow;
 mod node;
 mod ops;
-mod patterns;
+mod rewrites;
+mod signature;
 mod support;
 mod tensor;
 mod term;
@@ -36,6 +38,10 @@ pub struct Settings {
     pub precision: DType,
     /// The leaves that may become constants, if they decide a shape or a setting.
     pub offered: HashMap<Value, Contents>,
+    /// Whether the pieces of norms, activations and attention are put together again.
+    pub rewrites: bool,
+    /// Whether gradients may be taken of the results.
+    pub has_gradients: bool,
 }
 
 /// Adds the nodes that `wanted` need beyond what is `known`, and their results to that.
@@ -47,18 +53,17 @@ pub fn import(
     wanted: &[&str],
 ) -> Result<Vec<Value>> {
     support::check_nodes(model, &needed(&model.graph().nodes, wanted, |name| known.contains_key(name))?)?;
-    let (place, last_value) = (graph.place, graph.values().len() + limits::VALUES);
-    let (folder, made, packed_bits, guard, depth, nodes) = Default::default();
+    let place = graph.place;
     let importer = Importer {
+        last_value: graph.values().len() + limits::VALUES,
         graph: RefCell::new(std::mem::take(graph)),
         settings,
-        folder,
-        made,
-        packed_bits,
-        guard,
-        depth,
-        nodes,
-        last_value,
+        folder: RefCell::default(),
+        made: RefCell::default(),
+        narrow_bits: RefCell::default(),
+        lacks_elements: Cell::new(false),
+        depth: Cell::new(0),
+        nodes: Cell::new(0),
     };
     let frame = Frame { opset: model.opset(), functions: Rc::new(Functions::new(model)), attributes: HashMap::new() };
     let mut scope = Scope::new(model.graph(), None, std::mem::take(known));
@@ -153,12 +158,12 @@ struct Importer {
     graph: RefCell<Graph>,
     settings: Settings,
     folder: RefCell<Folder>,
-    /// The operator and the inputs that some values come from, for the patterns.
+    /// The operator and the inputs that some values come from, for the rewrites.
     made: RefCell<HashMap<Value, (&'static str, Vec<Value>)>>,
-    /// The constants whose elements had less than a byte in the file.
-    packed_bits: RefCell<HashMap<Value, usize>>,
-    /// In the branch of an `If` that is decided at run time, whether that is taken.
-    guard: Cell<Option<Value>>,
+    /// The integers of less than a byte, with their bits.
+    narrow_bits: RefCell<HashMap<Value, usize>>,
+    /// Whether the latest node has asked for elements that are not known at compile time.
+    lacks_elements: Cell<bool>,
     depth: Cell<usize>,
     nodes: Cell<usize>,
     last_value: usize,
@@ -171,9 +176,7 @@ impl Importer {
             Initializer::Sparse(tensor) => (Data::of_sparse(tensor)?, None),
         };
         // A copy does not keep the whole file in memory.
-        let constant = self.constant(ty, bytes.to_vec())?;
-        self.packed_bits.borrow_mut().extend(packed.map(|(bits, _)| (constant.value, bits)));
-        Ok(constant)
+        Ok(self.constant(ty, bytes.to_vec())?.with_bits(packed.map(|(bits, _)| bits)))
     }
 
     /// Counts work that a small file could ask for without end.
@@ -206,6 +209,7 @@ impl Importer {
         let outcome = order.into_iter().try_for_each(|node| {
             let place = Place::named(&describe(node));
             self.graph.borrow_mut().place = place;
+            self.lacks_elements.set(false);
             let results = self.apply(node, scope, frame).map_err(|error| error.about(place))?;
             let mut items = scope.items.borrow_mut();
             node.outputs.iter().zip(results).for_each(|(name, item)| _ = items.entry(name.clone()).or_insert(item));
@@ -221,8 +225,10 @@ impl Importer {
         let mut results = match (ops::lowering(proto), frame.functions.of(proto)) {
             (Some(lower), _) => {
                 let node = Node { importer: self, proto, inputs, scope, frame, opset: ops::opset(proto, frame.opset)? };
+                signature::check_operator(proto, node.opset)?;
                 let mut results = lower(&node)?;
-                patterns::improve(&node, &mut results)?;
+                narrow::follow(&node, &results);
+                rewrites::improve(&node, &mut results)?;
                 results
             }
             (_, Some(function)) => self.call(function, proto, inputs, frame)?,
@@ -247,9 +253,7 @@ impl Importer {
         inputs: Vec<Item>,
         outer: &Frame<'a>,
     ) -> Result<Vec<Item>> {
-        if inputs.len() > function.inputs.len() {
-            fail!(Graph, "it has {} inputs, but the function takes {}", inputs.len(), function.inputs.len());
-        }
+        signature::check_call(node, function)?;
         let given = node.attributes.iter().filter_map(|attribute| Some((&*attribute.name, outer.resolve(attribute)?)));
         let attributes = function.defaults.iter().map(|attribute| (&*attribute.name, attribute)).chain(given).collect();
         let frame = Frame {

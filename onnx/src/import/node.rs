@@ -140,7 +140,11 @@ impl<'a> Node<'a> {
 
     /// What was an attribute in early opsets, and is an input in later ones.
     pub fn setting(&self, name: &str, index: usize) -> Result<Option<Vec<i64>>> {
-        self.optional(index)?.map_or_else(|| self.ints(name), |input| input.integers().map(Some))
+        match (self.optional(index)?, self.ints(name)?) {
+            (Some(_), Some(_)) => fail!(Graph, "it has `{name}` both as an attribute and as input {index}"),
+            (Some(input), None) => input.integers().map(Some),
+            (None, attribute) => Ok(attribute),
+        }
     }
 
     pub fn graph(&self, name: &str) -> Result<&'a proto::Graph> {

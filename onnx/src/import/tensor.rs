@@ -166,12 +166,6 @@ impl<'a> Tensor<'a> {
         self.cast(computed(self.dtype()))
     }
 
-    /// `safe` in a branch that is not taken, so that an index or a divisor there cannot fail the run.
-    pub fn guarded(self, safe: f64) -> Result<Self> {
-        let Some(guard) = self.importer.guard.get() else { return Ok(self) };
-        self.zip(self.importer.tensor(guard), |x, guard| guard.select(x, safe))
-    }
-
     pub fn reshape(self, shape: &[usize]) -> Result<Self> {
         self.then(|graph, x| graph.reshape(x, shape))
     }
@@ -260,8 +254,7 @@ impl<'a> Tensor<'a> {
 
     /// Replaces `axis` by the axes of `indices`, where -1 is the last.
     pub fn gather(self, axis: usize, indices: Self) -> Result<Self> {
-        let indices = indices.guarded(0.0)?.value;
-        self.then(|graph, x| graph.gather_wrapping(x, axis, indices, true))
+        self.then(|graph, x| graph.gather_wrapping(x, axis, indices.value, true))
     }
 
     /// The positions that `source` gives for `count` new ones along an axis. Even steps make a view.

@@ -1,9 +1,9 @@
 //! Writes small models as protocol buffers, by the field numbers of ONNX's schema.
 
-use tilewright::onnx::{Inference, Model};
+use tilewright::onnx::{Inference, Model, Network};
 use tilewright::prelude::*;
 
-use crate::harness::every_isa;
+use crate::harness::{Any, every_isa};
 
 pub type Bytes = Vec<u8>;
 
@@ -127,4 +127,52 @@ pub fn run<T: Element>(inference: Inference, inputs: &[(&str, &[T])]) -> Vec<T> 
 #[track_caller]
 pub fn refusal(inference: Inference) -> String {
     inference.build(&Options::new()).expect_err("it cannot be imported").to_string()
+}
+
+pub fn bools(name: &str, shape: &[i64], values: &[bool]) -> Bytes {
+    tensor(name, BOOL, shape, values.iter().flat_map(|&value| number(5, value.into())).collect())
+}
+
+pub fn scalar(name: &str, value: f32) -> Bytes {
+    floats(name, &[], &[value])
+}
+
+/// Nodes without attributes, each written as `outputs = Op inputs`.
+pub fn nodes(lines: &[&str]) -> Bytes {
+    let parse = |line: &&str| {
+        let [outputs, "=", op, inputs] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("`{line}` is no node") };
+        node(op, inputs, outputs, &[])
+    };
+    lines.iter().flat_map(parse).collect()
+}
+
+/// An input of floats: its name, its shape and its elements.
+pub type Given<'a> = (&'a str, &'a [usize], &'a [f32]);
+
+/// The tensor `y`, and then the gradient of `sum(y * seed)` for each of the first `count` inputs. The seed is 1,
+/// 1 + `slope`, 1 + 2 `slope`…
+#[track_caller]
+pub fn differentiate(
+    network: Network,
+    inputs: &[Given<'_>],
+    count: usize,
+    slope: f32,
+    options: &Options,
+) -> Vec<Vec<f32>> {
+    let graph = Graph::new();
+    let net = graph.add("net", network);
+    let leaves: Vec<Any<f32>> =
+        inputs.iter().map(|(name, shape, data)| graph.variable_with_shape(name, shape, data.to_vec())).collect();
+    let (results, step) = graph.fwd(|| {
+        let mut call = inputs.iter().zip(&leaves).fold(net.call(), |call, ((name, ..), leaf)| call.with(name, *leaf));
+        let y: Any<f32> = call.get("y");
+        let seed = Vec::from_iter((0..y.shape().iter().product()).map(|index: usize| 1.0 + slope * index as f32));
+        let gradients = y.backward_with(graph.constant_with_shape(&y.shape(), seed), leaves[..count].to_vec());
+        Vec::from_iter([y].into_iter().chain(leaves[..count].iter().map(|&leaf| gradients.of(leaf))))
+    });
+    let program =
+        graph.program("both", sequence![step, Step::sequence(results.iter().map(|&result| download(result)))]);
+    let mut session = graph.compile_with(options).unwrap();
+    session.run(&program, ()).unwrap();
+    results.iter().map(|&result| session.read(result).unwrap().to_vec()).collect()
 }

@@ -12,7 +12,7 @@ use crate::harness::{Any, assert_close, assert_mentions, widen};
 use crate::reference::Random;
 
 #[track_caller]
-fn check(name: &str, shape: &[usize], build: impl FnOnce(&Graph, Any<f32>) -> Any<f32>) {
+pub fn check(name: &str, shape: &[usize], build: impl FnOnce(&Graph, Any<f32>) -> Any<f32>) {
     let (graph, data) = (Graph::new(), Random(7).floats(shape.iter().product()));
     let x = graph.input_with_shape("x", shape);
     let (y, step) = graph.fwd(|| build(&graph, x).named("y"));

@@ -174,7 +174,7 @@ fn functions_take_their_callers_attributes() {
         ),
         [-2.0, 3.0]
     );
-    let endless = function("Inner", "x", "y", node("Outer", "x", "y", &[]));
+    let endless = function("Inner", "x", "y", node("Outer", "x", "y", &[reference("slope", "factor")]));
     assert_mentions(
         &refusal(Model::from_bytes([main, outer, endless].concat()).unwrap().inference()),
         &["limit of 16"],

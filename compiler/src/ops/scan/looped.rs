@@ -5,7 +5,7 @@ use tilewright_runtime::{Motion, Result};
 
 use super::{Body, Settings, deal};
 use crate::graph::{Node, Value};
-use crate::lower::{Lowering, Strided, row_major};
+use crate::lower::{self, Lowering, Strided, Work, row_major};
 use crate::ops::Operator;
 use crate::ops::stored::StoredOperator;
 use crate::passes::{fuse::fuse, prune::prune_body};
@@ -86,6 +86,9 @@ impl Operator for Loop {
         blocks = fuse(graph, blocks, lowering.skipped);
         // The destinations are what outlives a step.
         blocks.exported.clear();
-        lowering.repeat(steps, (graph, &blocks), deal, leaves, destinations)
+        let invariant = leaves.iter().filter(|(_, place)| !lowering.moves(place)).map(|(leaf, _)| *leaf).collect();
+        let step = lowering.nested(lower::Body { graph, blocks: &blocks, leaves, invariant, destinations }, deal)?;
+        lowering.push_work(Work::Loop(steps, step));
+        Ok(())
     }
 }

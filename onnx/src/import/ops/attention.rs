@@ -1,6 +1,7 @@
 //! Attention, and what goes with it.
 
 use tilewright_codelets::reduce::Reduction;
+use tilewright_compiler::ops::attention::Masking;
 
 use super::control::scan;
 use super::prelude::*;
@@ -14,15 +15,8 @@ table! {
     "LinearAttention" => linear_attention(n),
 }
 
-pub(in crate::import) fn fused_attention<'a>(
-    sides: [Tensor<'a>; 3],
-    mask: Option<Tensor<'a>>,
-    is_causal: bool,
-    scale: f64,
-) -> Result<Tensor<'a>> {
-    sides[0].then(|graph, _| {
-        graph.attention(sides.map(|side| side.value), mask.map(|mask| mask.value), is_causal, Some(scale as f32))
-    })
+pub(in crate::import) fn fused_attention(sides: [Tensor<'_>; 3], masking: Masking, scale: f64) -> Result<Tensor<'_>> {
+    sides[0].then(|graph, _| graph.attention(sides.map(|side| side.value), masking, Some(scale as f32)))
 }
 
 /// As `[batch, heads, positions, width]`.
@@ -97,7 +91,8 @@ fn attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
         && k.elements() * v.elements() > 0
     {
         let skips = is_causal && n.inputs.iter().skip(3).all(|input| *input == Item::Absent);
-        let y = fused_attention([q, k, v], bias(n, dtype, sizes, is_causal && !skips)?, skips, scale)?;
+        let mask = bias(n, dtype, sizes, is_causal && !skips)?.map(|bias| bias.value);
+        let y = fused_attention([q, k, v], Masking { mask, is_causal: skips, ..Masking::default() }, scale)?;
         return Ok(vec![merged(y, n.input(0)?)?, present_k, present_v]);
     }
     let scores = product(q, k.transpose()?)?.map(|score| score * scale)?;

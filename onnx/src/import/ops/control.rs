@@ -1,4 +1,4 @@
-//! `If`, `Scan` and `Loop`.
+//! `Scan`, and what `If` and `Loop` share with it.
 
 use tilewright_compiler::ops::scan::Settings;
 
@@ -7,9 +7,7 @@ use crate::import::Importer;
 
 table! {
     n;
-    "If" => branch(n),
     "Scan" => if n.opset < 9 { batched_scan(n) } else { plain_scan(n) },
-    "Loop" => repeat(n),
 }
 
 /// The states, and the outputs.
@@ -24,16 +22,17 @@ pub(super) fn scan<'a>(
     is_reversed: bool,
     body: impl FnOnce(&[Tensor<'a>], &[Tensor<'a>]) -> Result<Results<'a>>,
 ) -> Result<Results<'a>> {
-    let wrap = |all: Vec<_>| Vec::from_iter(all.into_iter().map(|value| importer.tensor(value)));
-    let lengths = lengths.map(|lengths| lengths.guarded(0.0)).transpose()?.map(|lengths| lengths.value);
-    let [states, steps] =
-        importer.graph.borrow_mut().open_scan(&values(initial), &values(sequences), lengths)?.map(wrap);
-    let [next, outputs] = body(&states, &steps).inspect_err(|_| importer.graph.borrow_mut().abandon_scan())?;
+    let (initial, sequences) = (values(initial), values(sequences));
+    let lengths = lengths.map(|lengths| lengths.value);
+    let [states, steps] = importer.graph.borrow_mut().open_scan(&initial, &sequences, lengths)?;
+    let stepped = body(&importer.as_narrow_as(states, &initial), &importer.as_narrow_as(steps, &sequences));
+    let [next, outputs] = stepped.inspect_err(|_| importer.graph.borrow_mut().abandon_scan())?.map(|all| values(&all));
     let settings = Settings { is_reversed, ..Settings::default() };
-    Ok(importer.graph.borrow_mut().close_scan(&values(&next), &values(&outputs), settings)?.map(wrap))
+    let [last, all] = importer.graph.borrow_mut().close_scan(&next, &outputs, settings)?;
+    Ok([importer.as_narrow_as(last, &initial), importer.as_narrow_as(all, &outputs)])
 }
 
-fn tensors<'a>(n: &Node<'a>, items: &[Item]) -> Result<Vec<Tensor<'a>>> {
+pub(super) fn tensors<'a>(n: &Node<'a>, items: &[Item]) -> Result<Vec<Tensor<'a>>> {
     let tensor = |item: &Item| match item {
         &Item::Tensor(value) => Ok(n.importer.tensor(value)),
         _ => fail!(Graph, "a sequence or an empty optional stands where a tensor must"),
@@ -41,48 +40,17 @@ fn tensors<'a>(n: &Node<'a>, items: &[Item]) -> Result<Vec<Tensor<'a>>> {
     items.iter().map(tensor).collect()
 }
 
-fn items(tensors: &[Tensor<'_>]) -> Vec<Item> {
+pub(super) fn items(tensors: &[Tensor<'_>]) -> Vec<Item> {
     values(tensors).into_iter().map(Item::Tensor).collect()
 }
 
 /// The results of the body, as so many that are carried and the rest.
-fn step(n: &Node<'_>, arguments: Vec<Item>, carried: usize) -> Result<[Vec<Item>; 2]> {
+pub(super) fn step(n: &Node<'_>, arguments: Vec<Item>, carried: usize) -> Result<[Vec<Item>; 2]> {
     let results = n.enter(n.graph("body")?, arguments)?;
     let Some((states, outputs)) = results.split_at_checked(carried) else {
         fail!(Graph, "its body has {} outputs, but must have at least {carried}", results.len());
     };
     Ok([states.into(), outputs.into()])
-}
-
-/// Imports what counts only where `condition` is true.
-fn under<R>(condition: Tensor<'_>, import: impl FnOnce() -> Result<R>) -> Result<R> {
-    let (guard, both) = (&condition.importer.guard, condition.guarded(0.0)?);
-    let outer = guard.replace(Some(both.value));
-    let results = import();
-    guard.set(outer);
-    results
-}
-
-/// Both branches are computed, unless the condition is a constant or must become one since their shapes differ.
-fn branch(n: &Node<'_>) -> Result<Vec<Item>> {
-    let (condition, branches) = (n.input(0)?.boolean()?.scalar()?, [n.graph("else_branch")?, n.graph("then_branch")?]);
-    let both = || {
-        let then = tensors(n, &under(condition, || n.enter(branches[1], Vec::new()))?)?;
-        let otherwise = tensors(n, &under(condition.map(|is_true| !is_true)?, || n.enter(branches[0], Vec::new()))?)?;
-        then.into_iter()
-            .zip(otherwise)
-            .map(|(a, b)| condition.select(a, b.shaped(&a.shape())?))
-            .collect::<Result<Vec<_>>>()
-    };
-    let obstacle = match (!condition.is_constant()).then(both) {
-        Some(Ok(results)) => return Ok(items(&results)),
-        attempt => attempt.and_then(Result::err),
-    };
-    let is_true = condition.one_integer().map_err(|error| match obstacle {
-        Some(obstacle) => error.about(format_args!("its branches cannot both be computed ({obstacle})")),
-        None => error,
-    })?;
-    n.enter(branches[is_true as usize], Vec::new())
 }
 
 /// One number for each of `count` tensors, which is 0 unless the attribute says otherwise.
@@ -131,72 +99,4 @@ fn batched_scan<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
         Ok([Vec::new(), scan_body(n, sample.into(), "directions")?])
     })?;
     Ok(results)
-}
-
-/// A loop is a scan where it can be. It is unrolled if its counter decides a shape, or if its states change theirs.
-fn repeat(n: &Node<'_>) -> Result<Vec<Item>> {
-    let count = n.optional(0)?.map(Tensor::one_integer).transpose()?.map(|count| count.max(0) as usize);
-    let initial = n.inputs.get(2..).unwrap_or_default();
-    let obstacle = match count.filter(|&count| count <= limits::TABLE).map(|count| rolled(n, count, initial)) {
-        Some(Ok(results)) => return Ok(items(&results)),
-        attempt => attempt.and_then(Result::err),
-    };
-    unrolled(n, count.unwrap_or(usize::MAX), initial.into()).map_err(|error| match obstacle {
-        Some(obstacle) => error.about(format_args!("it is no scan ({obstacle}), and cannot be unrolled")),
-        None => error.about("it has no fixed count, and cannot be unrolled"),
-    })
-}
-
-fn rolled<'a>(n: &Node<'a>, count: usize, initial: &[Item]) -> Result<Vec<Tensor<'a>>> {
-    let (importer, given) = (n.importer, n.optional(1)?.map(|condition| condition.boolean()?.scalar()).transpose()?);
-    let always = importer.table(&[], |_| true)?;
-    let initial = [vec![given.unwrap_or(always)], tensors(n, initial)?].concat();
-    let [last, outputs] = scan(importer, &initial, &[importer.iota(count, 0)?], None, false, |states, counter| {
-        let run = || step(n, items(&[&[counter[0], always], &states[1..]].concat()), states.len());
-        let [next, outputs] = if given.is_some() { under(states[0], run) } else { run() }?;
-        let (mut next, outputs) = (tensors(n, &next)?, tensors(n, &outputs)?);
-        next[0] = next[0].scalar()?;
-        let never_stops = || given.is_none_or(|given| next[0].known() == Some(1.0) && given.known() == Some(1.0));
-        if never_stops() {
-            return Ok([[&states[..1], &next[1..]].concat(), outputs]);
-        }
-        if !outputs.is_empty() {
-            fail!(Graph, "it may stop early, so the size of its outputs depends on the data");
-        }
-        // Once the condition is false, the states stay as they are.
-        let kept = next.iter().zip(states).map(|(new, &old)| states[0].select(new.shaped(&old.shape())?, old));
-        Ok([kept.collect::<Result<_>>()?, outputs])
-    })?;
-    Ok([&last[1..], &outputs].concat())
-}
-
-fn unrolled(n: &Node<'_>, count: usize, mut states: Vec<Item>) -> Result<Vec<Item>> {
-    let (mut condition, mut steps) = (n.optional(1)?, Vec::new());
-    while steps.len() < count && condition.map_or(Ok(1), Tensor::one_integer)? != 0 {
-        let arguments = items(&[n.table(&[], |_| steps.len() as i64)?, n.table(&[], |_| true)?]);
-        let [mut next, outputs] = step(n, [arguments, states.clone()].concat(), states.len() + 1)?;
-        states = next.split_off(1);
-        condition = condition.map(|_| tensors(n, &next)).transpose()?.map(|next| next[0]);
-        // Folding the condition takes as long as importing many nodes.
-        n.spend(if condition.is_some() { 20 } else { 0 })?;
-        steps.push(tensors(n, &outputs)?);
-    }
-    if steps.is_empty() && n.proto.outputs.len() > states.len() {
-        return Ok([states, items(&empty_outputs(n)?)].concat());
-    }
-    for index in 0..steps.first().map_or(0, Vec::len) {
-        states.push(Item::Tensor(n.stack(&Vec::from_iter(steps.iter().map(|outputs| outputs[index])), 0)?.value));
-    }
-    Ok(states)
-}
-
-/// The outputs of a loop that never runs. Its body is imported once, for their shapes.
-fn empty_outputs<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
-    let states = n.inputs.get(2..).unwrap_or_default();
-    let arguments = items(&[n.importer.table(&[], |_| 0i64)?, n.importer.table(&[], |_| true)?]);
-    let [_, outputs] = step(n, [&arguments, states].concat(), states.len() + 1)?;
-    tensors(n, &outputs)?
-        .into_iter()
-        .map(|output| n.importer.full(output.dtype(), &[&[0], &output.shape()[..]].concat(), 0.0))
-        .collect()
 }

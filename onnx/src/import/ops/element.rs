@@ -57,8 +57,8 @@ table! {
     "Add" => pair(n, |a, b| a + b),
     "Sub" => pair(n, |a, b| a - b),
     "Mul" => pair(n, |a, b| a * b),
-    "Div" => divide(n, |a, b| a / b),
-    "Mod" => n.flag("fmod", false).and_then(|truncates| divide(n, |a, b| if truncates { a.remainder(b) } else { a.modulo(b) })),
+    "Div" => pair(n, |a, b| a / b),
+    "Mod" => n.flag("fmod", false).and_then(|truncates| pair(n, |a, b| if truncates { a.remainder(b) } else { a.modulo(b) })),
     "Pow" => power(n),
     "Sum" => fold(n, Binary::Add)?.cast(n.input(0)?.dtype()),
     "Mean" => map([fold(n, Binary::Add)?], n.input(0)?.dtype(), |[sum]| sum / n.inputs.len() as f64),
@@ -85,9 +85,13 @@ table! {
     "BitwiseOr" => bits(n, BitOp::Or),
     "BitwiseXor" => bits(n, BitOp::Xor),
     "BitShift" => bits(n, if n.choice("direction", &["LEFT", "RIGHT"])? == "LEFT" { BitOp::ShiftLeft } else { BitOp::ShiftRight }),
-    "Cast" => cast(n, n.dtype("to")?.ok_or_else(|| missing("to"))?),
-    "CastLike" => cast(n, n.input(1)?.dtype()),
+    "Cast" => match n.maybe_int("to")?.and_then(crate::tensor::packed) {
+        Some((bits, dtype)) => cast(n, dtype, Some(bits)),
+        None => cast(n, n.dtype("to")?.ok_or_else(|| missing("to"))?, None),
+    },
+    "CastLike" => n.input(1).and_then(|like| cast(n, like.dtype(), like.bits())),
     "BitCast" => match (n.input(0)?, n.dtype("to")?.ok_or_else(|| missing("to"))?) {
+        (x, _) if x.bits().is_some() => fail!(Graph, "the bits of integers of less than a byte cannot be reinterpreted"),
         (x, DType::Bool) => x.then(|graph, x| graph.reinterpret(x, DType::U8))?.cast(DType::Bool),
         (x, dtype) => x.then(|graph, x| graph.reinterpret(x, dtype)),
     },
@@ -107,11 +111,6 @@ fn number<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
 fn pair<'a>(n: &Node<'a>, formula: impl for<'b> FnOnce(Term<'b>, Term<'b>) -> Term<'b>) -> Result<Tensor<'a>> {
     let [a, b] = n.alike()?;
     a.numeric()?.zip(b, formula)
-}
-
-fn divide<'a>(n: &Node<'a>, formula: impl for<'b> FnOnce(Term<'b>, Term<'b>) -> Term<'b>) -> Result<Tensor<'a>> {
-    let [a, b] = n.alike()?;
-    a.numeric()?.zip(if b.dtype().is_integer() { b.guarded(1.0)? } else { b }, formula)
 }
 
 fn bits<'a>(n: &Node<'a>, op: BitOp) -> Result<Tensor<'a>> {
@@ -166,8 +165,16 @@ fn power<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     })
 }
 
-fn cast<'a>(n: &Node<'a>, dtype: DType) -> Result<Tensor<'a>> {
+/// To `dtype`, or to integers of so many `bits` that are held in that.
+fn cast<'a>(n: &Node<'a>, dtype: DType, bits: Option<usize>) -> Result<Tensor<'a>> {
     let x = n.input(0)?;
+    if let Some(bits) = bits {
+        return x.narrowed(bits, dtype);
+    }
+    if x.bits().is_some() && x.dtype() == dtype {
+        // The same bytes, as a tensor that is not narrow.
+        return x.map(|x| x);
+    }
     if !dtype.is_fp8() || !n.flag("saturate", true)? {
         return x.cast(dtype);
     }

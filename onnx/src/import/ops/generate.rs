@@ -12,7 +12,8 @@ table! {
         let shape = limits::sizes(&n.input(0)?.integers()?)?;
         limits::check_shape(&shape)?;
         let given = n.attribute("value").and_then(|value| value.tensor.as_deref());
-        given.map_or_else(|| n.full(DType::F32, &[], 0.0), |tensor| n.initializer(Initializer::Dense(tensor))?.scalar())?.broadcast(&shape)
+        let element = given.map_or_else(|| n.full(DType::F32, &[], 0.0), |tensor| n.initializer(Initializer::Dense(tensor)))?;
+        element.scalar()?.broadcast(&shape).map(|all| all.with_bits(element.bits()))
     },
     "Range" => range(n),
     "EyeLike" => {

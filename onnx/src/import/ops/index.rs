@@ -71,7 +71,7 @@ pub(super) fn element_positions<'a>(x: Tensor<'a>, axis: usize, indices: Tensor<
         fail!(Graph, "the indices {own:?} along axis {axis} do not lie within {shape:?}");
     }
     let stride = |axis: usize| limits::product(&shape[axis + 1..]) as f64;
-    let positions = map([indices.guarded(0.0)?], DType::I64, |[index]| index.index(shape[axis]) * stride(axis))?;
+    let positions = map([indices], DType::I64, |[index]| index.index(shape[axis]) * stride(axis))?;
     (0..shape.len()).filter(|&other| other != axis && own[other] > 1).try_fold(positions, |positions, other| {
         positions.zip(x.importer.iota(own[other], shape.len() - 1 - other)?, |position, index| {
             position + index * stride(other)
@@ -98,7 +98,7 @@ pub(super) fn tuple_positions<'a>(
     let mut positions = importer.full(DType::I64, &own[..last], 0.0)?;
     for (axis, &size) in shape[..axes].iter().enumerate() {
         let index = match axis.checked_sub(batch_axes) {
-            Some(part) => indices.at(last, part)?.guarded(0.0)?,
+            Some(part) => indices.at(last, part)?,
             None => importer.iota(size, last - 1 - axis)?,
         };
         positions = positions.zip(index, |position, index| position * size as f64 + index.index(size))?;

@@ -13,12 +13,14 @@ macro_rules! table {
 }
 
 mod attention;
+mod branch;
 mod control;
 mod conv;
 mod einsum;
 mod element;
 mod generate;
 mod index;
+mod loops;
 mod loss;
 mod norm;
 mod pool;
@@ -48,6 +50,7 @@ mod prelude {
 pub(super) use attention::fused_attention;
 pub(super) use norm::fused_norm;
 use prelude::*;
+pub(super) use reduce::softmax;
 
 use crate::proto;
 
@@ -56,12 +59,14 @@ type Lowering = fn(&Node<'_>) -> Result<Vec<Item>>;
 pub(super) fn lowering(node: &proto::Node) -> Option<Lowering> {
     let tables = [
         attention::lowering,
+        branch::lowering,
         control::lowering,
         conv::lowering,
         einsum::lowering,
         element::lowering,
         generate::lowering,
         index::lowering,
+        loops::lowering,
         loss::lowering,
         norm::lowering,
         pool::lowering,

@@ -162,5 +162,5 @@ fn unpool<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
         Some(shape) => limits::sizes(&shape.shaped(&[x.rank()])?.integers()?)?,
         None => [&x.shape()[..2], &own].concat(),
     };
-    scatter(n.importer.full(x.dtype(), &shape, 0.0)?, x.rank(), n.input(1)?.integer()?.guarded(0.0)?, x, "none")
+    scatter(n.importer.full(x.dtype(), &shape, 0.0)?, x.rank(), n.input(1)?.integer()?, x, "none")
 }

@@ -24,7 +24,7 @@ table! {
         let all = product(x.unsqueeze(0)?, weights)?;
         let all = n.optional(3)?.map_or(Ok(all), |bias| all.zip(bias.unsqueeze(1)?, |sum, bias| sum + bias))?;
         let (rows, count) = (x.size(0), weights.size(0));
-        let positions = n.iota(rows, 1)?.zip(groups.integer()?.guarded(0.0)?, |row, group| group.index(count) * rows as f64 + row)?;
+        let positions = n.iota(rows, 1)?.zip(groups.integer()?, |row, group| group.index(count) * rows as f64 + row)?;
         all.merge(0..2)?.gather(0, positions)?.cast(x.dtype())
     },
 }

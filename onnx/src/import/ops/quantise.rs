@@ -75,13 +75,13 @@ fn quantise_linear<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let packed = n.maybe_int("output_dtype")?.and_then(crate::tensor::packed);
     let named = if packed.is_some() { packed.map(|(_, dtype)| dtype) } else { n.dtype("output_dtype")? };
     let dtype = zero.map(Tensor::dtype).or(named).unwrap_or(DType::U8);
-    let bits = packed.map(|(bits, _)| bits).or(zero.and_then(|zero| n.packed_bits.borrow().get(&zero.value).copied()));
+    let bits = packed.map(|(bits, _)| bits).or(zero.and_then(Tensor::bits));
     let precision =
         n.dtype("precision")?.or(Some(scale.dtype())).filter(|&dtype| is_common_float(dtype)).unwrap_or(DType::F32);
     let steps = map([x.cast(DType::F32)?, placed(n, scale, x)?], precision, |[x, scale]| x / scale)?;
     let zero = zero.map_or_else(|| n.importer.full(DType::F32, &[], 0.0), |zero| placed(n, zero, x))?;
     let saturates = n.flag("saturate", true)?;
-    map([steps, zero], dtype, |[steps, zero]| match bits {
+    let quantised = map([steps, zero], dtype, |[steps, zero]| match bits {
         _ if dtype.is_fp8() && saturates => saturated(steps + zero, dtype),
         _ if !dtype.is_integer() => steps + zero,
         Some(bits) => {
@@ -89,7 +89,8 @@ fn quantise_linear<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
             (steps.round() + zero).max(least).min(most)
         }
         None => steps.round() + zero,
-    })
+    });
+    Ok(quantised?.with_bits(bits))
 }
 
 /// The result of `QLinearMatMul` or `QLinearConv`, from its sums and its operands' scales.

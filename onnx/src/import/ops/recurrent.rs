@@ -49,6 +49,9 @@ fn layer<'a>(n: &Node<'a>, gates: usize, defaults: &[&str]) -> Result<Vec<Tensor
     let swapped = |x: Tensor<'a>| if is_batch_first { x.move_axis(1, 0) } else { Ok(x) };
     let x = swapped(input)?;
     let ([_, batch, features], [_, _, hidden]) = (x.dims()?, n.input(2)?.dims()?);
+    if let Some(named) = n.maybe_int("hidden_size")?.filter(|&named| named != hidden as i64) {
+        fail!(Graph, "`hidden_size` is {named}, but the weights are for {hidden}");
+    }
     let reversals: &[bool] = match n.choice("direction", &["forward", "reverse", "bidirectional"])? {
         "forward" => &[false],
         "reverse" => &[true],

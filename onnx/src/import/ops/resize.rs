@@ -8,6 +8,9 @@ table! {
     "Resize" | "Upsample" => resize(n),
 }
 
+/// A fraction with a larger one is no simpler than the `f32` itself.
+const MAX_DENOMINATOR: f64 = (1 << f32::MANTISSA_DIGITS) as f64;
+
 /// The weight of a sample at this distance, in Keys' cubic convolution.
 fn cubic(distance: f64, a: f64) -> f64 {
     match distance.abs() {
@@ -15,6 +18,24 @@ fn cubic(distance: f64, a: f64) -> f64 {
         x if x < 2.0 => ((a * x - 5.0 * a) * x + 8.0 * a) * x - 4.0 * a,
         _ => 0.0,
     }
+}
+
+/// The fraction that a scale stands for. The `f32` nearest to 1/3 is a little more, so dividing by it would put a
+/// position just before the sample that was meant.
+fn intended(scale: f32) -> f64 {
+    // The convergents of a continued fraction are the best fractions of their size. Each is a numerator and a denominator.
+    let mut earlier = [0.0, 1.0];
+    let mut latest = [1.0, 0.0];
+    let mut rest = f64::from(scale);
+    while rest.is_finite() && latest[1] < MAX_DENOMINATOR {
+        let next = [0, 1].map(|part| rest.floor() * latest[part] + earlier[part]);
+        if (next[0] / next[1]) as f32 == scale {
+            return next[0] / next[1];
+        }
+        earlier = std::mem::replace(&mut latest, next);
+        rest = rest.fract().recip();
+    }
+    scale.into()
 }
 
 struct Method {
@@ -157,7 +178,7 @@ fn axes(n: &Node<'_>, x: Tensor<'_>, crops: bool) -> Result<Vec<(usize, Axis)>> 
     let resized = |(index, &axis): (usize, &usize)| {
         let (from, number) = (x.size(axis), numbers[index]);
         let (scale, to) = match common {
-            _ if scales.is_some() => (number, f64::from(from as f32 * number as f32)),
+            _ if scales.is_some() => (intended(number as f32), f64::from(from as f32 * number as f32)),
             Some(scale) => (scale, from as f64 * scale + 0.5),
             None => (number / from as f64, number),
         };
@@ -178,7 +199,12 @@ fn resize<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
         dtype if dtype.is_float() => input.widened()?,
         _ => input.numeric()?.cast(DType::F64)?,
     };
-    for (index, axis) in axes(n, input, crops)? {
+    let axes = axes(n, input, crops)?;
+    // Where no size changes, PyTorch and ONNX Runtime both copy, whatever the scales are. PyTorch's cubic does not.
+    if method.mode != "cubic" && axes.iter().all(|(_, axis)| axis.to == axis.from && axis.region == [0.0, 1.0]) {
+        return Ok(input);
+    }
+    for (index, axis) in axes {
         if axis.to == axis.from && (axis.scale == 1.0 || axis.from == 0) && axis.region == [0.0, 1.0] {
             continue;
         }

@@ -18,6 +18,8 @@ table! {
     },
     "STFT" => {
         let (x, step, window) = (n.input(0)?.float()?, limits::size(n.input(1)?.one_integer()?)?.max(1), n.optional(2)?);
+        // A real signal may lack the axis of its parts.
+        let x = if x.rank() == 2 { x.unsqueeze(2)? } else { x };
         let [_, samples, _] = x.dims()?;
         let length = n.optional(3)?.map_or(Ok(window.map_or(samples, Tensor::elements)), |length| limits::size(length.one_integer()?))?;
         let count = samples.checked_sub(length).map_or(0, |room| room / step + 1);

@@ -1,12 +1,17 @@
 //! Finds the norms, activations and attention that exporters have taken apart, since fusion cannot recover them.
 //!
 //! A match replaces only the last node's result. The pieces stay, and are pruned unless something else reads them.
+//! A rewrite keeps the value and the gradient up to rounding, also for NaN, infinities and wholly masked rows.
+
+mod attention;
 
 use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2};
 
+use half::{bf16, f16};
 use tilewright_runtime::{DType, Result};
 
-use super::ops::{fused_attention, fused_norm};
+use self::attention::{attention, safe_softmax};
+use super::ops::fused_norm;
 use super::tensor::values;
 use super::{Item, Node, Tensor};
 use crate::tensor::is_common_float;
@@ -28,25 +33,32 @@ const NOTED: [&str; 14] = [
     "Where",
 ];
 
-/// Adding a score to this leaves it as it is.
-const ABSORBING: f64 = -1e30;
-
 pub(super) fn improve(node: &Node<'_>, results: &mut [Item]) -> Result {
     let (Some(&op), [Item::Tensor(value)]) = (NOTED.iter().find(|op| **op == node.proto.op), results) else {
         return Ok(());
     };
-    let (result, inputs) =
-        (node.tensor(*value), Vec::from_iter((0..node.inputs.len()).map_while(|index| node.input(index).ok())));
-    if inputs.contains(&result)
-        || op == "Softmax"
-            && node.int("axis", if node.opset < 13 { 1 } else { -1 })?.rem_euclid(result.rank() as i64) + 1
-                != result.rank() as i64
-    {
+    let result = node.tensor(*value);
+    let inputs = Vec::from_iter((0..node.inputs.len()).map_while(|index| node.input(index).ok()));
+    let is_along_last_axis =
+        || Result::<_>::Ok(result.axis(node.int("axis", if node.opset < 13 { 1 } else { -1 })?)? + 1 == result.rank());
+    if inputs.contains(&result) || op == "Softmax" && !is_along_last_axis()? {
         return Ok(());
     }
-    node.made.borrow_mut().insert(*value, (op, values(&inputs)));
+    let note = |value| node.made.borrow_mut().insert(value, (op, values(&inputs)));
+    note(*value);
+    if !is_common_float(result.dtype()) || result.elements() == 0 {
+        return Ok(());
+    }
+    // This decides what the pieces mean, and so is not switched off with the rewrites.
+    if node.settings.has_gradients
+        && let Some(safe) = safe_softmax(result)
+    {
+        *value = safe?.value;
+        note(*value);
+        return Ok(());
+    }
     let found = match op {
-        _ if !is_common_float(result.dtype()) || result.elements() == 0 => None,
+        _ if !node.settings.rewrites => None,
         "Mul" => gelu(result).or_else(|| silu(result)).or_else(|| rms_norm(result)),
         "Add" => layer_norm(result),
         "MatMul" => attention(result),
@@ -73,10 +85,15 @@ impl<'a> Tensor<'a> {
         find(a, b).or_else(|| find(b, a))
     }
 
+    /// Whether it is the constant `number`, rounded to its type.
     fn is(self, number: f64) -> bool {
-        self.known().is_some_and(|known| {
-            (known - number).abs() <= number.abs() * if self.dtype() == DType::F32 { 1e-6 } else { 4e-3 }
-        })
+        let rounded = match self.dtype() {
+            DType::F16 => f16::from_f64(number).to_f64(),
+            DType::Bf16 => bf16::from_f64(number).to_f64(),
+            _ => number,
+        };
+        // Exporters may have computed it in `f32`, or printed it with seven digits.
+        self.known().is_some_and(|known| (known - rounded).abs() <= rounded.abs() * 4e-7)
     }
 
     /// What it is a constant multiple of, and that factor.
@@ -146,62 +163,4 @@ fn layer_norm(result: Tensor<'_>) -> Option<Result<Tensor<'_>>> {
         let [x, mean] = centred.from("Sub")?;
         (mean.averaged()? == x).then(|| fused_norm(x, weight, Some(bias), epsilon))
     })
-}
-
-/// What is done to the scores before the softmax.
-enum Mask<'a> {
-    Added(Tensor<'a>),
-    /// The condition, and what is added where that is true and false.
-    Chosen(Tensor<'a>, [f64; 2]),
-}
-
-fn attention(result: Tensor<'_>) -> Option<Result<Tensor<'_>>> {
-    let [mut weights, values] = result.from("MatMul")?;
-    // The fused operator too gives zeros for a query that sees no key.
-    if let Some([test, zero, own]) = weights.from("Where") {
-        weights = (test.from("IsNaN")? == [own] && zero.is(0.0)).then_some(own)?;
-    }
-    let ([mut scores], mut masks, mut scale) = (weights.from("Softmax")?, Vec::new(), 1.0);
-    let is_product = |scores: Tensor<'_>| scores.unscaled().0.from::<2>("MatMul").is_some();
-    while !is_product(scores) && masks.len() < 3 {
-        let absorbing = |filler: Tensor<'_>| filler.known().filter(|&number| number < ABSORBING);
-        let (inner, mask) = match scores.from("Where") {
-            Some([test, own, filler]) if absorbing(filler).is_some() => {
-                (own, Mask::Chosen(test, [0.0, absorbing(filler)?]))
-            }
-            Some([test, filler, own]) => (own, Mask::Chosen(test, [absorbing(filler)?, 0.0])),
-            None => {
-                let [a, b] = scores.from("Add")?;
-                if is_product(b) && !is_product(a) { (b, Mask::Added(a)) } else { (a, Mask::Added(b)) }
-            }
-        };
-        scores = (inner.shape() == weights.shape()).then_some(inner)?;
-        masks.push(mask);
-    }
-    let (product, factor) = scores.unscaled();
-    let [queries, keys] = product.from("MatMul")?.map(|side| {
-        let (side, factor) = side.unscaled();
-        scale *= factor;
-        side
-    });
-    let (shape, rank) = (weights.shape(), weights.rank());
-    let has_same_batch = |side: &Tensor<'_>| side.rank() == rank && side.shape()[..rank - 2] == shape[..rank - 2];
-    if !matches!(rank, 3 | 4) || ![queries, keys, values].iter().all(has_same_batch) {
-        return None;
-    }
-    let fused = || {
-        let mut total: Option<Tensor<'_>> = None;
-        for mask in masks {
-            let term = match mask {
-                Mask::Added(term) => term.widened()?,
-                Mask::Chosen(test, [yes, no]) => {
-                    test.cast(DType::F32)?.map(|test| test.gt(0.0).select(test.number(yes), no))?
-                }
-            };
-            total = Some(total.map_or(Ok(term), |total| total.zip(term, |a, b| a + b))?);
-        }
-        let [q, k, v] = [queries, keys.transpose()?, values].map(|side| side.regroup(0..0, &vec![1; 4 - rank]));
-        fused_attention([q?, k?, v?], total, false, scale * factor)?.reshape(&result.shape())
-    };
-    Some(fused())
 }
