@@ -1,7 +1,6 @@
 //! ONNX models. `.ci/run` also runs ONNX's own tests of each operator, and the exports in ONNX Runtime.
 
 pub mod builder;
-mod builder;
 mod control;
 mod export;
 mod files;
