@@ -12,6 +12,7 @@ pub use tilewright_dsl::{
 };
 #[cfg(feature = "ndarray")]
 pub use tilewright_dsl::{ArrayShape, FetchArrays};
+pub use tilewright_dsl::{FileKind, replace_file};
 pub use tilewright_macros::{Module, Shape, Tensor, codelet, dim, graph, program, sequence};
 pub use tilewright_runtime::machine::memory_bytes as machine_memory;
 pub use tilewright_runtime::{

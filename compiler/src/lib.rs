@@ -20,7 +20,7 @@ mod survey;
 
 pub use compile::{Compiled, Optimisation, PASSES, PlanUse, Settings, compile};
 pub use fold::Folder;
-pub use graph::{Contents, Graph, Info, Initial, Origin, Place, Role, Step, Type, Value};
+pub use graph::{Contents, Graph, Info, Initial, Origin, Place, Role, Step, StoredNames, Type, Value};
 pub use lower::{Limits, Strided, Tiling};
 pub use machine::Machine;
 pub use memory::Memory;

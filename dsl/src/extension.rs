@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use tilewright_compiler::{self as compiler, Initial, Origin, Step, Type, Value};
+use tilewright_compiler::{self as compiler, Initial, Origin, Step, StoredNames, Type, Value};
 use tilewright_runtime::{Result, fail};
 
-pub use crate::files::write as write_file;
+pub use crate::files::replace_file as write_file;
 use crate::handle::GraphId;
 pub use crate::handle::Handle;
 pub use crate::module::{ParameterList, Scope};
@@ -17,6 +17,11 @@ pub const UNATTACHED: Handle = Handle::UNATTACHED;
 /// Makes a module's variable, unless `handle` is one already.
 pub fn register(scope: &Scope<'_>, name: &str, handle: &mut Handle, ty: &Type, initial: impl FnOnce() -> Initial) {
     scope.variable_of(ty.dtype, name, handle, |_| Ok((ty.shape.clone(), initial())));
+}
+
+/// Tells the graph how files may name a module's variables. The names are those within the module.
+pub fn register_stored_names(scope: &Scope<'_>, names: &StoredNames) {
+    scope.add_stored_names(names);
 }
 
 /// Lists a module's variable, unless it has become a constant.

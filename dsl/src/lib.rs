@@ -36,6 +36,7 @@ mod vertex;
 pub use accumulator::Accumulator;
 pub use compiled::{Compiled, Memory, ProgramInfo, TensorInfo};
 pub use convolution::{Convolution, Window};
+pub use files::{FileKind, replace_file};
 pub use function::{Function, HostFunction};
 pub use gradients::Gradients;
 pub use graph::Graph;

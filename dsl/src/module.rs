@@ -2,7 +2,7 @@
 
 use std::{fmt, marker::PhantomData};
 
-use tilewright_compiler::{Initial, Place, Role, Type};
+use tilewright_compiler::{Initial, Place, Role, StoredNames, Type};
 use tilewright_runtime::{DType, Element, Error, Result};
 
 use crate::handle::Handle;
@@ -74,7 +74,7 @@ impl<'a> Scope<'a> {
         describe: impl FnOnce(&Sizes) -> Result<(Vec<usize>, Initial)>,
     ) {
         if *handle != Handle::UNATTACHED {
-            return;
+            return self.add_alias(name, *handle);
         }
         let (name, place) = (self.path(name), self.place);
         let value = self.graph.id.with(|state| {
@@ -86,6 +86,25 @@ impl<'a> Scope<'a> {
             made.map_err(|error| _ = state.error.get_or_insert(located(error))).ok()
         });
         *handle = self.graph.id.handle(value.flatten());
+    }
+
+    /// Remembers that a shared layer's variable also goes by `name`, for the weights files.
+    fn add_alias(&self, name: &str, handle: Handle) {
+        let alias = self.path(name);
+        let own = handle.inspect(|graph, value| graph.name(value).to_string());
+        if let Some(own) = own.filter(|own| handle.graph == self.graph.id && *own != alias) {
+            self.graph.id.with(|state| _ = state.graph.stored_names.aliases.entry(alias).or_insert(own));
+        }
+    }
+
+    pub(crate) fn add_stored_names(&self, names: &StoredNames) {
+        let both = |(first, second): (&String, &String)| (self.path(first), self.path(second));
+        self.graph.id.with(|state| {
+            let all = &mut state.graph.stored_names;
+            all.aliases.extend(names.aliases.iter().map(both));
+            all.split_from.extend(names.split_from.iter().map(both));
+            all.once_learnt.extend(names.once_learnt.iter().map(|name| self.path(name)));
+        });
     }
 }
 

@@ -149,7 +149,8 @@ fn run<T: Float>(arguments: &Arguments) -> Outcome {
     if arguments.profile {
         println!("{}", session.profile()?);
     }
-    let written = if losses.is_empty() { Ok(()) } else { std::fs::write(&arguments.curve, curve::svg(&losses)) };
+    let draw = |writer: &mut dyn std::io::Write| Ok(writer.write_all(curve::svg(&losses).as_bytes())?);
+    let written = if losses.is_empty() { Ok(()) } else { tilewright::replace_file(&arguments.curve, draw) };
     if written.is_ok() && !losses.is_empty() {
         println!("the loss curve is in {}", arguments.curve.display());
     }
@@ -160,7 +161,7 @@ fn run<T: Float>(arguments: &Arguments) -> Outcome {
         right += rows.iter().zip(guesses).filter(|&(&row, &guess)| u32::from(test.labels[row]) == guess).count();
     }
     println!("test accuracy {:.3}", right as f64 / test.labels.len() as f64);
-    Ok(written.map_err(|error| format!("cannot write {}: {error}", arguments.curve.display()))?)
+    Ok(written?)
 }
 
 fn main() -> ExitCode {

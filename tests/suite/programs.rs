@@ -162,6 +162,7 @@ fn weights_are_saved_with_pytorchs_names_and_layouts() {
     let stem = file.tensor("stem.weight").unwrap();
     assert_eq!(stem.shape(), [3, 2, 2, 2]);
     assert_eq!(stem.data(), ramp(24).iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>());
+    std::fs::write(folder.path().join("no"), "a file, where a folder is needed").unwrap();
     assert_mentions(
         &session.save_weights(folder.path().join("no/such")).unwrap_err().to_string(),
         &["cannot write", "no/such"],

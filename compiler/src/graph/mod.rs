@@ -4,6 +4,7 @@ mod block;
 mod initial;
 mod rewrite;
 mod stored;
+mod stored_names;
 mod value;
 
 use std::collections::BTreeSet;
@@ -13,6 +14,7 @@ pub use block::Step;
 pub use initial::{Contents, Initial};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+pub use stored_names::StoredNames;
 use tilewright_runtime::text::{self, Text};
 use tilewright_runtime::{DType, Result, fail};
 pub use value::{Info, Origin, Place, Role, Type, Value};
@@ -64,6 +66,9 @@ pub struct Graph {
     pub(crate) programs: Vec<(String, Step)>,
     pub(crate) blocks: usize,
     pub(crate) rereads: BTreeSet<Reread>,
+    /// The other names that files may have for the variables.
+    #[serde(skip_serializing_if = "StoredNames::is_empty")]
+    pub stored_names: StoredNames,
     #[serde(skip)]
     open_block: Option<usize>,
     /// The scans whose bodies are being built, from the outermost.
@@ -90,6 +95,7 @@ impl Default for Graph {
             programs: Vec::new(),
             blocks: 0,
             rereads: BTreeSet::new(),
+            stored_names: StoredNames::default(),
             open_block: None,
             scans: Vec::new(),
             adopted: FxHashMap::default(),

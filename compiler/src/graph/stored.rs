@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use tilewright_runtime::{Error, Result, fail};
 
-use super::{Contents, Graph, Info, Initial, Node, Origin, Step, Value, check_size};
+use super::{Contents, Graph, Info, Initial, Node, Origin, Step, StoredNames, Value, check_size};
 use crate::gradient::Reread;
 
 #[derive(Default, Deserialize)]
@@ -17,13 +17,14 @@ pub(super) struct Unchecked {
     programs: Vec<(String, Step)>,
     blocks: usize,
     rereads: BTreeSet<Reread>,
+    stored_names: StoredNames,
 }
 
 impl TryFrom<Unchecked> for Graph {
     type Error = Error;
 
-    fn try_from(Unchecked { values, nodes, programs, blocks, rereads }: Unchecked) -> Result<Self> {
-        let mut graph = Self { values, nodes, programs, blocks, rereads, ..Self::default() };
+    fn try_from(Unchecked { values, nodes, programs, blocks, rereads, stored_names }: Unchecked) -> Result<Self> {
+        let mut graph = Self { values, nodes, programs, blocks, rereads, stored_names, ..Self::default() };
         graph.check_links()?;
         graph.names = graph.variables(|_| true).map(|value| (graph.name(value).into(), value)).collect();
         Ok(graph)

@@ -73,16 +73,13 @@ fn fetch(cache: &Cache, graph: &Graph, settings: &Settings, compile: Compile<'_>
     }
     let code = compile()?;
     if let Some(bytes) = code.encode() {
-        let made = fs::create_dir_all(folder)
-            .map_err(|error| Error::from(error).about(format_args!("cannot make {}", folder.display())));
-        made.and_then(|()| files::write(&path, |writer| container::write(writer, &[key.as_bytes(), &bytes])))
-            .unwrap_or_else(warn);
+        files::replace_file(&path, |writer| container::write(writer, &[key.as_bytes(), &bytes])).unwrap_or_else(warn);
         evict(folder, *max_bytes);
     }
     Ok(code)
 }
 
-/// Removes the least recently used entries, and the temporary files of writers that died. Other files stay.
+/// Removes the least recently used entries. Other files stay.
 fn evict(folder: &Path, max_bytes: u64) {
     let own = folder
         .read_dir()

@@ -4,6 +4,8 @@ use std::io::{Read, Write};
 
 use tilewright_runtime::{Result, fail};
 
+use crate::FileKind;
+
 const MAGIC: &[u8; 8] = b"TILEWRT\n";
 const VERSION: u32 = 1;
 const HEADER_BYTES: usize = 52;
@@ -27,7 +29,11 @@ pub(super) fn read(mut reader: impl Read) -> Result<Vec<u8>> {
     };
     let header = take(HEADER_BYTES as u64)?;
     if header.is_empty() || !MAGIC.starts_with(&header[..header.len().min(MAGIC.len())]) {
-        fail!(File, "it is not a saved Tilewright program");
+        let start = [header, take(FileKind::PREFIX_BYTES as u64)?].concat();
+        match FileKind::of(&start) {
+            Some(kind) => fail!(File, "it is not a saved Tilewright program, but {kind}"),
+            None => fail!(File, "it is not a saved Tilewright program"),
+        }
     }
     if header.len() < HEADER_BYTES {
         fail!(File, "it is truncated: it has {} bytes, and its header alone needs {HEADER_BYTES}", header.len());

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tilewright_compiler::{self as compiler, Role, Step, Type, Value, report};
+use tilewright_compiler::{self as compiler, Initial, Origin, Role, Step, Type, Value, report};
 use tilewright_runtime::{DType, Element, Result, fail};
 
 use super::Compiled;
@@ -97,6 +97,18 @@ impl Compiled {
             .into_iter()
             .map(|value| info(&self.graph, value, || self.graph.describe(value)))
             .collect()
+    }
+
+    /// The inputs of an imported model that became constants because they decide a shape or a setting, each with the
+    /// bytes of its elements.
+    pub fn constant_inputs(&self) -> impl Iterator<Item = (TensorInfo, &[u8])> {
+        // Any other constant with a name was a weight.
+        self.graph.values().iter().enumerate().filter_map(|(index, own)| match &own.origin {
+            Origin::Constant(Initial::Bytes(bytes)) if own.name.is_some() && own.role != Role::Weight => {
+                Some((info(&self.graph, Value(index), String::new), &bytes[..]))
+            }
+            _ => None,
+        })
     }
 
     /// Every program.

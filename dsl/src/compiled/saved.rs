@@ -35,7 +35,7 @@ impl Compiled {
     /// Writes a saved program whose variables have their first contents. [`Session::save`](crate::Session::save)
     /// writes one with their present ones. The file is replaced in one step.
     pub fn save(&self, path: impl AsRef<Path>) -> Result {
-        files::write(path.as_ref(), |writer| self.save_to(writer))
+        files::replace_file(path, |writer| self.save_to(writer))
     }
 
     /// As [`save`](Self::save), to a writer.

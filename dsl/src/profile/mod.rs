@@ -7,7 +7,7 @@ mod trace;
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
 use tilewright_compiler::Compiled;
-use tilewright_runtime::{Error, Result, SetInfo, SetKind, Timings, sorting};
+use tilewright_runtime::{Result, SetInfo, SetKind, Timings, sorting};
 
 use crate::{files, plan::Measured};
 
@@ -97,11 +97,9 @@ impl Profile {
     /// Writes `profile.txt`, `profile.html` and, for Perfetto, `trace.json` to a folder, which is made if need be.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result {
         let folder = folder.as_ref();
-        std::fs::create_dir_all(folder)
-            .map_err(|error| Error::from(error).about(format_args!("cannot make {}", folder.display())))?;
         let texts = [("profile.txt", self.to_string()), ("profile.html", self.html()), ("trace.json", self.trace())];
         texts.into_iter().try_for_each(|(name, text)| {
-            files::write(&folder.join(name), |writer| Ok(writer.write_all(text.as_bytes())?))
+            files::replace_file(folder.join(name), |writer| Ok(writer.write_all(text.as_bytes())?))
         })
     }
 

@@ -3,15 +3,16 @@
 use crate::replica::{Channel, Replica};
 use std::{io::Write, path::Path, sync::Arc};
 
-use safetensors::SafeTensors;
 use tilewright_compiler::{Initial, Origin, Role, Value};
 use tilewright_runtime::{Result, fail, sorting};
 
-use super::{Session, tensor_file};
+use super::Session;
+use super::matching::matched;
+use super::tensor_file::TensorFile;
 use crate::{Compiled, files};
 
 const VERSION: &str = "1";
-const VERSION_KEY: &str = "tilewright_checkpoint";
+pub(super) const VERSION_KEY: &str = "tilewright_checkpoint";
 
 fn is_kept(role: Role) -> bool {
     role != Role::Argument
@@ -35,19 +36,18 @@ impl Checksum {
 }
 
 /// The seed, if the file is a checkpoint.
-pub(super) fn verify(file: &SafeTensors<'_>, metadata: &impl Fn(&str) -> Option<String>) -> Result<Option<u64>> {
-    let Some(version) = metadata(VERSION_KEY) else { return Ok(None) };
+pub(super) fn verify(file: &TensorFile<'_>) -> Result<Option<u64>> {
+    let Some(version) = file.metadata.get(VERSION_KEY) else { return Ok(None) };
     if version != VERSION {
         fail!(
             File,
             "its format version is {version}, but this release reads version {VERSION}: it needs a newer Tilewright"
         );
     }
-    let (seed, mut tensors) = (metadata("seed").and_then(|seed| seed.parse().ok()).unwrap_or(0), file.tensors());
+    let seed = file.metadata.get("seed").and_then(|seed| seed.parse().ok()).unwrap_or(0);
     let mut checksum = Checksum::new(seed);
-    sorting::sort_by(&mut tensors, |a, b| a.0.cmp(&b.0));
-    tensors.iter().for_each(|(name, tensor)| checksum.add(name, tensor.data()));
-    if metadata("checksum") != Some(checksum.text()) {
+    file.tensors.iter().for_each(|(name, tensor)| checksum.add(name, tensor.data()));
+    if file.metadata.get("checksum") != Some(&checksum.text()) {
         fail!(File, "it is damaged: its checksum does not match");
     }
     Ok(Some(seed))
@@ -69,7 +69,8 @@ impl Session {
             .iter()
             .try_for_each(|&value| self.contents(value).map(|bytes| checksum.add(graph.name(value), &bytes)))?;
         let metadata = serde_json::json!({"format": "pt", VERSION_KEY: VERSION, "seed": self.seed.to_string(), "checksum": checksum.text()});
-        files::write(path.as_ref(), |writer| self.write_tensors(writer, values, None, metadata))
+        let entries = values.into_iter().map(|value| (graph.name(value), value)).collect();
+        files::replace_file(path, |writer| self.write_tensors(writer, entries, None, metadata))
     }
 
     /// Sets every variable from a checkpoint of the same graph, or else changes none.
@@ -91,11 +92,11 @@ impl Session {
     }
 
     fn restore(&mut self, bytes: &[u8]) -> Result {
-        let (file, metadata) = tensor_file::parse(bytes)?;
-        let Some(seed) = verify(&file, &metadata)? else {
+        let file = TensorFile::parse(bytes)?;
+        let Some(seed) = verify(&file)? else {
             fail!(File, "it is not a checkpoint: for weights alone, use `load_weights`")
         };
-        let (matched, mismatch) = self.matched(&file, is_kept);
+        let (matched, mismatch) = matched(&self.compiled.graph, &file, is_kept);
         mismatch.refuse()?;
         self.store_all(matched).map(|()| self.seed = seed)
     }

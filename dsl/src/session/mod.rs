@@ -4,10 +4,13 @@
 mod arrays;
 mod checkpoint;
 mod choice;
+mod conversion;
 mod data;
 mod host;
+mod matching;
 mod remote;
 mod replicas;
+mod shards;
 mod staging;
 mod streams;
 mod tensor_file;

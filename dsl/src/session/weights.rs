@@ -1,23 +1,27 @@
 //! Weights files.
 
-use std::{borrow::Cow, fmt, path::Path};
+use std::{fmt, path::Path};
 
-use safetensors::SafeTensors;
 use tilewright_compiler::{Role, Value};
-use tilewright_runtime::{DType, Error, ErrorKind, Float, Result, sorting};
+use tilewright_runtime::{DType, Error, ErrorKind, Float, Result};
 
-use super::{Session, checkpoint, tensor_file};
+use super::matching::{Matched, matched};
+use super::shards::{self, Shards};
+use super::tensor_file::TensorFile;
+use super::{Session, checkpoint};
 use crate::compiled::listed;
-use crate::files;
+use crate::files::{self, replace_file};
 use crate::layers::BATCH_COUNT;
 
 /// How a file differs from a graph. It prints as all of that.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mismatch {
-    missing: Vec<String>,
-    extra: Vec<String>,
+    pub(super) missing: Vec<String>,
+    pub(super) extra: Vec<String>,
     /// Each with what is wrong.
-    misshapen: Vec<(String, String)>,
+    pub(super) misshapen: Vec<(String, String)>,
+    /// Pairs of the file's names that are one weight in the graph, but whose tensors differ.
+    pub(super) untied: Vec<(String, String)>,
 }
 
 impl Mismatch {
@@ -56,16 +60,18 @@ impl fmt::Display for Mismatch {
         parts.extend((!self.missing.is_empty()).then(|| format!("missing: {}", listed(self.missing()))));
         parts.extend((!self.extra.is_empty()).then(|| format!("extra: {}", listed(self.extra()))));
         parts.extend(self.misshapen.iter().map(|(name, problem)| format!("`{name}` {problem}")));
+        for (alias, name) in &self.untied {
+            parts.push(format!("`{alias}` and `{name}` differ in the file, but are one tied weight here"));
+        }
         f.write_str(if parts.is_empty() { "no difference" } else { "" }).and(f.write_str(&parts.join("; ")))
     }
 }
 
-/// The new contents of variables.
-pub(super) type Matched<'a> = Vec<(Value, Cow<'a, [u8]>)>;
-
 impl Session {
     /// Writes the modules' variables and those of [`Graph::variable`](crate::Graph::variable) as safetensors, with
     /// PyTorch's names and layouts. The file is replaced in one step, so a failure leaves the old one whole.
+    ///
+    /// A layer that was added under several names is written under each, as in PyTorch's state dicts.
     pub fn save_weights(&mut self, path: impl AsRef<Path>) -> Result {
         self.write_weights(path.as_ref(), None)
     }
@@ -76,11 +82,22 @@ impl Session {
     }
 
     fn write_weights(&mut self, path: &Path, floats: Option<DType>) -> Result {
-        let weights = self.compiled.graph.variables(|role| role == Role::Weight).collect();
-        files::write(path, |writer| self.write_tensors(writer, weights, floats, serde_json::json!({"format": "pt"})))
+        let graph = self.compiled.graph.clone();
+        let weights = graph.variables(|role| role == Role::Weight);
+        let mut entries: Vec<(&str, Value)> = weights.map(|value| (graph.name(value), value)).collect();
+        let mut metadata = serde_json::Map::new();
+        for (alias, name) in &graph.stored_names.aliases {
+            if let (None, Some(value)) = (graph.variable_named(alias), graph.variable_named(name)) {
+                entries.push((alias, value));
+                // This lets a graph that has the weight under one name only load the file.
+                metadata.insert(alias.clone(), name.as_str().into());
+            }
+        }
+        metadata.insert("format".into(), "pt".into());
+        replace_file(path, |writer| self.write_tensors(writer, entries, floats, metadata.into()))
     }
 
-    /// Sets every weight from safetensors of any float type, or from a checkpoint.
+    /// Sets every weight from safetensors of any float type, from the JSON index of sharded ones, or from a checkpoint.
     ///
     /// If any name is missing, extra or misshapen, the error lists them all, and no variable changes.
     pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result {
@@ -93,40 +110,26 @@ impl Session {
     }
 
     fn read_weights(&mut self, path: &Path, accept: impl FnOnce(&Mismatch) -> Result) -> Result<Mismatch> {
-        files::read(path, |bytes| {
-            let (file, metadata) = tensor_file::parse(bytes)?;
-            let (mut matched, mut mismatch) = self.matched(&file, |role| role == Role::Weight);
-            if checkpoint::verify(&file, &metadata)?.is_some() {
-                mismatch.extra.clear();
-            }
-            // Nothing is computed from these counts, and older files have none.
-            for name in mismatch.missing.extract_if(.., |name| name.ends_with(BATCH_COUNT)) {
-                let count = self.compiled.graph.variable_named(&name);
-                matched.extend(count.map(|count| (count, vec![0; self.compiled.graph.ty(count).bytes()].into())));
-            }
-            accept(&mismatch)?;
-            self.store_all(matched).map(|()| mismatch)
+        files::read(path, |bytes| match shards::index_text(bytes) {
+            Some(index) => self.store_weights(&Shards::read(path, index)?.joined()?, accept),
+            None => self.store_weights(&TensorFile::parse(bytes)?, accept),
         })
     }
 
-    pub(super) fn matched<'a>(
-        &self,
-        file: &SafeTensors<'a>,
-        has_role: impl Fn(Role) -> bool,
-    ) -> (Matched<'a>, Mismatch) {
-        let (graph, mut matched, mut mismatch) = (&self.compiled.graph, Vec::new(), Mismatch::default());
-        for value in graph.variables(&has_role) {
-            match file.tensor(graph.name(value)).map(|tensor| self.fitted(value, &tensor)) {
-                Ok(Ok(bytes)) => matched.push((value, bytes)),
-                Ok(Err(problem)) => mismatch.misshapen.push((graph.name(value).into(), problem)),
-                Err(_) => mismatch.missing.push(graph.name(value).into()),
-            }
+    fn store_weights(&mut self, file: &TensorFile<'_>, accept: impl FnOnce(&Mismatch) -> Result) -> Result<Mismatch> {
+        let graph = &self.compiled.graph;
+        let (mut matched, mut mismatch) = matched(graph, file, |role| role == Role::Weight);
+        if checkpoint::verify(file)?.is_some() {
+            mismatch.extra.clear();
         }
-        let is_known =
-            |name: &str| graph.variable_named(name).is_some_and(|value| has_role(graph.values()[value.0].role));
-        mismatch.extra = file.names().into_iter().filter(|name| !is_known(name)).map(String::from).collect();
-        sorting::sort(&mut mismatch.extra);
-        (matched, mismatch)
+        // Nothing is computed from these counts, and older files have none.
+        for name in mismatch.missing.extract_if(.., |name| name.ends_with(BATCH_COUNT)) {
+            let count = graph.variable_named(&name);
+            matched.extend(count.map(|count| (count, vec![0; graph.ty(count).bytes()].into())));
+        }
+        accept(&mismatch)?;
+        self.store_all(matched)?;
+        Ok(mismatch)
     }
 
     /// Stores all or none.
