@@ -5,7 +5,6 @@ use std::sync::Arc;
 use tilewright_compiler::{self as compiler, Initial, Origin, Step, StoredNames, Type, Value};
 use tilewright_runtime::{Result, fail};
 
-pub use crate::files::replace_file as write_file;
 use crate::handle::GraphId;
 pub use crate::handle::Handle;
 pub use crate::module::{ParameterList, Scope};

@@ -1,13 +1,14 @@
 //! Tensors whose data lie in other files.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
 use prost::bytes::Bytes;
+use tilewright_dsl::FileKind;
 use tilewright_runtime::{Error, ErrorKind, Result, fail, machine};
 
-use crate::proto;
+use crate::{limits, proto, tensor};
 
 /// Smaller tensors, such as shapes, stay in the model, where other tools need them.
 const LEAST_BYTES: usize = 1024;
@@ -40,7 +41,9 @@ pub fn read(model: &mut proto::Model, path: Option<&Path>) -> Result<bool> {
         let location = entry("location").unwrap_or_default();
         let mut bytes = || match path {
             Some(path) => {
-                read_range(path, location.as_ref(), number("offset")?.unwrap_or(0), number("length")?, &mut room)
+                // Writers that leave the length out, or at 0, mean the tensor's own.
+                let length = number("length")?.filter(|&length| length > 0).or_else(|| stored_bytes(tensor));
+                read_range(path, location.as_ref(), number("offset")?.unwrap_or(0), length, &mut room)
             }
             None => fail!(File, "a model from bytes has no folder: open it by its path"),
         };
@@ -50,6 +53,17 @@ pub fn read(model: &mut proto::Model, path: Option<&Path>) -> Result<bool> {
         (tensor.raw, tensor.location, tensor.external, has_any) = (Some(bytes), 0, Vec::new(), true);
     }
     Ok(has_any)
+}
+
+/// The bytes that a tensor's shape and type need, if those are valid.
+fn stored_bytes(tensor: &proto::Tensor) -> Option<u64> {
+    let code = tensor.data_type.into();
+    let bits = match tensor::packed(code) {
+        Some((bits, _)) => bits,
+        None => 8 * tensor::dtype(code).ok()?.bytes(),
+    };
+    let elements = limits::product(&limits::sizes(&tensor.dims).ok()?);
+    Some((elements as u64).saturating_mul(bits as u64).div_ceil(8))
 }
 
 fn read_range(model: &Path, location: &Path, offset: u64, length: Option<u64>, room: &mut u64) -> Result<Bytes> {
@@ -62,6 +76,12 @@ fn read_range(model: &Path, location: &Path, offset: u64, length: Option<u64>, r
     let (size, length) = (metadata.len(), length.unwrap_or(metadata.len().saturating_sub(offset)));
     if !metadata.is_file() {
         fail!(File, "it is not a plain file");
+    }
+    // A pointer is short, but may still be long enough for a small tensor.
+    if size <= FileKind::PREFIX_BYTES as u64
+        && let Some(kind @ FileKind::GitLfsPointer) = FileKind::of(&fs::read(&path)?)
+    {
+        fail!(File, "it is {kind}");
     }
     if offset.saturating_add(length) > size {
         fail!(File, "it has {size} bytes, but the tensor has {length} from {offset} on");

@@ -75,6 +75,7 @@ impl Inference {
 
         let (mut graph, mut known, mut offered) = (Graph::default(), HashMap::new(), HashMap::new());
         graph.place = Place::named("the model");
+        graph.stored_names = self.model.stored_names();
         let mut inputs = Vec::new();
         for (port, ty) in self.input_types()? {
             let input = graph.leaf(Some(port.name()), ty, Origin::Input)?;

@@ -6,11 +6,13 @@ mod external;
 mod import;
 mod inference;
 mod limits;
+mod merged;
 mod model;
 mod network;
 mod order;
 mod port;
 mod proto;
+mod save;
 mod tensor;
 
 pub use export::export;

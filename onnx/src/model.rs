@@ -1,18 +1,19 @@
 //! A model in memory.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{fmt, sync::Arc};
 
 use prost::Message;
 use prost::bytes::Bytes;
-use tilewright_dsl::extension::write_file;
+use tilewright_compiler::StoredNames;
+use tilewright_dsl::FileKind;
 use tilewright_runtime::{Error, ErrorKind, Result, fail};
 
 use crate::tensor::{self, is_common_float};
-use crate::{Port, census, external, import, limits, order, proto};
+use crate::{Port, census, external, import, limits, merged, order, proto, save};
 
 /// From this size on, weights go to an external file unless the user says otherwise.
 const LARGE_BYTES: usize = 1 << 30;
@@ -20,8 +21,17 @@ const LARGE_BYTES: usize = 1 << 30;
 /// An ONNX model, with all its data in memory. Clones share that.
 #[derive(Clone)]
 pub struct Model {
+    /// With the initializers separated that an exporter had merged.
     pub(crate) proto: Arc<proto::Model>,
+    merged: Option<Arc<Merged>>,
     storage: Storage,
+}
+
+/// A model as its file has it, where that differs.
+struct Merged {
+    proto: proto::Model,
+    /// Each initializer that the file lacks, with the one that stands for it there.
+    split_from: BTreeMap<String, String>,
 }
 
 #[derive(Clone)]
@@ -34,7 +44,12 @@ enum Storage {
 
 impl Model {
     pub(crate) fn new(proto: proto::Model) -> Self {
-        Self { proto: proto.into(), storage: Storage::BySize }
+        Self { proto: proto.into(), merged: None, storage: Storage::BySize }
+    }
+
+    /// A model that is stored as this one is.
+    pub(crate) fn with_proto(&self, proto: proto::Model) -> Self {
+        Self { proto: proto.into(), merged: None, storage: self.storage.clone() }
     }
 
     /// Reads a model, and the external data that it names. Those must lie inside its folder.
@@ -57,14 +72,28 @@ impl Model {
 
     fn decode(bytes: Bytes, path: Option<&Path>) -> Result<Self> {
         check_size(bytes.len() as u64)?;
-        census::check(&bytes)?;
-        let mut proto = proto::Model::decode(bytes)
-            .map_err(|error| Error::new(ErrorKind::File, format!("it is damaged or not an ONNX model ({error})")))?;
-        if proto.graph.is_none() || proto.opsets.is_empty() {
-            fail!(File, "it is truncated or not an ONNX model: it has no graph, or no opset");
-        }
+        let mut proto = parse(bytes.clone()).map_err(|error| match FileKind::of(&bytes) {
+            Some(kind) => Error::new(ErrorKind::File, format!("it is not an ONNX model, but {kind}")),
+            None => error,
+        })?;
         let storage = if external::read(&mut proto, path)? { Storage::External(None) } else { Storage::BySize };
-        Ok(Self { proto: proto.into(), storage })
+        Ok(match merged::separate(&proto) {
+            Some(merged::Separated { model, split_from }) => {
+                Self { proto: model.into(), merged: Some(Arc::new(Merged { proto, split_from })), storage }
+            }
+            None => Self { proto: proto.into(), merged: None, storage },
+        })
+    }
+
+    /// What saving writes.
+    fn stored_proto(&self) -> &proto::Model {
+        self.merged.as_ref().map_or(&self.proto, |merged| &merged.proto)
+    }
+
+    /// The names under which files from before the separation hold the weights.
+    pub(crate) fn stored_names(&self) -> StoredNames {
+        let split_from = self.merged.as_ref().map(|merged| merged.split_from.clone()).unwrap_or_default();
+        StoredNames { split_from, ..StoredNames::default() }
     }
 
     pub(crate) fn graph(&self) -> &proto::Graph {
@@ -101,6 +130,8 @@ impl Model {
     }
 
     /// The names of the weights: the initializers that hold floats of 16 or 32 bits and are not scalars.
+    ///
+    /// Where an exporter stored equal parameters once, as those of untrained norms, each is a weight of its own.
     pub fn weights(&self) -> impl Iterator<Item = &str> {
         let is_weight = |tensor: &&proto::Tensor| !tensor.dims.is_empty() && is_float(tensor);
         self.graph().initializers.iter().filter(is_weight).map(|tensor| &*tensor.name)
@@ -125,35 +156,36 @@ impl Model {
 
     /// The model as the bytes of one file.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        encode(&self.proto)
+        encode(self.stored_proto())
     }
 
     /// Writes the model. If it had external data or is over 1 GiB, its large tensors go to `path` with `.data` added.
     ///
-    /// Each file is replaced in one step, the data first.
+    /// After a failure or a crash, `path` holds the old model or the new one, each with its own data. For that, data
+    /// that replace older ones are written twice.
     pub fn save(&self, path: impl AsRef<Path>) -> Result {
-        let (path, mut proto) = (path.as_ref(), proto::Model::clone(&self.proto));
-        let own = || PathBuf::from(path.file_name().unwrap_or_default()).with_added_extension("data");
+        let path = path.as_ref();
+        let proto = self.stored_proto();
         let location = match &self.storage {
-            Storage::BySize => (proto.encoded_len() > LARGE_BYTES).then(own),
+            Storage::BySize => (proto.encoded_len() > LARGE_BYTES).then(|| save::default_location(path)),
             Storage::Embedded => None,
-            Storage::External(location) => Some(location.clone().unwrap_or_else(own)),
+            Storage::External(location) => Some(location.clone().unwrap_or_else(|| save::default_location(path))),
         };
-        let Some(location) = location else {
-            return write_file(path, |writer| Ok(writer.write_all(&encode(&proto)?)?));
-        };
-        let file = external::beside(path, &location)?;
-        let Some(text) = location.to_str().filter(|_| file != path) else {
-            fail!(Options, "the external data cannot go to {location:?}: that is the model's own name, or not Unicode");
-        };
-        let pieces = external::take(&mut proto, text);
-        let bytes = encode(&proto)?;
-        if location.components().count() > 1 {
-            file.parent().into_iter().try_for_each(fs::create_dir_all)?;
+        match location {
+            Some(location) => save::with_external_data(proto, path, &location),
+            None => save::embedded(proto, path),
         }
-        write_file(&file, |writer| Ok(pieces.iter().try_for_each(|piece| writer.write_all(piece))?))?;
-        write_file(path, |writer| Ok(writer.write_all(&bytes)?))
     }
+}
+
+fn parse(bytes: Bytes) -> Result<proto::Model> {
+    census::check(&bytes)?;
+    let proto = proto::Model::decode(bytes)
+        .map_err(|error| Error::new(ErrorKind::File, format!("it is damaged or not an ONNX model ({error})")))?;
+    if proto.graph.is_none() || proto.opsets.is_empty() {
+        fail!(File, "it is truncated or not an ONNX model: it has no graph, or no opset");
+    }
+    Ok(proto)
 }
 
 pub(crate) fn is_float(tensor: &proto::Tensor) -> bool {
@@ -167,7 +199,7 @@ fn check_size(bytes: u64) -> Result<usize> {
     Ok(bytes as usize)
 }
 
-fn encode(model: &proto::Model) -> Result<Vec<u8>> {
+pub(crate) fn encode(model: &proto::Model) -> Result<Vec<u8>> {
     check_size(model.encoded_len() as u64).map(|_| model.encode_to_vec())
 }
 

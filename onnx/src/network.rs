@@ -1,7 +1,7 @@
 //! A model as a module of a typed graph.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::{fmt, sync::Arc};
+use std::fmt;
 
 use tilewright_compiler::{self as compiler, Contents, Initial, Origin, Type, Value};
 use tilewright_dsl::extension::{self, Handle, ParameterList, Scope};
@@ -12,7 +12,7 @@ use tilewright_runtime::{DType, Element, Float, Result, fail};
 use crate::import::{self, Item, Settings, listed};
 use crate::model::is_float;
 use crate::tensor::{self, Data};
-use crate::{Model, proto};
+use crate::{Model, merged, proto};
 
 /// A model as a [`Module`]. Its weights become `f32` variables, with the model's names.
 #[derive(Clone)]
@@ -43,9 +43,9 @@ impl Weight {
 
 impl Model {
     /// The model as a module, for [`Graph::add`](tilewright_dsl::Graph::add). All its [`weights`](Self::weights) learn,
-    /// except the statistics of batch norms and the scales of quantised tensors.
+    /// except the statistics of norms, the scales of quantised tensors, and what the model marks as PyTorch's buffers.
     pub fn network(&self) -> Result<Network> {
-        let fixed = statistics(self.graph());
+        let fixed = self.fixed_by_default();
         let weight = |(index, tensor): (usize, &proto::Tensor)| {
             let learns = !tensor.dims.is_empty() && !fixed.contains(&*tensor.name);
             Ok(Weight { index, data: Data::of(tensor)?.converted(DType::F32)?, handle: extension::UNATTACHED, learns })
@@ -59,15 +59,40 @@ impl Model {
             rewrites: true,
         })
     }
+
+    fn fixed_by_default(&self) -> HashSet<&str> {
+        let mut fixed = statistics(self.graph());
+        fixed.extend(merged::constants(&self.proto));
+        fixed
+    }
 }
 
+/// The names of the norms' statistics and of the quantisation scales, and of the tensors that those are views or casts of.
 fn statistics(graph: &proto::Graph) -> HashSet<&str> {
+    let nodes = merged::nested_nodes(graph);
     let first = |node: &proto::Node| match &*node.op {
         "BatchNormalization" => 3,
         "QuantizeLinear" | "DequantizeLinear" => 1,
         _ => usize::MAX,
     };
-    graph.nodes.iter().flat_map(|node| node.inputs.iter().skip(first(node))).map(String::as_str).collect()
+    let mut sources = HashMap::new();
+    for node in &nodes {
+        if matches!(&*node.op, "Cast" | "CastLike" | "Identity" | "Reshape" | "Squeeze" | "Unsqueeze") {
+            sources.extend(node.outputs.first().map(String::as_str).zip(node.inputs.first().map(String::as_str)));
+        }
+    }
+    // A batch norm that is spelled out in arithmetic, as frozen ones are, still has PyTorch's names.
+    let names = graph.initializers.iter().map(|tensor| &*tensor.name);
+    let mut pending: Vec<&str> =
+        names.filter(|name| name.ends_with("running_mean") || name.ends_with("running_var")).collect();
+    pending.extend(nodes.iter().flat_map(|node| node.inputs.iter().skip(first(node))).map(String::as_str));
+    let mut statistics = HashSet::new();
+    while let Some(name) = pending.pop() {
+        if statistics.insert(name) {
+            pending.extend(sources.get(name));
+        }
+    }
+    statistics
 }
 
 impl Network {
@@ -156,8 +181,8 @@ impl Network {
 
     /// The model with the weights that `session` has now.
     pub fn trained(&self, session: &mut Session) -> Result<Model> {
-        let mut model = self.model.clone();
-        let initializers = Arc::make_mut(&mut model.proto).graph.iter_mut().flat_map(|graph| &mut graph.initializers);
+        let mut model = proto::Model::clone(&self.model.proto);
+        let initializers = model.graph.iter_mut().flat_map(|graph| &mut graph.initializers);
         let mut initializers: Vec<&mut proto::Tensor> = initializers.collect();
         for (tensor, weight) in self.variables() {
             let Some(variable) = extension::variable(session, weight.handle)? else { continue };
@@ -168,7 +193,7 @@ impl Network {
             let target = &mut *initializers[weight.index];
             (target.raw, target.floats, target.int32s) = (Some(data.bytes), Vec::new(), Vec::new());
         }
-        Ok(model)
+        Ok(self.model.with_proto(model))
     }
 
     /// Sets the weights in `session` to those of another model. If one is missing or misshapen there, or an initializer
@@ -178,12 +203,15 @@ impl Network {
             from.graph().initializers.iter().map(|tensor| (&*tensor.name, tensor)).collect();
         let handles: HashMap<&str, Handle> =
             self.variables().map(|(tensor, weight)| (&*tensor.name, weight.handle)).collect();
+        let split_from = self.model.stored_names().split_from;
         let (mut contents, mut problems) = (Vec::new(), Vec::new());
         for own in &self.model.graph().initializers {
             let name = own.name.escape_debug();
             let variable =
                 handles.get(&*own.name).map(|&handle| extension::variable(session, handle)).transpose()?.flatten();
-            let Some(other) = theirs.get(&*own.name) else {
+            // A model that was trained with two weights merged has only the first.
+            let merged = || theirs.get(split_from.get(&own.name)?.as_str());
+            let Some(other) = theirs.get(&*own.name).or_else(merged) else {
                 problems.extend(variable.map(|_| format!("`{name}` is missing")));
                 continue;
             };
@@ -210,6 +238,10 @@ impl Module for Network {
             let (name, Data { ty, bytes }) = (&self.model.graph().initializers[weight.index].name, &weight.data);
             extension::register(scope, name, &mut weight.handle, ty, || Initial::Bytes(Contents::new(bytes.clone())));
         }
+        let mut names = self.model.stored_names();
+        let fixed = self.model.fixed_by_default();
+        names.once_learnt.extend(self.model.weights().filter(|name| fixed.contains(name)).map(String::from));
+        extension::register_stored_names(scope, &names);
     }
 
     fn __parameters(&self, list: &mut ParameterList) {

@@ -1,6 +1,7 @@
 //! Turns nodes into the graph's primitives. Shapes and settings are folded only when an operator asks for them.
 
 mod constant;
+mod data_sizes;
 mod narrow;
 mod node;
 mod ops;

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use tilewright_runtime::{Result, fail};
 
+use super::data_sizes::sized_by_data;
 use super::{Functions, ops};
 use crate::order::needed;
 use crate::{Model, proto};
@@ -31,7 +32,21 @@ fn lacking<'a>(model: &'a Model, mut pending: Vec<&'a proto::Node>) -> BTreeMap<
 }
 
 pub fn unsupported(model: &Model, wanted: &[&str]) -> Result<BTreeMap<String, usize>> {
-    Ok(lacking(model, needed(&model.graph().nodes, wanted, |_| false)?))
+    let nodes = needed(&model.graph().nodes, wanted, |_| false)?;
+    let mut counts = lacking(model, nodes.clone());
+    count(&mut counts, sized_by_data(model, &nodes));
+    // At an opset that is not supported, an operator has another meaning than its lowering gives it.
+    let is_misread = |node: &&proto::Node| ops::lowering(node).is_some() && ops::opset(node, model.opset()).is_err();
+    for node in nodes.into_iter().filter(is_misread) {
+        *counts.entry(format!("{} of this opset", node.op)).or_default() += 1;
+    }
+    Ok(counts)
+}
+
+fn count(counts: &mut BTreeMap<String, usize>, nodes: Vec<&proto::Node>) {
+    for node in nodes {
+        *counts.entry(node.op.clone()).or_default() += 1;
+    }
 }
 
 pub fn check_supported(model: &Model, wanted: &[&str]) -> Result {
@@ -41,18 +56,16 @@ pub fn check_supported(model: &Model, wanted: &[&str]) -> Result {
 /// The error lists every unsupported operator.
 pub fn check_nodes(model: &Model, nodes: &[&proto::Node]) -> Result {
     let describe = |(name, count): (String, usize)| {
-        let reason =
-            if matches!(&*name, "Unique" | "NonMaxSuppression") { ", its output size depends on the data" } else { "" };
+        let is_sized_by_data = matches!(&*name, "Compress" | "NonMaxSuppression" | "NonZero" | "Unique");
+        let reason = if is_sized_by_data { ", its output size depends on the data" } else { "" };
         format!("{} ({count} node{}{reason})", name.escape_debug(), if count == 1 { "" } else { "s" })
     };
     let mut counts = lacking(model, nodes.into());
     if counts.is_empty() {
         return Ok(());
     }
-    // These are imported only for constants, which is rare.
-    for node in nodes.iter().filter(|node| matches!(&*node.op, "NonZero" | "Compress")) {
-        *counts.entry(format!("{} of data", node.op)).or_default() += 1;
-    }
+    // Alone, these are left for the import to refuse, which knows exactly what is constant.
+    count(&mut counts, sized_by_data(model, nodes));
     fail!(
         Graph,
         "these operators are not supported: {}",

@@ -1,0 +1,47 @@
+//! `Model::unsupported` agrees with what building a model refuses.
+
+use tilewright::onnx::Model;
+use tilewright::prelude::*;
+
+use super::builder::*;
+
+#[track_caller]
+fn assert_agreement(opset: i64, nodes: &[Bytes], functions: Bytes, expected: &[&str]) {
+    let leaves = [input("x", FLOAT, "3"), floats("zero", &[], &[0.0]), floats("w", &[3], &[1.0, 0.0, 2.0])];
+    let bytes = file(opset, &[leaves.concat(), integers("k", &[3], &[1, 0, 2]), nodes.concat(), output("y")]);
+    let model = Model::from_bytes([bytes, functions].concat()).unwrap();
+    assert_eq!(Vec::from_iter(model.unsupported().unwrap().into_keys()), expected);
+    let built = model.inference().value("x", [1f32, 0.0, 2.0]).build(&Options::new());
+    assert_eq!(built.is_ok(), expected.is_empty(), "{:?}", built.err());
+}
+
+#[test]
+fn a_mask_from_data_is_unsupported_and_one_from_shapes_is_not() {
+    let check = |nodes: &[Bytes], expected: &[&str]| assert_agreement(15, nodes, Vec::new(), expected);
+    let positions = || node("NonZero", "mask", "y", &[]);
+    let chosen = || node("Compress", "x,mask", "y", &[]);
+    check(&[node("Greater", "x,zero", "mask", &[]), positions()], &["NonZero"]);
+    check(&[node("Greater", "x,zero", "mask", &[]), chosen()], &["Compress"]);
+    check(&[node("Greater", "w,zero", "mask", &[]), positions()], &["NonZero"]);
+    check(&[node("RandomUniform", "", "mask", &[ints("shape", &[3])]), positions()], &["NonZero"]);
+    check(&[node("Shape", "x", "mask", &[]), positions()], &[]);
+    check(&[node("CastLike", "k,x", "mask", &[]), positions()], &[]);
+    check(&[node("Cast", "k", "mask", &[int("to", BOOL)]), chosen()], &[]);
+}
+
+#[test]
+fn masks_are_followed_into_functions_and_branches() {
+    let find = || function("Find", "a", "b", node("NonZero", "a", "b", &[]));
+    assert_agreement(15, &[node("Find", "x", "y", &[])], find(), &["NonZero"]);
+    assert_agreement(15, &[node("Find", "k", "y", &[])], find(), &[]);
+    for (mask, expected) in [("x", &["NonZero"][..]), ("k", &[])] {
+        let branch = |name: &str| body(name, &[node("NonZero", mask, name, &[]), output(name)]);
+        let choice = node("If", "flag", "y", &[branch("then_branch"), branch("else_branch")]);
+        assert_agreement(15, &[node("Equal", "zero,zero", "flag", &[]), choice], Vec::new(), expected);
+    }
+}
+
+#[test]
+fn an_operator_of_an_unknown_opset_is_unsupported() {
+    assert_agreement(99, &[node("Relu", "x", "y", &[])], Vec::new(), &["Relu of this opset"]);
+}
