@@ -7,7 +7,8 @@ use clap::Args;
 use tilewright::{Isa, Options};
 
 use crate::failure::Outcome;
-use crate::files;
+use crate::inputs::{Inputs, listed};
+use crate::runtime::WinogradFlag;
 use crate::source::Source;
 
 #[derive(Args, Debug)]
@@ -27,17 +28,24 @@ pub struct Flags {
     /// The threads that it is planned for [default: TILEWRIGHT_THREADS, or every core]
     #[arg(long)]
     threads: Option<NonZeroUsize>,
+    #[command(flatten)]
+    winograd: WinogradFlag,
 }
 
 pub fn run(flags: &Flags) -> Outcome {
-    let mut given = flags.inputs.as_ref().map(|path| files::read_all(path, "inputs")).transpose()?.unwrap_or_default();
+    let mut given = Inputs::read(flags.inputs.as_deref())?;
     let options = flags
         .threads
         .into_iter()
         .map(usize::from)
         .fold(flags.isa.into_iter().fold(Options::new(), Options::isa), Options::threads);
-    let compiled = flags.source.compile(&options, &mut given)?;
+    let compiled = flags.source.compile(&flags.winograd.apply(options), &mut given)?;
     compiled.save(&flags.output)?;
+    let constants: Vec<_> = compiled.constant_inputs().map(|(input, _)| input).collect();
+    if !constants.is_empty() {
+        let names = listed(constants.iter().map(|input| input.name()));
+        eprintln!("note: these inputs decide a shape or a setting, so they became constants of the program: {names}");
+    }
     crate::inspect::list_programs(&compiled);
     Ok(())
 }

@@ -71,6 +71,19 @@ macro_rules! with_float {
 }
 pub(crate) use with_float;
 
+impl FloatType {
+    /// Fails if a finite value would round to infinity. The error completes "the input …".
+    pub fn check_range(self, values: impl IntoIterator<Item = f64>) -> Result<(), String> {
+        fn check<T: Float>(mut values: impl Iterator<Item = f64>) -> Result<(), String> {
+            match values.find(|&value| value.is_finite() && T::from_f32(value as f32).to_f32().is_infinite()) {
+                Some(value) => Err(format!("holds {value:e}, which is too big for {}", T::DTYPE)),
+                None => Ok(()),
+            }
+        }
+        with_float!(self, |T| check::<T>(values.into_iter()))
+    }
+}
+
 /// A xorshift generator with a fixed seed, so that every run sees the same operands.
 pub struct Random(u64);
 

@@ -9,6 +9,7 @@ use clap::{Args, ValueEnum};
 use tilewright::{Options, TensorInfo};
 
 use crate::failure::Outcome;
+use crate::inputs::Inputs;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum View {
@@ -35,7 +36,7 @@ pub fn run(flags: &Flags) -> Outcome {
     if flags.source.is_onnx() && matches!(flags.show, View::Summary | View::Tensors) {
         return describe(&flags.source.model()?, flags.show);
     }
-    let compiled = flags.source.compile(&Options::new(), &mut BTreeMap::new())?;
+    let compiled = flags.source.compile(&Options::new(), &mut Inputs::default())?;
     match flags.show {
         View::Summary => {}
         View::Tensors => compiled.tensors().iter().for_each(|tensor| say!("{tensor}")),
@@ -65,6 +66,9 @@ pub fn run(flags: &Flags) -> Outcome {
 }
 
 pub fn list_programs(compiled: &Compiled) {
+    for (input, _) in compiled.constant_inputs() {
+        say!("constant {input}");
+    }
     for program in compiled.programs() {
         say!("program {}", program.name().escape_debug());
         program.inputs().iter().for_each(|tensor| say!("  input  {tensor}"));

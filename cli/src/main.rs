@@ -14,6 +14,7 @@ mod data;
 mod failure;
 mod files;
 mod gru;
+mod inputs;
 mod inspect;
 mod matmul;
 mod npy;

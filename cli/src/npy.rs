@@ -1,5 +1,9 @@
-//! NumPy's `.npy` format. The crates that read it bring in a whole parser generator for its header.
+//! NumPy's `.npy` format. `ndarray-npy` reads and writes the header. The elements stay bytes, since the command learns
+//! their type only as it runs, and that crate has no `float16`.
 
+use ndarray::{ArrayViewD, IxDyn};
+use ndarray_npy::npy::header::{Header, Layout};
+use py_literal::Value;
 use safetensors::Dtype;
 
 use crate::data::FloatType;
@@ -7,27 +11,8 @@ use crate::raw::Raw;
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 
-/// The text of `key`'s value in a header, up to the first `end`.
-fn field<'a>(header: &'a str, key: &str, end: char) -> Option<&'a str> {
-    let (_, rest) = header.split_once(&format!("'{key}'"))?;
-    rest.trim_start().strip_prefix(':')?.split([end, '}']).next().map(str::trim)
-}
-
-/// The type's code, whether the order is column-major, the shape and the data.
-fn parts(bytes: &[u8]) -> Option<(String, bool, Vec<usize>, &[u8])> {
-    let (length, rest) = match bytes.strip_prefix(MAGIC)? {
-        [1, _, a, b, rest @ ..] => (u32::from_le_bytes([*a, *b, 0, 0]), rest),
-        [2 | 3, _, a, b, c, d, rest @ ..] => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
-        _ => return None,
-    };
-    let (header, data) = rest.split_at_checked(length as usize)?;
-    let header = str::from_utf8(header).ok()?.replace('"', "'");
-    let sizes =
-        field(&header, "shape", ')')?.strip_prefix('(')?.split(',').map(str::trim).filter(|size| !size.is_empty());
-    let shape = sizes.map(|size| size.trim_end_matches('L').parse().ok()).collect::<Option<_>>()?;
-    let is_column_major = field(&header, "fortran_order", ',')?.to_lowercase().parse().ok()?;
-    Some((field(&header, "descr", ',')?.trim_matches('\'').into(), is_column_major, shape, data))
-}
+/// NumPy's own limit. Headers of plain arrays have about 100 bytes.
+const MAX_HEADER_BYTES: usize = 10_000;
 
 const TYPES: [(&str, Dtype); 12] = [
     ("f2", Dtype::F16),
@@ -44,8 +29,35 @@ const TYPES: [(&str, Dtype); 12] = [
     ("u8", Dtype::U64),
 ];
 
+/// The header, and the data behind it.
+fn split(bytes: &[u8]) -> Result<(Header, &[u8]), String> {
+    let (length, rest) = match bytes.strip_prefix(MAGIC) {
+        Some([1, _, a, b, rest @ ..]) => (u32::from_le_bytes([*a, *b, 0, 0]), rest),
+        Some([2 | 3, _, a, b, c, d, rest @ ..]) => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
+        _ => return Err("it is not a .npy file of version 1, 2 or 3".into()),
+    };
+    let (text, data) = rest.split_at_checked(length as usize).ok_or("its .npy header is truncated")?;
+    let text = standard_spelling(&String::from_utf8_lossy(text));
+    // The parser of Python's literals recurses into brackets. A plain array has only its dict's and its shape's.
+    if text.len() > MAX_HEADER_BYTES || text.matches(['{', '(', '[']).count() > 2 {
+        return Err("it holds records or has a damaged .npy header, and only floats, integers or bools are read".into());
+    }
+    let standard = [MAGIC, &[3, 0], &(text.len() as u32).to_le_bytes(), text.as_bytes()].concat();
+    let header =
+        Header::from_reader(&mut &standard[..]).map_err(|error| format!("its .npy header is damaged ({error})"))?;
+    Ok((header, data))
+}
+
+/// The crate takes only what NumPy writes today. Python 2 wrote a size as `3L`, and writers in other languages have
+/// their own `true`, `false` and padding. No `L` belongs in the header of a plain array.
+fn standard_spelling(header: &str) -> String {
+    let dict = header.split('}').next().unwrap_or_default().trim();
+    dict.replace("true", "True").replace("false", "False").replace('L', "").replace(['\n', '\r'], " ") + "}\n"
+}
+
 pub fn decode(bytes: &[u8]) -> Result<Raw, String> {
-    let (code, is_column_major, shape, data) = parts(bytes).ok_or("its .npy header is damaged")?;
+    let (Header { type_descriptor, layout, shape }, data) = split(bytes)?;
+    let code = type_descriptor.as_string().map_or_else(|| type_descriptor.to_string(), String::clone);
     let known = TYPES.into_iter().find(|(name, _)| code.strip_prefix(['<', '>', '|', '=']) == Some(name));
     let (_, dtype) = known.ok_or_else(|| format!("it holds `{code}`, not floats, integers or bools"))?;
     let size = dtype.bitsize() / 8;
@@ -53,19 +65,20 @@ pub fn decode(bytes: &[u8]) -> Result<Raw, String> {
     if needed != data.len() {
         return Err(format!("its shape {shape:?} needs {needed} bytes, but it has {}", data.len()));
     }
-    let reversed = |position| {
-        shape.iter().rev().fold((position, 0), |(rest, offset), size| (rest / size, offset * size + rest % size)).1
-    };
-    let mut bytes = data.to_vec();
-    for (position, element) in bytes.chunks_mut(size).enumerate() {
-        if is_column_major {
-            element.copy_from_slice(&data[size * reversed(position)..][..size]);
-        }
-        if code.starts_with('>') {
-            element.reverse();
-        }
+    let mut bytes = if layout.is_fortran() { row_major(data, &shape, size)? } else { data.to_vec() };
+    if code.starts_with('>') {
+        bytes.chunks_mut(size).for_each(<[u8]>::reverse);
     }
     Ok(Raw { dtype, shape, bytes })
+}
+
+/// Reorders column-major elements of `size` bytes.
+fn row_major(data: &[u8], shape: &[usize], size: usize) -> Result<Vec<u8>, String> {
+    // The file has the axes in reverse. An element's bytes are one more axis, which stays last.
+    let stored: Vec<usize> = shape.iter().rev().copied().chain([size]).collect();
+    let axes: Vec<usize> = (0..shape.len()).rev().chain([shape.len()]).collect();
+    let view = ArrayViewD::from_shape(IxDyn(&stored), data).map_err(|_| format!("its shape {shape:?} is too big"))?;
+    Ok(view.permuted_axes(axes).iter().copied().collect())
 }
 
 /// NumPy has no bfloat16, so that becomes float32.
@@ -76,10 +89,8 @@ pub fn encode(array: &Raw) -> Result<Vec<u8>, String> {
         return encode(&Raw::of_floats(&floats, FloatType::Float));
     };
     let code = format!("{}{code}", if array.dtype.bitsize() == 8 { '|' } else { '<' });
-    let sizes: String = array.shape.iter().map(|size| format!("{size}, ")).collect();
-    let header = format!("{{'descr': '{code}', 'fortran_order': False, 'shape': ({sizes})}}");
-    // The data start at a multiple of 64 bytes.
-    let length = (header.len() + 13).next_multiple_of(64) - 12;
-    Ok([MAGIC, &[2, 0], &(length as u32).to_le_bytes(), format!("{header:0$}\n", length - 1).as_bytes(), &array.bytes]
-        .concat())
+    let header = Header { type_descriptor: Value::String(code), layout: Layout::Standard, shape: array.shape.clone() };
+    let mut bytes = header.to_bytes().map_err(|error| error.to_string())?;
+    bytes.extend_from_slice(&array.bytes);
+    Ok(bytes)
 }

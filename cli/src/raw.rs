@@ -85,6 +85,21 @@ impl Raw {
             .ok_or_else(|| format!("it holds {}, not F32, F16 or BF16", self.dtype))
     }
 
+    /// Its values, if it holds floats or integers.
+    fn numbers(&self) -> Option<Vec<f64>> {
+        match (self.dtype, self.integers()) {
+            (_, Some(integers)) => Some(integers.into_iter().map(|integer| integer as f64).collect()),
+            (Dtype::F64, _) => self.each(f64::from_le_bytes),
+            _ => Some(self.floats()?.values.into_iter().map(f64::from).collect()),
+        }
+    }
+
+    /// Whether it holds integers or bools.
+    pub fn is_integral(&self) -> bool {
+        use Dtype::*;
+        matches!(self.dtype, BOOL | U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64)
+    }
+
     fn integers(&self) -> Option<Vec<i128>> {
         macro_rules! read {
             ($($variant:ident $type:ty),*) => {
@@ -102,16 +117,22 @@ impl Raw {
         Ok(bytes.chunks(size_of::<T>()).map(bytemuck::checked::pod_read_unaligned).collect())
     }
 
-    /// Its bytes as `dtype`. Floats round to other floats, and integers must fit.
-    fn converted(&self, dtype: DType) -> Result<Vec<u8>, String> {
+    /// Its bytes as `dtype`. Any number rounds to a float, and none may overflow.
+    pub fn converted(&self, dtype: DType) -> Result<Vec<u8>, String> {
         if self.dtype == stored_type(dtype) && dtype != DType::Bool {
             return Ok(self.bytes.clone());
         }
-        if let Some(array) = self.floats().filter(|_| dtype == DType::F64) {
-            return Ok(array.values.into_iter().flat_map(|value| f64::from(value).to_le_bytes()).collect());
+        if dtype == DType::F64
+            && let Some(values) = self.numbers()
+        {
+            return Ok(values.into_iter().flat_map(f64::to_le_bytes).collect());
         }
-        if let Some((array, kind)) = self.floats().zip(float_type(stored_type(dtype))) {
-            return Ok(Self::of_floats(&array, kind).bytes);
+        if let Some(kind) = float_type(stored_type(dtype))
+            && let Some(values) = self.numbers()
+        {
+            kind.check_range(values.iter().copied())?;
+            let values = values.into_iter().map(|value| value as f32).collect();
+            return Ok(Self::of_floats(&Array { shape: self.shape.clone(), values }, kind).bytes);
         }
         let Some(values) = self.integers().filter(|_| !dtype.is_float()) else {
             return Err(format!("holds {}, which cannot become {dtype}", self.dtype));

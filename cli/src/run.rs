@@ -1,7 +1,5 @@
 //! `tilewright run`.
 
-use crate::source::{Source, name_lone};
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -11,8 +9,10 @@ use tilewright::{ProgramInfo, TensorInfo};
 
 use crate::data::{Array, FloatType, Random};
 use crate::failure::{Failure, Outcome};
+use crate::inputs::{Inputs, listed};
 use crate::raw::{Raw, stored_type, with_element};
-use crate::runtime::RuntimeFlags;
+use crate::runtime::{RuntimeFlags, WinogradFlag};
+use crate::source::Source;
 use crate::{bench, files};
 
 #[derive(Args, Debug)]
@@ -29,21 +29,19 @@ pub struct Flags {
     /// Which program to run, if there are several
     #[arg(long, value_name = "NAME")]
     program: Option<String>,
-    /// Safetensors that replace the saved weights
+    /// Safetensors, or the JSON index of sharded ones, that replace the saved weights
     #[arg(long, value_name = "PATH")]
     weights: Option<PathBuf>,
+    #[command(flatten)]
+    winograd: WinogradFlag,
     #[command(flatten)]
     runtime: RuntimeFlags,
 }
 
-fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
-    names.map(|name| format!("`{}`", name.escape_debug())).collect::<Vec<_>>().join(", ")
-}
-
 pub fn run(flags: &Flags) -> Outcome {
-    let mut given = flags.inputs.as_ref().map(|path| files::read_all(path, "inputs")).transpose()?.unwrap_or_default();
-    let (compiled, failure) =
-        (flags.source.compile(&flags.runtime.options(None), &mut given)?, |error| flags.source.failure(error));
+    let mut given = Inputs::read(flags.inputs.as_deref())?;
+    let compiled = flags.source.compile(&flags.winograd.apply(flags.runtime.options(None)), &mut given)?;
+    let failure = |error| flags.source.failure(error);
     let programs = compiled.programs();
     let info = match (&flags.program, &programs[..]) {
         (None, [only]) => Some(only),
@@ -56,7 +54,7 @@ pub fn run(flags: &Flags) -> Outcome {
         _ if flags.runtime.bench && flags.inputs.is_none() => {
             info.inputs().iter().map(|input| (input.name().into(), generated(input))).collect()
         }
-        given => matched(info, given)?,
+        given => given.for_program(&compiled, info)?,
     };
 
     let (mut session, program) = (compiled.start().map_err(failure)?, compiled.program::<(), ()>(info.name())?);
@@ -95,39 +93,6 @@ pub fn run(flags: &Flags) -> Outcome {
     flags.runtime.report_profile(&session)?;
     time.into_iter().for_each(bench::report_time);
     Ok(())
-}
-
-/// The file's tensors, if they are the program's inputs.
-fn matched(program: &ProgramInfo, mut given: BTreeMap<String, Raw>) -> Outcome<BTreeMap<String, Raw>> {
-    if let [only] = program.inputs() {
-        name_lone(&mut given, only.name());
-    }
-    let mut problems = Vec::new();
-    for input in program.inputs() {
-        match given.get(input.name()) {
-            None => problems.push(format!("`{}` is missing", input.name())),
-            Some(raw) if raw.shape != input.shape() => {
-                problems.push(format!(
-                    "`{}` must have the shape {:?}, but has {:?}",
-                    input.name(),
-                    input.shape(),
-                    raw.shape
-                ));
-            }
-            Some(_) => {}
-        }
-    }
-    let extra = given.keys().filter(|name| program.inputs().iter().all(|input| input.name() != *name));
-    problems.extend(extra.map(|name| format!("`{}` is not an input", name.escape_debug())));
-    if problems.is_empty() {
-        return Ok(given);
-    }
-    let names = listed(program.inputs().iter().map(TensorInfo::name));
-    Err(Failure::bad_flags(format!(
-        "--inputs must give `{}` its inputs ({names}): {}",
-        program.name(),
-        problems.join("; ")
-    )))
 }
 
 /// Small floats, or ones.

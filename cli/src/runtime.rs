@@ -39,7 +39,22 @@ impl RuntimeFlags {
         let Some(folder) = &self.profile_dir else { return Ok(()) };
         session.profile()?.save(folder)?;
         let texts = [("phases.txt", session.to_string()), ("memory.txt", format!("{}\n", session.compiled().memory()))];
-        texts.into_iter().try_for_each(|(name, text)| files::write_bytes(&folder.join(name), Ok(text.into_bytes())))
+        texts.into_iter().try_for_each(|(name, text)| files::write_bytes(&folder.join(name), text.as_bytes()))
+    }
+}
+
+/// The flag of `run` and `compile` that keeps convolutions direct.
+#[derive(Args, Debug)]
+pub struct WinogradFlag {
+    /// Do not use Winograd's methods for convolutions, which are faster but round a little more
+    #[arg(long)]
+    no_winograd: bool,
+}
+
+impl WinogradFlag {
+    /// Without the flag, a saved program keeps its own choice.
+    pub fn apply(&self, options: Options) -> Options {
+        if self.no_winograd { options.winograd(false) } else { options }
     }
 }
 

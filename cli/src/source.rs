@@ -1,6 +1,5 @@
 //! The file that `run`, `inspect` and `compile` start from: a saved program or an ONNX model.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -9,7 +8,8 @@ use tilewright::{Compiled, ErrorKind, Options};
 
 use crate::data::{FloatType, with_float};
 use crate::failure::{Failure, Outcome};
-use crate::raw::{Raw, with_element};
+use crate::inputs::Inputs;
+use crate::raw::with_element;
 
 #[derive(Args, Debug)]
 pub struct Source {
@@ -60,8 +60,8 @@ impl Source {
         Model::open(&self.file).map_err(|error| self.failure(error))
     }
 
-    /// The inputs that decide a shape of a model become constants, and are taken out of `given`.
-    pub fn compile(&self, options: &Options, given: &mut BTreeMap<String, Raw>) -> Outcome<Compiled> {
+    /// The inputs that decide a shape of a model become constants.
+    pub fn compile(&self, options: &Options, given: &mut Inputs) -> Outcome<Compiled> {
         if !self.is_onnx() {
             if !(self.dim.is_empty() && self.shape.is_empty() && self.tensor.is_empty() && self.data_type.is_none()) {
                 return Err(Failure::bad_flags("--dim, --shape, --tensor and --data-type are for ONNX models"));
@@ -71,40 +71,33 @@ impl Source {
         let model = self.model()?;
         let (required, optional) = (model.inputs(), model.optional_inputs());
         if let [only] = &required[..]
-            && optional.iter().all(|port| !given.contains_key(port.name()))
+            && optional.iter().all(|port| !given.has(port.name()))
         {
-            name_lone(given, only.name());
+            given.name_lone(only.name());
         }
-        let inference = self.inference(&model, &[required, optional].concat(), given)?;
-        let compiled = inference.build(options).map_err(|error| match self.failure(error) {
+        let ports = [required, optional].concat();
+        given.keep_only(&ports.iter().map(Port::name).collect::<Vec<_>>());
+        self.inference(&model, &ports, given)?.build(options).map_err(|error| match self.failure(error) {
             failure if failure.message.contains("are not bound") => {
                 Failure::bad_flags(format!("{}; give --dim NAME=N or --inputs", failure.message))
             }
             failure => failure,
-        })?;
-        let programs = compiled.programs();
-        given.retain(|name, _| programs[0].inputs().iter().any(|input| input.name() == name));
-        Ok(compiled)
+        })
     }
 
-    fn inference(&self, model: &Model, ports: &[Port], given: &BTreeMap<String, Raw>) -> Outcome<Inference> {
+    fn inference(&self, model: &Model, ports: &[Port], given: &Inputs) -> Outcome<Inference> {
         let mut inference =
             with_float!(self.data_type.unwrap_or(FloatType::Float), |T| model.inference().precision::<T>());
-        for (name, raw) in given {
+        for port in ports {
+            let name = port.name();
+            let Some(raw) = given.get(name)? else { continue };
             inference = inference.shape(name, &raw.shape);
-            if let Some(Ok(dtype)) = ports.iter().find(|port| port.name() == name).map(Port::dtype) {
+            if let Ok(dtype) = port.dtype() {
                 inference = with_element!(dtype, |T| inference.value(name, raw.elements::<T>(name)?));
             }
         }
         inference = self.dim.iter().fold(inference, |inference, (name, size)| inference.dim(name, *size));
         inference = self.shape.iter().fold(inference, |inference, (name, shape)| inference.shape(name, shape));
         Ok(self.tensor.iter().fold(inference, |inference, name| inference.output(name)))
-    }
-}
-
-/// A lone tensor for a lone input may have any name.
-pub fn name_lone(given: &mut BTreeMap<String, Raw>, name: &str) {
-    if given.len() == 1 {
-        *given = std::mem::take(given).into_values().map(|raw| (name.into(), raw)).collect();
     }
 }

@@ -117,6 +117,21 @@ fn invalid_flags_are_named() {
 }
 
 #[test]
+fn the_method_of_an_ipu_is_ignored_with_a_warning() {
+    for method in [r#"{"type":"AMP","convUnits":16}"#, r#""OUTER_PRODUCT""#] {
+        let constraints = format!(r#"{{"method":{method},"block_rows":3}}"#);
+        let outcome = succeed(&format!("{LAYER} --report-plan=1 --fwd-plan-constraints={constraints}"));
+        assert!(outcome.errors.contains("warning: --fwd-plan-constraints: the `method`"), "{}", outcome.errors);
+        assert!(outcome.output.contains("\"block_rows\": 3"), "{}", outcome.output);
+    }
+    assert_fails(
+        &format!(r#"{LAYER} --fwd-plan-constraints={{"method":"winogard"}}"#),
+        2,
+        "`winogard` is not a method",
+    );
+}
+
+#[test]
 fn too_little_memory_has_its_own_status() {
     assert_fails(&format!("{LAYER} --bytes-per-tile=100"), 77, "largest tensors");
     assert_fails("conv-layer --input-channels=999 --output-channels=999 --field={99999,99999}", 77, "this machine");

@@ -87,7 +87,7 @@ fn wrong_files_and_flags_are_named() {
     for (rows, words, status, part) in [
         ([0, 0], "run model.tw", 2, "`look_up`, `double`"),
         ([0, 0], "run model.tw --program look_up --inputs x.safetensors", 2, "`rows` is missing"),
-        ([0, 0], "run model.tw --program double --inputs in.safetensors", 2, "`rows` is not an input"),
+        ([0, 0], "run model.tw --program double --inputs in.safetensors", 0, "note: `rows` is not an input"),
         ([0, 0], "run model.tw --program double --inputs model.tw", 2, "neither"),
         ([0, 0], "run model.tw --program double --inputs x.safetensors --weights x.safetensors", 2, "missing: `table`"),
         ([0, 0], "run model.tw --program look_up --inputs in.safetensors --outputs out.npy", 1, "holds one tensor"),

@@ -224,7 +224,10 @@ fn constrained(
     };
     for (suffix, text) in [("-file", file.as_ref().map(read).transpose()?), ("", json.clone())] {
         let Some(text) = text.filter(|text| !text.trim().is_empty()) else { continue };
-        let warn = |key: &str| eprintln!("warning: --{flag}{suffix}: the planner has no key `{key}`, so it is ignored");
+        let warn = |key: &str| match key {
+            "method" => eprintln!("warning: --{flag}{suffix}: the `method` is an IPU's, so it is ignored"),
+            _ => eprintln!("warning: --{flag}{suffix}: the planner has no key `{key}`, so it is ignored"),
+        };
         constraints = constraints
             .with_json(&text, warn)
             .map_err(|error| Failure::bad_flags(format!("--{flag}{suffix}: {error}")))?;

@@ -54,6 +54,10 @@ fn given_operands(flags: &Flags, layer: &Layer, input: Option<Array>) -> Outcome
                 array.shape, layer.shapes[2]
             )));
         }
+        if let layer::Storage::Float(kind) = layer.storage[2] {
+            kind.check_range(array.values.iter().map(|&value| value.into()))
+                .map_err(|problem| Failure::bad_flags(format!("--bwd-in-file {problem}")))?;
+        }
         given.insert("output_grad", array);
     }
     Ok(given)
