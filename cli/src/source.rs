@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use tilewright::onnx::{Inference, Model, Port};
-use tilewright::{Compiled, ErrorKind, Options};
+use tilewright::{Compiled, ErrorKind, Optimisation, Options};
 
 use crate::data::{FloatType, with_float};
 use crate::failure::{Failure, Outcome};
@@ -27,6 +27,9 @@ pub struct Source {
     /// For ONNX: what the operands of products and convolutions are rounded to [default: float]
     #[arg(long, value_enum)]
     data_type: Option<FloatType>,
+    /// For ONNX: leaves the pieces of norms, activations and attention as the exporter wrote them
+    #[arg(long)]
+    no_rewrites: bool,
 }
 
 fn parse_shape(text: &str) -> Result<(String, Vec<usize>), String> {
@@ -63,8 +66,11 @@ impl Source {
     /// The inputs that decide a shape of a model become constants.
     pub fn compile(&self, options: &Options, given: &mut Inputs) -> Outcome<Compiled> {
         if !self.is_onnx() {
-            if !(self.dim.is_empty() && self.shape.is_empty() && self.tensor.is_empty() && self.data_type.is_none()) {
-                return Err(Failure::bad_flags("--dim, --shape, --tensor and --data-type are for ONNX models"));
+            let has_selection = !(self.dim.is_empty() && self.shape.is_empty() && self.tensor.is_empty());
+            if has_selection || self.data_type.is_some() || self.no_rewrites {
+                return Err(Failure::bad_flags(
+                    "--dim, --shape, --tensor, --data-type and --no-rewrites are for ONNX models",
+                ));
             }
             return Compiled::load(&self.file, options).map_err(|error| self.failure(error));
         }
@@ -77,7 +83,8 @@ impl Source {
         }
         let ports = [required, optional].concat();
         given.keep_only(&ports.iter().map(Port::name).collect::<Vec<_>>());
-        self.inference(&model, &ports, given)?.build(options).map_err(|error| match self.failure(error) {
+        let options = if self.no_rewrites { options.clone().without(Optimisation::Rewrites) } else { options.clone() };
+        self.inference(&model, &ports, given)?.build(&options).map_err(|error| match self.failure(error) {
             failure if failure.message.contains("are not bound") => {
                 Failure::bad_flags(format!("{}; give --dim NAME=N or --inputs", failure.message))
             }

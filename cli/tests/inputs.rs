@@ -12,6 +12,8 @@ mod builder;
 
 /// What the builder needs of the library's tests.
 mod harness {
+    pub type Any<T> = tilewright::Tensor<T, tilewright::AnyShape>;
+
     pub fn every_isa() -> impl Iterator<Item = tilewright::Options> {
         tilewright::Isa::available().map(|isa| tilewright::Options::new().isa(isa))
     }
@@ -158,6 +160,15 @@ fn winograd_can_be_switched_off() {
     assert!(output("fast.tw") == fast);
     assert!(output("direct.tw") == direct);
     assert!(output("fast.tw --no-winograd") == direct);
+}
+
+#[test]
+fn rewrites_can_be_switched_off() {
+    let folder = Folder::with_model(&[]);
+    folder.write("m.onnx", include_bytes!("../../tests/pytorch/text.onnx"));
+    folder.expect("inspect m.onnx --show phases", 0, &["layer_norm"]);
+    assert!(!folder.expect("inspect m.onnx --show phases --no-rewrites", 0, &[]).contains("layer_norm"));
+    folder.expect("run m.tw --no-rewrites", 2, &["for ONNX"]);
 }
 
 #[test]

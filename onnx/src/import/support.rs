@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use tilewright_runtime::{Result, fail};
 
 use super::data_sizes::sized_by_data;
-use super::{Functions, ops};
+use super::{Functions, ops, signature};
 use crate::order::needed;
 use crate::{Model, proto};
 
@@ -35,10 +35,13 @@ pub fn unsupported(model: &Model, wanted: &[&str]) -> Result<BTreeMap<String, us
     let nodes = needed(&model.graph().nodes, wanted, |_| false)?;
     let mut counts = lacking(model, nodes.clone());
     count(&mut counts, sized_by_data(model, &nodes));
-    // At an opset that is not supported, an operator has another meaning than its lowering gives it.
-    let is_misread = |node: &&proto::Node| ops::lowering(node).is_some() && ops::opset(node, model.opset()).is_err();
-    for node in nodes.into_iter().filter(is_misread) {
-        *counts.entry(format!("{} of this opset", node.op)).or_default() += 1;
+    for node in nodes.into_iter().filter(|node| ops::lowering(node).is_some()) {
+        let problem = match ops::opset(node, model.opset()) {
+            Err(_) => "of this opset",
+            Ok(opset) if signature::check_operator(node, opset).is_err() => "with these attributes or inputs",
+            Ok(_) => continue,
+        };
+        *counts.entry(format!("{} {problem}", node.op)).or_default() += 1;
     }
     Ok(counts)
 }

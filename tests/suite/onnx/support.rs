@@ -42,6 +42,8 @@ fn masks_are_followed_into_functions_and_branches() {
 }
 
 #[test]
-fn an_operator_of_an_unknown_opset_is_unsupported() {
+fn an_unknown_opset_or_attribute_is_unsupported() {
+    let leaky = node("Relu", "x", "y", &[float("alpha", 0.5)]);
+    assert_agreement(15, &[leaky], Vec::new(), &["Relu with these attributes or inputs"]);
     assert_agreement(99, &[node("Relu", "x", "y", &[])], Vec::new(), &["Relu of this opset"]);
 }
