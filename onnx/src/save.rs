@@ -41,15 +41,30 @@ pub fn default_location(path: &Path) -> PathBuf {
     (stem(path, SUFFIX.len()) + SUFFIX).into()
 }
 
-/// The folder of a model, which is locked while a save needs several steps, so that two saves do not mix their files.
-/// Where a folder cannot be opened or locked, saves go on without that.
-fn open_folder(path: &Path) -> Option<File> {
-    File::open(path.with_file_name(".")).ok()
+/// A lock on a model's folder, so that two saves of several steps do not mix their files. Where a folder cannot be
+/// opened or locked, saves go on without one.
+struct FolderLock(File);
+
+impl FolderLock {
+    fn wait(model: &Path) -> Option<Self> {
+        File::open(model.with_file_name(".")).ok().filter(|folder| folder.lock().is_ok()).map(Self)
+    }
+
+    fn if_free(model: &Path) -> Option<Self> {
+        File::open(model.with_file_name(".")).ok().filter(|folder| folder.try_lock().is_ok()).map(Self)
+    }
+}
+
+impl Drop for FolderLock {
+    fn drop(&mut self) {
+        // Closing the folder is not enough while a process that another thread has forked shares it.
+        let _ = self.0.unlock();
+    }
 }
 
 pub fn embedded(model: &proto::Model, path: &Path) -> Result {
     // While another save holds the lock, spare data may be its own.
-    let lock = open_folder(path).filter(|folder| folder.try_lock().is_ok());
+    let lock = FolderLock::if_free(path);
     write_model(path, &encode(model)?)?;
     if lock.is_some() {
         remove_spare_data(path, None);
@@ -66,7 +81,7 @@ pub fn with_external_data(model: &proto::Model, path: &Path, location: &Path) ->
     let (bytes, pieces) = split(model, location)?;
     // The folder must exist to be locked. If it cannot be made, the first write says why.
     let _ = fs::create_dir_all(path.with_file_name("."));
-    let _lock = open_folder(path).filter(|folder| folder.lock().is_ok());
+    let _lock = FolderLock::wait(path);
 
     if fs::metadata(path).is_ok_and(|old| !old.is_file()) {
         // A pipe or a device takes the model only once, and if it refuses, the old data must stay.

@@ -139,6 +139,7 @@ fn a_fault_of_an_index_or_a_shard_is_named() {
     fs::copy(fixture(SHARDS[1]), folder.path().join(SHARDS[1])).unwrap();
     assert_mentions(&refusal(&text.replace("norm.bias", "norm.shift")), &["`norm.shift`", "no such tensor"]);
     assert_mentions(&refusal(&text.replace("model-00001", "../model-00001")), &["inside the index's folder"]);
+    assert_mentions(&refusal(&format!("// An index\n{text}")), &["it is text"]);
     assert_mentions(&refusal(r#"{"hidden_size": 2}"#), &["not an index", "weight_map"]);
 
     fs::write(&index, format!("\u{FEFF}\r\n{}", text.replace('\n', "\r\n"))).unwrap();

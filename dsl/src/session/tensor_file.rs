@@ -19,10 +19,16 @@ pub(super) struct TensorFile<'a> {
     pub metadata: BTreeMap<String, String>,
 }
 
+/// Safetensors start with a length of 8 bytes, of which the last are zero.
+fn is_text(bytes: &[u8]) -> bool {
+    bytes.first_chunk::<8>().is_some_and(|start| !start.contains(&0)) && str::from_utf8(bytes).is_ok()
+}
+
 impl<'a> TensorFile<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         let refusal = |error| {
             let message = match FileKind::of(bytes) {
+                None if is_text(bytes) => "it is text, and not safetensors".into(),
                 None | Some(FileKind::Safetensors) => format!("it is truncated, damaged or not safetensors ({error})"),
                 Some(kind) => format!("it is {kind}"),
             };
