@@ -41,13 +41,14 @@ impl Backward<'_> {
         let (mut value, mut views) = (self.node.inputs[index], Vec::new());
         let root = self.graph.root(value);
         // A view keeps the contents that its root had when it was taken.
-        let is_current = |view: usize| {
-            let mut since = self.graph.nodes[view..self.position].iter();
+        let mut checked_from = self.position;
+        let mut is_current = |view: usize| {
+            let mut since = self.graph.nodes[view..std::mem::replace(&mut checked_from, view)].iter();
             self.graph.nodes[view].block == self.node.block
                 && !(self.graph.is_variable(root) && since.any(|node| node.writes.contains(&root)))
         };
         while let Some(node) = self.graph.producer(value).filter(|node| node.op.is_view())
-            && self.graph.producer_index(value).is_some_and(is_current)
+            && self.graph.producer_index(value).is_some_and(&mut is_current)
         {
             views.push((node.op.clone(), self.graph.ty(value).clone()));
             value = node.inputs[0];

@@ -7,10 +7,35 @@ use tilewright_runtime::{BufferId, Motion, Operand, Region, Step, Trail};
 
 use crate::lower::{Life, Storage, Task, Work};
 
-struct Access {
+/// What one tile reads, or writes, of one buffer in one phase. A large tensor has thousands of regions, and most
+/// conflicts are ruled out for all of a tile's at once.
+struct Accesses {
     phase: usize,
     tile: usize,
-    operand: Operand,
+    /// The bytes that cover all regions.
+    hull: Range<usize>,
+    regions: Vec<Region>,
+}
+
+impl Accesses {
+    fn may_overlap(&self, region: &Region) -> bool {
+        let other = region.hull();
+        self.hull.start < other.end
+            && other.start < self.hull.end
+            && self.regions.iter().any(|own| own.may_overlap(region))
+    }
+
+    /// Adds a region to the last of `list`, or else starts another.
+    fn record(list: &mut Vec<Self>, phase: usize, tile: usize, region: Region) {
+        let hull = region.hull();
+        match list.last_mut() {
+            Some(last) if (last.phase, last.tile) == (phase, tile) => {
+                last.hull = last.hull.start.min(hull.start)..last.hull.end.max(hull.end);
+                last.regions.push(region);
+            }
+            _ => list.push(Self { phase, tile, hull, regions: vec![region] }),
+        }
+    }
 }
 
 /// Consecutive phases that are repeated.
@@ -134,7 +159,7 @@ fn tiles_meet(tasks: &[Task], count: usize, storage: &[Storage]) -> bool {
 fn into_phases(tasks: Vec<Task>, storage: &[Storage]) -> Vec<Vec<Task>> {
     let mut phases: Vec<Vec<Task>> = Vec::new();
     // For each buffer, its reads and its writes.
-    let mut history: FxHashMap<BufferId, [Vec<Access>; 2]> = FxHashMap::default();
+    let mut history: FxHashMap<BufferId, [Vec<Accesses>; 2]> = FxHashMap::default();
     let mut after_checks = 0;
     for task in tasks {
         let shared = || task.operands().filter(|(_, operand)| storage[operand.region.buffer.0].life != Life::Scratch);
@@ -150,17 +175,13 @@ fn into_phases(tasks: Vec<Task>, storage: &[Storage]) -> Vec<Vec<Task>> {
                 history.get(&operand.region.buffer).map_or(&[][..], |lists| &lists[usize::from(!operand.writes)..]);
             for other in rivals.iter().flatten() {
                 let needed = other.phase + usize::from(other.tile != tile);
-                if needed > phase && other.operand.region.may_overlap(&operand.region) {
+                if needed > phase && other.may_overlap(&operand.region) {
                     phase = needed;
                 }
             }
         }
-        for (tile, &operand) in shared() {
-            history.entry(operand.region.buffer).or_default()[usize::from(operand.writes)].push(Access {
-                phase,
-                tile,
-                operand,
-            });
+        for (tile, &Operand { region, writes }) in shared() {
+            Accesses::record(&mut history.entry(region.buffer).or_default()[usize::from(writes)], phase, tile, region);
         }
         if task.is_fallible {
             after_checks = after_checks.max(phase + 1);

@@ -79,6 +79,9 @@ pub struct Graph {
     adopted: FxHashMap<Value, Value>,
     #[serde(skip)]
     names: FxHashMap<String, Value>,
+    /// The [root](Self::root) of each view, so that a long chain of views is not walked again for each of them.
+    #[serde(skip)]
+    roots: FxHashMap<Value, Value>,
     /// Given to the nodes that are added next.
     #[serde(skip)]
     pub place: Place,
@@ -100,6 +103,7 @@ impl Default for Graph {
             scans: Vec::new(),
             adopted: FxHashMap::default(),
             names: FxHashMap::default(),
+            roots: FxHashMap::default(),
             place: Place::caller(),
             step: "fwd",
         }
@@ -226,9 +230,17 @@ impl Graph {
     /// The value whose memory `value` is a view of.
     pub(crate) fn root(&self, mut value: Value) -> Value {
         while let Some(node) = self.producer(value).filter(|node| node.op.is_view()) {
-            value = node.inputs[0];
+            value = self.roots.get(&value).copied().unwrap_or(node.inputs[0]);
         }
         value
+    }
+
+    /// Records the root of a node's result, if that is a view. Earlier nodes must have been noted.
+    fn note_root(&mut self, node: usize) {
+        let Node { op, inputs, outputs, .. } = &self.nodes[node];
+        if let (true, &[input], &[view]) = (op.is_view(), &inputs[..], &outputs[..]) {
+            self.roots.insert(view, self.root(input));
+        }
     }
 
     /// Adds a node with one result.
@@ -270,6 +282,7 @@ impl Graph {
             |ty| Info { ty, origin: Origin::Node(self.nodes.len()), name: None, place: node.place, role: Role::State };
         self.values.extend(outputs.into_iter().map(info));
         self.nodes.push(Node { outputs: values.clone(), ..node });
+        self.note_root(self.nodes.len() - 1);
         values
     }
 }

@@ -45,7 +45,7 @@ impl Graph {
         &self,
         mut replace: impl FnMut(&mut Self, &Node) -> Result<Option<Vec<Option<Value>>>>,
     ) -> Result<Self> {
-        let mut graph = Self { nodes: Vec::new(), ..self.clone() };
+        let mut graph = Self { nodes: Vec::new(), roots: Default::default(), ..self.clone() };
         for node in &self.nodes {
             (graph.open_block, graph.step, graph.place) = (node.block, node.step, node.place);
             let alias = |(&output, value): (_, Option<Value>)| {
@@ -60,6 +60,7 @@ impl Graph {
             for node in kept {
                 node.outputs.iter().for_each(|output| graph.values[output.0].origin = Origin::Node(graph.nodes.len()));
                 graph.nodes.push(node);
+                graph.note_root(graph.nodes.len() - 1);
             }
         }
         Ok(graph)

@@ -26,6 +26,7 @@ impl TryFrom<Unchecked> for Graph {
     fn try_from(Unchecked { values, nodes, programs, blocks, rereads, stored_names }: Unchecked) -> Result<Self> {
         let mut graph = Self { values, nodes, programs, blocks, rereads, stored_names, ..Self::default() };
         graph.check_links()?;
+        (0..graph.nodes.len()).for_each(|node| graph.note_root(node));
         graph.names = graph.variables(|_| true).map(|value| (graph.name(value).into(), value)).collect();
         Ok(graph)
     }

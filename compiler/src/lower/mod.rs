@@ -276,7 +276,8 @@ impl<'a> Lowering<'a> {
         if let Some(copy) = self.copies.get(&key) {
             return copy.clone();
         }
-        let name = format!("a copy of {}", self.storage[source.buffer.0].name);
+        // In a chain of copies, the name would otherwise grow with each.
+        let name = format!("a copy of {}", self.storage[source.buffer.0].name.trim_start_matches("a copy of "));
         let copy = Strided::dense(self.temporary(&name, dtype, &source.shape).buffer, dtype, &source.shape, order);
         self.copy_into(source, &copy, order);
         self.copies.insert(key, copy.clone());

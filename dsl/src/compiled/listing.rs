@@ -1,5 +1,6 @@
 //! The tensors and programs of a compiled graph, and handles of them by name.
 
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use tilewright_compiler::{self as compiler, Initial, Origin, Role, Step, Type, Value, report};
@@ -90,6 +91,32 @@ pub(crate) fn listed<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     names.into_iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
 }
 
+/// The inputs and outputs of all programs, by name.
+#[derive(Default)]
+pub(super) struct Names {
+    /// By `program.name`.
+    qualified: HashMap<String, Value>,
+    /// The distinct tensors of each name, with their qualified names.
+    bare: HashMap<String, Vec<(Value, String)>>,
+}
+
+impl Names {
+    fn new(programs: Vec<ProgramInfo>) -> Self {
+        let mut names = Self::default();
+        for ProgramInfo { name: program, transfers } in programs {
+            for tensor in transfers.into_iter().flatten() {
+                let full = format!("{program}.{}", tensor.name);
+                names.qualified.entry(full.clone()).or_insert(tensor.value);
+                let namesakes = names.bare.entry(tensor.name).or_default();
+                if namesakes.iter().all(|(value, _)| *value != tensor.value) {
+                    namesakes.push((tensor.value, full));
+                }
+            }
+        }
+        names
+    }
+}
+
 impl Compiled {
     /// Every variable, and every tensor that a program uses.
     pub fn tensors(&self) -> Vec<TensorInfo> {
@@ -115,14 +142,16 @@ impl Compiled {
     pub fn programs(&self) -> Vec<ProgramInfo> {
         let describe = |(name, body): &(String, Step)| {
             let mut transfers: [Vec<TensorInfo>; 2] = Default::default();
+            let mut seen = HashSet::new();
             body.visit(&mut |step| {
-                let (list, value) = match *step {
-                    Step::Upload(value) => (&mut transfers[0], value),
-                    Step::Download(value, _) => (&mut transfers[1], value),
+                let (side, value) = match *step {
+                    Step::Upload(value) => (0, value),
+                    Step::Download(value, _) => (1, value),
                     _ => return,
                 };
+                let list = &mut transfers[side];
                 let unnamed = || if list.is_empty() { "output".into() } else { format!("output_{}", list.len()) };
-                let new = list.iter().all(|other| other.value != value).then(|| info(&self.graph, value, unnamed));
+                let new = seen.insert((side, value)).then(|| info(&self.graph, value, unnamed));
                 list.extend(new);
             });
             ProgramInfo { name: name.clone(), transfers }
@@ -159,18 +188,10 @@ impl Compiled {
 
     /// A variable, an input or an output by its name. Where programs share a name, write `program.name`.
     pub fn tensor<T: Element, S: Shape>(&self, name: &str) -> Result<Tensor<T, S>> {
-        let (mut qualified, mut bare) = (None, Vec::<(Value, String)>::new());
-        for ProgramInfo { name: program, transfers } in self.programs() {
-            for tensor in transfers.concat() {
-                let full = format!("{program}.{}", tensor.name);
-                if full == name {
-                    qualified.get_or_insert(tensor.value);
-                } else if tensor.name == name && bare.iter().all(|(value, _)| *value != tensor.value) {
-                    bare.push((tensor.value, full));
-                }
-            }
-        }
-        let value = match (self.graph.variable_named(name).or(qualified), &bare[..]) {
+        let names = self.names.get_or_init(|| Names::new(self.programs()));
+        let qualified = names.qualified.get(name).copied();
+        let bare = names.bare.get(name).map_or(&[][..], Vec::as_slice);
+        let value = match (self.graph.variable_named(name).or(qualified), bare) {
             (Some(value), _) | (None, &[(value, _)]) => value,
             (None, []) => fail!(Input, "there is no variable, input or output named `{name}`"),
             _ => fail!(

@@ -6,7 +6,8 @@ mod listing;
 mod memory;
 mod saved;
 
-use std::{fmt, sync::Arc};
+use std::fmt;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use cache::Cache;
 pub(crate) use listing::listed;
@@ -28,6 +29,8 @@ pub struct Compiled {
     pub(crate) code: Arc<compiler::Compiled>,
     pub(crate) options: Options,
     passes: Vec<Progress>,
+    /// Made when a tensor is first looked up.
+    names: Arc<OnceLock<listing::Names>>,
 }
 
 impl Compiled {
@@ -43,7 +46,7 @@ impl Compiled {
             Some(cache) => cache.fetch(&graph, &settings, &mut compile)?,
             None => compile()?,
         };
-        Ok(Self { id, graph: graph.into(), code: code.into(), options, passes })
+        Ok(Self { id, graph: graph.into(), code: code.into(), options, passes, names: Arc::default() })
     }
 
     /// Starts a session. Each has its own variables and threads.

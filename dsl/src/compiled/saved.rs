@@ -82,7 +82,14 @@ impl Compiled {
         if let Some(code) = compiler::Compiled::decode(code, &graph)
             && options.accepts(&graph, &code.settings)?
         {
-            return Ok(Self { id, graph: graph.into(), code: code.into(), options, passes: Vec::new() });
+            return Ok(Self {
+                id,
+                graph: graph.into(),
+                code: code.into(),
+                options,
+                passes: Vec::new(),
+                names: Arc::default(),
+            });
         }
         // The checksum does not rule out a graph that was made to break the operators' shape rules.
         catch_unwind(AssertUnwindSafe(|| Self::new(id, graph, options)))
