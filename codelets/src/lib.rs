@@ -12,6 +12,7 @@ pub mod gemm;
 pub mod index;
 pub mod library;
 pub mod linked;
+pub mod long_sum;
 pub mod map;
 pub mod max_pool;
 pub mod norm;

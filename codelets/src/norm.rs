@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use tilewright_runtime::simd::{Simd, Stored};
 use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, with_float, with_simd};
 
+use crate::long_sum::SPAN_STEPS;
 use crate::reduce::{Reduction, load_or};
 
 /// Operands: the rows, an `f32` weight for each column, then one of:
@@ -49,6 +50,25 @@ macro_rules! each_vector {
     };
 }
 
+/// As `each_vector`, for a `$body` that adds to the vectors `$sums`. A long row is summed in spans.
+macro_rules! sum_vectors {
+    ($simd:ident, $S:ident, $length:expr, [$($sums:ident),*], |$at:ident, $width:ident| $body:block) => {
+        let mut start = 0;
+        while start < $length {
+            let span_length = ($length - start).min(SPAN_STEPS * $S::LANES);
+            let earlier = [$(std::mem::replace(&mut $sums, $simd.splat(0.0))),*];
+            each_vector!($S, span_length, |offset, $width| {
+                let $at = start + offset;
+                $body
+            });
+            for (sum, earlier) in [$(&mut $sums),*].into_iter().zip(earlier) {
+                *sum = $simd.add(earlier, *sum);
+            }
+            start += span_length;
+        }
+    };
+}
+
 impl Norm {
     #[inline(always)]
     fn forward<S: Simd, T: Stored>(&self, simd: S, operands: &Operands<'_>) {
@@ -58,7 +78,7 @@ impl Norm {
         for (index, (row, results)) in rows.chunks(self.length).zip(results.chunks_mut(self.length)).enumerate() {
             let mean = if self.centres { simd.div(Reduction::Sum.of_slice(simd, row), count) } else { simd.splat(0.0) };
             let mut squares = simd.splat(0.0);
-            each_vector!(S, self.length, |at, width| {
+            sum_vectors!(simd, S, self.length, [squares], |at, width| {
                 let deviation = simd.sub(load_or(simd, &row[at..at + width], simd.first(mean)), mean);
                 squares = simd.mul_add(deviation, deviation, squares);
             });
@@ -91,7 +111,7 @@ impl Norm {
                 };
             }
             let (mut total, mut along) = (zero, zero);
-            each_vector!(S, self.length, |at, width| {
+            sum_vectors!(simd, S, self.length, [total, along], |at, width| {
                 let (normal, seed) = terms!(at, width);
                 (total, along) = (simd.add(total, seed), simd.mul_add(seed, normal, along));
             });

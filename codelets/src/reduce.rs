@@ -8,6 +8,7 @@ use tilewright_runtime::simd::{MAX_LANES, Simd, Stored, math};
 use tilewright_runtime::{Cpu, DType, Kernel, Operands, Output, Result, with_float, with_simd, with_stored};
 
 use crate::expr::Binary;
+use crate::long_sum::SPAN_STEPS;
 use crate::strip::double::{binary, from_bits, to_bits};
 use crate::strip::with_integer;
 
@@ -108,6 +109,16 @@ impl Reduction {
     /// Combines contiguous elements, into every lane.
     #[inline(always)]
     pub(crate) fn of_slice<S: Simd, T: Stored>(self, simd: S, elements: &[T]) -> S::Vector {
+        let mut total = simd.splat(self.identity());
+        for span in elements.chunks(SPAN_STEPS * VECTORS * S::LANES) {
+            total = self.combine(simd, total, self.by_lane(simd, span));
+        }
+        self.across(simd, total)
+    }
+
+    /// Combines the elements that fall into each lane.
+    #[inline(always)]
+    fn by_lane<S: Simd, T: Stored>(self, simd: S, elements: &[T]) -> S::Vector {
         let mut totals = [simd.splat(self.identity()); VECTORS];
         let blocks = elements.chunks_exact(VECTORS * S::LANES);
         let tail = blocks.remainder();
@@ -120,7 +131,7 @@ impl Reduction {
             totals[0] = self.combine(simd, totals[0], load_or(simd, part, self.identity()));
         }
         let halves = [self.combine(simd, totals[0], totals[1]), self.combine(simd, totals[2], totals[3])];
-        self.across(simd, self.combine(simd, halves[0], halves[1]))
+        self.combine(simd, halves[0], halves[1])
     }
 }
 

@@ -5,6 +5,7 @@ use tilewright_runtime::simd::{Simd, Stored, math};
 use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, with_float, with_simd};
 
 use crate::index::Indices;
+use crate::long_sum::SPAN_STEPS;
 use crate::reduce::{Reduction, load_or};
 
 /// Operands: scratch for a row of `f32` in whole vectors, the rows, and the results.
@@ -22,12 +23,18 @@ pub struct Softmax {
 #[inline(always)]
 fn exponentials<S: Simd, T: Stored>(simd: S, row: &[T], keep: &mut [f32]) -> (S::Vector, S::Vector) {
     let (largest, mut sum) = (Reduction::Max.of_slice(simd, row), simd.splat(0.0));
-    for (index, part) in row.chunks(S::LANES).enumerate() {
-        let power = math::exp(simd, simd.sub(load_or(simd, part, f32::NEG_INFINITY), largest));
-        sum = simd.add(sum, power);
-        if !keep.is_empty() {
-            simd.store(power, &mut keep[index * S::LANES..][..S::LANES]);
+    let mut start = 0;
+    for span in row.chunks(SPAN_STEPS * S::LANES) {
+        let mut span_sum = simd.splat(0.0);
+        for part in span.chunks(S::LANES) {
+            let power = math::exp(simd, simd.sub(load_or(simd, part, f32::NEG_INFINITY), largest));
+            span_sum = simd.add(span_sum, power);
+            if !keep.is_empty() {
+                simd.store(power, &mut keep[start..][..S::LANES]);
+            }
+            start += S::LANES;
         }
+        sum = simd.add(sum, span_sum);
     }
     (largest, simd.sum_lanes(sum))
 }

@@ -1,5 +1,8 @@
 //! What a product sums, as data.
 
+use std::ops::Range;
+
+use crate::long_sum::Spans;
 use crate::rows::Run;
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +19,21 @@ pub struct Segment {
     pub b_step: usize,
     /// How many terms there are.
     pub length: usize,
+}
+
+impl Segment {
+    /// The same terms, from the last to the first. The step in B then wraps around.
+    #[must_use]
+    pub fn reversed(self) -> Self {
+        let last = self.length.saturating_sub(1);
+        Self {
+            a: self.a + last as isize * self.a_step,
+            a_step: -self.a_step,
+            b: self.b + last * self.b_step,
+            b_step: self.b_step.wrapping_neg(),
+            length: self.length,
+        }
+    }
 }
 
 /// Neighbouring columns of the result.
@@ -38,6 +56,10 @@ pub struct Job {
     runs: Vec<Run>,
     /// The segments, cut so that a panel's share of B stays in the cache. There is at least one block.
     blocks: Vec<Vec<Segment>>,
+    /// The blocks of each span of a long sum. Other sums have none.
+    spans: Vec<Range<usize>>,
+    /// Whether the total is rounded to `f32` after each span.
+    pub(super) rounds_totals: bool,
     panels: Vec<Panel>,
     /// The highest offsets in A and B from a panel's start, unless the job reads nothing.
     #[serde(skip)]
@@ -56,28 +78,74 @@ fn extremes(progressions: impl Iterator<Item = (i128, i128, usize)> + Clone) -> 
     ends.clone().min().zip(ends.max())
 }
 
+/// Cuts segments into lists of `limit` terms. There is at least one list, and the last may be shorter.
+fn cut(segments: &[Segment], limit: usize) -> Vec<Vec<Segment>> {
+    let mut lists = Vec::new();
+    let mut list = Vec::new();
+    let mut room = limit;
+    for mut segment in segments.iter().copied() {
+        while segment.length > 0 {
+            if room == 0 {
+                lists.push(std::mem::take(&mut list));
+                room = limit;
+            }
+            let length = segment.length.min(room);
+            list.push(Segment { length, ..segment });
+            segment.a += length as isize * segment.a_step;
+            segment.b = segment.b.wrapping_add(length.wrapping_mul(segment.b_step));
+            segment.length -= length;
+            room -= length;
+        }
+    }
+    lists.push(list);
+    lists
+}
+
+/// Cuts segments into the fewest even blocks of at most `depth` terms.
+fn cut_evenly(segments: &[Segment], depth: usize) -> Vec<Vec<Segment>> {
+    let total: usize = segments.iter().map(|segment| segment.length).sum();
+    cut(segments, total.div_ceil(total.div_ceil(depth).max(1)))
+}
+
 impl Job {
     /// A depth block has about `depth` terms. No offset in A may be negative.
-    pub fn new(mut runs: Vec<Run>, segments: &[Segment], panels: Vec<Panel>, depth: usize) -> Self {
-        runs.retain(|run| run.count > 0);
-        let total: usize = segments.iter().map(|segment| segment.length).sum();
-        let depth = total.div_ceil(total.div_ceil(depth).max(1));
-        let (mut blocks, mut room) = (vec![Vec::new()], depth);
-        for mut segment in segments.iter().copied() {
-            while segment.length > 0 {
-                if room == 0 {
-                    blocks.push(Vec::new());
-                    room = depth;
-                }
-                let length = segment.length.min(room);
-                blocks.last_mut().into_iter().for_each(|block| block.push(Segment { length, ..segment }));
-                segment.a += length as isize * segment.a_step;
-                segment.b += length * segment.b_step;
-                segment.length -= length;
-                room -= length;
+    pub fn new(runs: Vec<Run>, segments: &[Segment], panels: Vec<Panel>, depth: usize) -> Self {
+        Self::in_spans(runs, segments, panels, depth, None)
+    }
+
+    /// As [`new`](Self::new), for a sum that may be [long](crate::long_sum). Its `spans` do not depend on `depth`, so
+    /// neither does the result.
+    pub fn in_spans(
+        mut runs: Vec<Run>,
+        segments: &[Segment],
+        panels: Vec<Panel>,
+        depth: usize,
+        spans: Option<Spans>,
+    ) -> Self {
+        let mut blocks = Vec::new();
+        let mut span_blocks = Vec::new();
+        if let Some(Spans { steps, .. }) = spans {
+            for span in cut(segments, steps) {
+                let start = blocks.len();
+                blocks.extend(cut_evenly(&span, depth));
+                span_blocks.push(start..blocks.len());
             }
+            // The micro-kernels run the epilogue with the last block, so an empty one follows the last span.
+            blocks.push(Vec::new());
+        } else {
+            blocks = cut_evenly(segments, depth);
         }
-        let job = Self { runs, blocks, panels, reach: None, furthest_a: 0, prefetches: false };
+        runs.retain(|run| run.count > 0);
+        let job = Self {
+            runs,
+            blocks,
+            spans: span_blocks,
+            rounds_totals: spans.is_some_and(|spans| spans.is_resumable),
+            panels,
+            reach: None,
+            furthest_a: 0,
+            prefetches: false,
+        };
         job.measured().expect("a job reads nothing before its operands")
     }
 
@@ -94,19 +162,6 @@ impl Job {
         (rows.0.saturating_add(a.0) >= 0 && b.0 >= 0).then_some(Self { reach, furthest_a: a.1 as isize, ..self })
     }
 
-    /// The same terms, summed from the last to the first. The steps in B then wrap around.
-    pub fn backwards(mut self) -> Self {
-        self.blocks.reverse();
-        for block in &mut self.blocks {
-            block.reverse();
-            for Segment { a, a_step, b, b_step, length } in block {
-                (*a, *a_step) = (*a + (*length as isize - 1) * *a_step, -*a_step);
-                (*b, *b_step) = (*b + (*length - 1) * *b_step, b_step.wrapping_neg());
-            }
-        }
-        self
-    }
-
     pub(super) fn runs(&self) -> &[Run] {
         &self.runs
     }
@@ -117,6 +172,10 @@ impl Job {
 
     pub(super) fn depth_blocks(&self) -> &[Vec<Segment>] {
         &self.blocks
+    }
+
+    pub(super) fn spans(&self) -> &[Range<usize>] {
+        &self.spans
     }
 
     /// The first word of B in a depth block of a panel.
@@ -138,6 +197,8 @@ impl Job {
 struct Unchecked {
     runs: Vec<Run>,
     blocks: Vec<Vec<Segment>>,
+    spans: Vec<Range<usize>>,
+    rounds_totals: bool,
     panels: Vec<Panel>,
     prefetches: bool,
 }
@@ -145,8 +206,10 @@ struct Unchecked {
 impl TryFrom<Unchecked> for Job {
     type Error = &'static str;
 
-    fn try_from(Unchecked { runs, blocks, panels, prefetches }: Unchecked) -> Result<Self, Self::Error> {
-        let job = Self { runs, blocks, panels, reach: None, furthest_a: 0, prefetches };
+    fn try_from(
+        Unchecked { runs, blocks, spans, rounds_totals, panels, prefetches }: Unchecked,
+    ) -> Result<Self, Self::Error> {
+        let job = Self { runs, blocks, spans, rounds_totals, panels, reach: None, furthest_a: 0, prefetches };
         job.measured().ok_or("a job reads before its operands")
     }
 }

@@ -1,7 +1,8 @@
 //! The batch-reduce matrix product, under matmul and every pass of a convolution.
 //!
 //! Element `(row, column)` of the result is a sum over segments, and over the steps of each, of a word of A times a
-//! word of B. A word is an `f32` or a pair of bf16. The order of the sum depends only on the list of segments.
+//! word of B. A word is an `f32` or a pair of bf16. The order of the sum depends only on the list of segments,
+//! and on whether its job is cut into spans.
 
 mod ahead;
 mod clock;
@@ -13,6 +14,9 @@ mod row;
 #[allow(unsafe_code)]
 pub mod winograd;
 
+use std::ops::Range;
+
+use ahead::Streams;
 pub use clock::cycle_seconds;
 use finish::Finisher;
 pub use finish::{Epilogue, EpilogueInput, Finish, OUTPUTS, Store};
@@ -21,7 +25,7 @@ pub(crate) use micro::{Matrix, multiply, multiply_before};
 use micro::{Rows, Turn};
 pub use row::{ROW_VECTORS, RowProduct};
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::{Cpu, Isa, Kernel, Operands, Result, Target};
+use tilewright_runtime::{Cpu, Isa, Kernel, Operands, Result, Target, with_simd};
 
 /// The most rows in a micro-tile.
 pub const TILE_ROWS: usize = 6;
@@ -79,21 +83,56 @@ pub struct Gemm {
     /// What becomes of the sums.
     pub finish: Finish,
     /// If the sums go on from earlier ones: the operand that holds those as `f32`, and the distance between its rows.
+    /// A job with spans adds those to them.
     pub earlier: Option<[usize; 2]>,
     /// How many panels have their sums side by side in the scratch memory. They take each depth block before any takes
     /// the next, and an epilogue takes them as one. With more than one, all panels but the last must be whole.
     pub open_panels: usize,
 }
 
-/// The size of the first operand of a [`Gemm`] whose rows of sums are `pitch` apart.
-pub const fn scratch_bytes(block_rows: usize, pitch: usize) -> usize {
-    block_rows * pitch * size_of::<f32>()
+/// The size of the first operand of a [`Gemm`] whose rows of sums are `pitch` apart. Long sums have totals after those.
+pub const fn scratch_bytes(block_rows: usize, pitch: usize, has_long_sums: bool) -> usize {
+    block_rows * pitch * (size_of::<f32>() + if has_long_sums { size_of::<f64>() } else { 0 })
 }
 
 impl Gemm {
     /// From one row of sums to the next. A spare line keeps long rows out of one cache set.
     pub fn pitch(&self) -> usize {
         self.open_panels * self.panel_width + if self.open_panels > 1 { tilewright_runtime::simd::MAX_LANES } else { 0 }
+    }
+
+    /// The size of the first operand.
+    pub fn scratch_bytes(&self) -> usize {
+        scratch_bytes(self.block_rows, self.pitch(), self.jobs.iter().any(|job| !job.spans().is_empty()))
+    }
+
+    /// Sums all spans of `job` for the current rows and some open panels. The totals end up at the start of `scratch`.
+    #[inline(never)]
+    fn sum_spans(&self, cpu: Cpu, job: &Job, rows: &Rows<'_>, panels: Range<usize>, scratch: &mut [f32]) {
+        let pitch = self.pitch();
+        let (sums, totals) = scratch.split_at_mut(self.block_rows * pitch);
+        let totals: &mut [f64] = bytemuck::cast_slice_mut(&mut totals[..2 * rows.targets().len() * pitch]);
+        let streams = &Streams::default();
+        match self.earlier {
+            Some(_) => totals.iter_mut().zip(&*sums).for_each(|(total, &earlier)| *total = earlier.into()),
+            None => totals.fill(0.0),
+        }
+        for span in job.spans() {
+            for (slot, panel) in panels.clone().enumerate() {
+                let next = match panel + 1 < panels.end {
+                    true => job.start_in_b(panel + 1, span.start),
+                    false => job.start_in_b(panels.start, span.end),
+                };
+                let turn = Turn { panel, depths: span.clone(), pitch, resumes: false, next, streams };
+                rows.multiply(turn, &mut sums[slot * self.panel_width..], None);
+            }
+            let pairs = totals.iter_mut().zip(&*sums);
+            let rounds = job.rounds_totals;
+            with_simd!(cpu, |simd| for (total, &sum) in pairs {
+                *total = if rounds { f64::from(*total as f32 + sum) } else { *total + f64::from(sum) };
+            });
+        }
+        sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum = *total as f32);
     }
 }
 
@@ -121,7 +160,11 @@ impl Kernel for Gemm {
                                 .copy_from_slice(&operands.read(operand)[row * step + joined.column..][..joined.width]);
                         }
                     }
-                    for depth in (0..depths).step_by(stride) {
+                    let first_depth = job.spans().last().map_or(0, |span| span.end);
+                    if first_depth > 0 {
+                        self.sum_spans(cpu, job, &rows, first..first + open.len(), sums);
+                    }
+                    for depth in (first_depth..depths).step_by(stride) {
                         for slot in 0..open.len() {
                             let plain = if let Finisher::Plain(plain) = &mut finisher { Some(plain) } else { None };
                             let sums = &mut sums[slot * self.panel_width..];
@@ -134,9 +177,10 @@ impl Kernel for Gemm {
                                 // Most often the thread goes on with the panels that follow.
                                 None => b.len(),
                             };
-                            let (panel, depths, resumes) =
-                                (first + slot, depth..depth + stride, self.earlier.is_some());
-                            rows.multiply(Turn { panel, depths, pitch, resumes, next, streams }, sums, plain);
+                            let depths = depth..depths.min(depth + stride);
+                            let resumes = depth > 0 || self.earlier.is_some();
+                            let turn = Turn { panel: first + slot, depths, pitch, resumes, next, streams };
+                            rows.multiply(turn, sums, plain);
                         }
                     }
                     if let Finisher::Strips(strips) = &mut finisher {

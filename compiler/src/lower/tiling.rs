@@ -4,7 +4,7 @@ use std::ops::Range;
 use tilewright_codelets::strip::STRIP;
 
 use serde::{Deserialize, Serialize};
-use tilewright_codelets::gemm::{self, Finish, Gemm, Job, MAX_BLOCK_ROWS, Product, Spread, TILE_ROWS};
+use tilewright_codelets::gemm::{Finish, Gemm, Job, MAX_BLOCK_ROWS, Product, Spread, TILE_ROWS};
 use tilewright_runtime::{BufferId, Operand, Region};
 
 use super::{Columns, Task, read, write};
@@ -230,7 +230,7 @@ impl Tiling {
 impl Task {
     /// Adds a product of the words `a` and `b`. `rest` are the operands of its finish.
     pub fn multiply(&mut self, tile: usize, kernel: Gemm, scratch: BufferId, [a, b]: [Region; 2], rest: Vec<Operand>) {
-        let sums = Region::contiguous(scratch, 0..gemm::scratch_bytes(kernel.block_rows, kernel.pitch()));
+        let sums = Region::contiguous(scratch, 0..kernel.scratch_bytes());
         self.add(tile, kernel, [vec![write(sums), read(a), read(b)], rest].concat());
     }
 }

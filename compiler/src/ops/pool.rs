@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::expr::{Op, Unary};
 use tilewright_codelets::max_pool::{self, PoolPass};
+use tilewright_codelets::rows::Class;
 use tilewright_runtime::{DType, Result, SetKind, fail};
 
 use super::Operator;
@@ -116,6 +117,8 @@ impl Operator for MaxPool {
         let mut task = lowering.task(self.name(), SetKind::Compute);
         for (tile, pixels) in lowering.machine.deal(&sizes, vectors * (4 + 3 * geometry.mean_taps() as usize)) {
             let (classes, sources) = geometry.classes(&pixels);
+            let classes =
+                classes.into_iter().map(|class| Class { taps: class.taps().collect(), runs: class.runs }).collect();
             let mut operands = vec![read(source.rows(&sources, channels)), write(target.rows(&pixels, channels))];
             operands.extend(winners.as_ref().map(|winners| match self.is_gradient {
                 true => read(winners.rows(&sources, channels)),

@@ -111,7 +111,7 @@ pub(super) struct Turn<'a> {
     pub depths: Range<usize>,
     /// From one row of sums to the next.
     pub pitch: usize,
-    /// Whether the sums so far are there.
+    /// Whether the first of those blocks goes on from the sums in memory, and not from zero.
     pub resumes: bool,
     /// Where in B the next turn is likely to start.
     pub next: usize,
@@ -182,8 +182,8 @@ impl Sweep<'_, '_> {
             .map(|plain| Direct::<D::Simd, VECTORS>::new(dot.simd(), plain, self.rows.row_limit, self.panel.column));
         for (depth, segments) in depths.clone().zip(&blocks[depths.clone()]) {
             let (is_last, mut start) = (depth + 1 == blocks.len(), 0);
-            let tile =
-                Tile { a: self.a, b: self.b, segments, width: self.panel.width, resume: depth > 0 || resumes, pitch };
+            let resume = resumes || depth > depths.start;
+            let tile = Tile { a: self.a, b: self.b, segments, width: self.panel.width, resume, pitch };
             let direct = direct.as_ref().filter(|_| is_last);
             let next = if depth + 1 < depths.end { self.rows.job.start_in_b(self.turn.panel, depth + 1) } else { next };
             let mut walker =

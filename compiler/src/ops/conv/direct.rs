@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use tilewright_codelets::gemm::{self, Finish, Job, Segment, Spread};
+use tilewright_codelets::long_sum::{self, Spans};
 use tilewright_codelets::pack::Piece;
-use tilewright_codelets::rows::{Class, Run};
+use tilewright_codelets::rows::Run;
 use tilewright_runtime::{DType, Result, SetKind, Target};
 
+use super::geometry::Class;
 use super::plan::Model;
 use super::{ConvShape, Geometry, Method, Pass, Plan, Request, channels_last};
 use crate::Machine;
@@ -76,7 +78,7 @@ impl<'a> Scheme<'a> {
     fn segments(&self, class: &Class) -> Vec<Segment> {
         let (length, b_step) = (self.tap_words / self.step_words, self.workload.columns.words);
         let mut segments: Vec<Segment> = Vec::new();
-        for tap in &class.taps {
+        for tap in class.taps() {
             let (a, b) = (tap.offset * self.pixel_words as isize, tap.index * length * b_step);
             match segments.last_mut().filter(|last| last.b + last.length * b_step == b) {
                 Some(last) if last.length == 1 => (last.a_step, last.length) = (a - last.a, 2),
@@ -135,10 +137,10 @@ impl Model for Scheme<'_> {
     }
 
     fn bytes(&self, machine: &Machine, tiling: &Tiling) -> [usize; 2] {
-        let Workload { columns, is_staged, .. } = self.workload;
+        let Workload { columns, is_staged, depth, .. } = self.workload;
         let pixels = |(_, rows, _)| self.geometry.classes(&rows).1.len();
         let staged = if is_staged { self.row_blocks(machine, tiling).map(pixels).max().unwrap_or(0) } else { 0 };
-        let sums = gemm::scratch_bytes(tiling.block_rows, columns.words);
+        let sums = gemm::scratch_bytes(tiling.block_rows, columns.words, long_sum::is_long(depth));
         [sums + staged * self.pixel_words * WORD, columns.panels() * self.workload.panel_bytes()]
     }
 }
@@ -179,11 +181,12 @@ pub(super) fn lower(
                 [a, (panel - panels.start) * panel_pitch]
             });
             let job = |class: &Class| {
-                let mut job = Job::new(
+                let mut job = Job::in_spans(
                     in_words(&class.runs, pixel_words),
                     &scheme.segments(class),
                     list.clone(),
                     tiling.block_depth,
+                    Spans::of(scheme.workload.depth),
                 );
                 job.prefetches = scheme.workload.depth <= SHALLOW_DEPTH;
                 job
@@ -206,7 +209,8 @@ pub(super) fn lower(
     sink.close(lowering, task)
 }
 
-fn in_words(runs: &[Run], pixel_words: usize) -> Vec<Run> {
+/// The runs of pixels, with sources that count words.
+pub(super) fn in_words(runs: &[Run], pixel_words: usize) -> Vec<Run> {
     let words = pixel_words as isize;
     runs.iter().map(|run| Run { source: run.source * words, source_step: run.source_step * words, ..*run }).collect()
 }

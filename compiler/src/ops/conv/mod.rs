@@ -5,6 +5,7 @@ mod direct;
 mod geometry;
 mod partial;
 mod plan;
+mod reach;
 mod staging;
 mod weights;
 mod window;

@@ -7,9 +7,11 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use tilewright_codelets::gemm::{self, Finish, Job, MAX_BLOCK_ROWS, Segment, Spread};
-use tilewright_codelets::rows::{Class, Run, push_row};
+use tilewright_codelets::long_sum::{SPAN_STEPS, Spans};
+use tilewright_codelets::rows::{Run, push_row};
 use tilewright_runtime::{Result, SetKind, Target, sorting};
 
+use super::geometry::Class;
 use super::partial::PartialGradients;
 use super::plan::Model;
 use super::staging::{STRIP_CHANNELS, Staging};
@@ -24,6 +26,7 @@ use crate::machine::{blocks, evenly, split};
 
 /// With fewer pixels, a chunk's sums cost too much to store and add.
 const MIN_CHUNK_PIXELS: usize = 384;
+/// There are more only where a chunk would have over [`SPAN_STEPS`] blocks, whose sum would drift.
 const MAX_CHUNKS: usize = 16;
 /// The sums of so few weights cost next to nothing, and have too few panels to keep many cores busy.
 const FEW_WEIGHTS: usize = 4096;
@@ -92,9 +95,11 @@ impl<'a> Scheme<'a> {
             false => Staging::Pixels,
         };
         let most = if rows * outputs <= FEW_WEIGHTS { 4 * MAX_CHUNKS } else { MAX_CHUNKS };
-        let chunks = 1 << (pixels.iter().product::<usize>() / MIN_CHUNK_PIXELS).clamp(1, most).ilog2();
+        let pixel_count: usize = pixels.iter().product();
+        let chunks: usize = 1 << (pixel_count / MIN_CHUNK_PIXELS).clamp(1, most).ilog2();
         let pixel_words = outputs + inputs * shape.pixels(Pass::Input) / shape.pixels(Pass::Forward);
         let block_pixels = (BLOCK_WORDS / pixel_words).max(MIN_BLOCK_PIXELS);
+        let chunks = chunks.max(pixel_count.div_ceil(block_pixels * SPAN_STEPS).next_power_of_two());
         Self {
             shape,
             geometry,
@@ -111,6 +116,11 @@ impl<'a> Scheme<'a> {
 
     fn width(&self) -> usize {
         self.shape.groups * self.shape.output_channels
+    }
+
+    /// With very few channels, a block may have too many pixels for one accumulator.
+    fn spans(&self) -> Option<Spans> {
+        Spans::of(self.block_pixels.min(self.pixels.iter().product::<usize>() / self.chunks))
     }
 
     fn blocks(&self, machine: &Machine, tiling: &Tiling) -> Vec<Block> {
@@ -204,7 +214,7 @@ impl<'a> Scheme<'a> {
         if self.by_class {
             let of_class = |class: &Class| {
                 (
-                    rows(&mut class.taps.iter().map(|tap| (tap.index, tap.offset))),
+                    rows(&mut class.taps().map(|tap| (tap.index, tap.offset))),
                     class.runs.iter().map(|run| segment(run, 0)).collect(),
                 )
             };
@@ -212,7 +222,7 @@ impl<'a> Scheme<'a> {
         }
         let mut taps = FxHashMap::<usize, Vec<Segment>>::default();
         for class in classes {
-            for tap in &class.taps {
+            for tap in class.taps() {
                 taps.entry(tap.index).or_default().extend(class.runs.iter().map(|run| segment(run, tap.offset)));
             }
         }
@@ -254,7 +264,8 @@ impl Model for Scheme<'_> {
             seed = seed.max(words[1] * block.pixels.len());
         }
         let partial = if self.chunks > 1 { self.chunks * self.rows * self.width() } else { 0 };
-        [gemm::scratch_bytes(tiling.block_rows, self.columns.words) + (input + seed) * WORD, partial * WORD]
+        let sums = gemm::scratch_bytes(tiling.block_rows, self.columns.words, self.spans().is_some());
+        [sums + (input + seed) * WORD, partial * WORD]
     }
 }
 
@@ -303,7 +314,7 @@ pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [Strided; 2], lower
             scheme.sums(classes, [a.pixel_step, b.pixel_step], |channel| a.offset(first + channel) - a.offset(first));
         let jobs = sums
             .into_iter()
-            .map(|(runs, segments)| Job::new(runs, &segments, list.clone(), tiling.block_depth))
+            .map(|(runs, segments)| Job::in_spans(runs, &segments, list.clone(), tiling.block_depth, scheme.spans()))
             .collect();
         let kernel = tiling.kernel(
             jobs,

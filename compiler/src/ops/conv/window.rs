@@ -1,5 +1,7 @@
 //! The parameters of a convolution or a pooling along one axis, and which elements they bring together.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{Result, fail};
 
@@ -94,6 +96,21 @@ pub struct Axis {
     transformed: [usize; 2],
 }
 
+/// Which elements of an [`Axis`] meet. With `i`, `o` and `t` counted from the starts of `inputs`, `outputs` and `taps`,
+/// they are the solutions of `input_step * i = shift + stride * o + tap_step * t`.
+pub(super) struct Relation {
+    /// The input's elements that are not truncated.
+    pub inputs: Range<usize>,
+    /// The outputs that are not padding.
+    pub outputs: Range<usize>,
+    /// The kernel's elements that are not truncated.
+    pub taps: Range<usize>,
+    pub input_step: isize,
+    pub shift: isize,
+    pub stride: isize,
+    pub tap_step: isize,
+}
+
 impl Axis {
     /// Checks the parameters.
     pub fn new(window: Window, input: usize, kernel: usize) -> Result<Self> {
@@ -132,6 +149,35 @@ impl Axis {
             let [first, second] = [0, 1].map(|tap| kernel.position(tap, self.transformed[1]));
             [index(first), index(first + 1) - index(first), index(second) - index(first)]
         })
+    }
+
+    /// The window as one linear equation.
+    pub(super) fn relation(&self) -> Relation {
+        let Window { input, kernel, output_truncation, stride, output_padding } = self.window;
+        let inputs = input.truncation[0]..self.input - input.truncation[1];
+        let outputs = output_padding[0]..self.output - output_padding[1];
+        let taps = kernel.truncation[0]..self.kernel - kernel.truncation[1];
+        // Only a step between two elements is bounded by the sizes. With fewer elements, any step will do.
+        let step = |range: &Range<usize>, step: usize, is_flipped: bool| match range.len() {
+            0 | 1 => 1,
+            _ if is_flipped => -(step as isize),
+            _ => step as isize,
+        };
+        let shift = if inputs.is_empty() || taps.is_empty() {
+            0
+        } else {
+            let first_tap = output_truncation[0] + kernel.position(taps.start, self.transformed[1]);
+            first_tap as isize - input.position(inputs.start, self.transformed[0]) as isize
+        };
+        Relation {
+            input_step: step(&inputs, input.dilation, input.flip),
+            shift,
+            stride: step(&outputs, stride, false),
+            tap_step: step(&taps, kernel.dilation, kernel.flip),
+            inputs,
+            outputs,
+            taps,
+        }
     }
 
     /// Each kernel index, in rising order, with the input index that it meets at an output index.

@@ -1,6 +1,7 @@
 //! The vertices of a product.
 
 use tilewright_codelets::gemm::{Finish, Job, OUTPUTS, RowProduct, Segment, Store, WIDE_VECTORS};
+use tilewright_codelets::long_sum::Spans;
 use tilewright_codelets::rows::Run;
 use tilewright_runtime::{Result, SetKind};
 
@@ -63,6 +64,13 @@ pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         }
         return sink.close(lowering, task);
     }
+    let spans = match op.over_steps {
+        Some(steps) => {
+            steps.span_terms.map(|terms| Spans { steps: terms / arithmetic.terms_per_word(), is_resumable: true })
+        }
+        None => Spans::of(words),
+    };
+    let is_backwards = op.over_steps.is_some_and(|steps| steps.is_backwards);
     let mut fetched = None;
     for part in parts {
         for rows in blocks(part.rows, staged_rows) {
@@ -74,13 +82,9 @@ pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
             let (b, b_step, origin) = right.region(&pieces, &part.panels);
             let job = |(matrix, runs): (usize, Vec<Run>)| {
                 let panels = columns.list(&part.panels, |panel| [0, right.offset(matrix, panel) - origin]);
-                let job = Job::new(
-                    runs,
-                    &[Segment { a: 0, a_step, b: 0, b_step, length: words }],
-                    panels,
-                    tiling.block_depth,
-                );
-                if op.over_steps.is_some_and(|steps| steps.is_backwards) { job.backwards() } else { job }
+                let segment = Segment { a: 0, a_step, b: 0, b_step, length: words };
+                let segment = if is_backwards { segment.reversed() } else { segment };
+                Job::in_spans(runs, &[segment], panels, tiling.block_depth, spans)
             };
             let mut kernel =
                 tiling.kernel(pieces.into_iter().map(job).collect(), columns, arithmetic.pairs, sink.finish.clone());

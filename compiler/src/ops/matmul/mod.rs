@@ -5,6 +5,7 @@ mod operands;
 
 use crate::ops::Primitive;
 use serde::{Deserialize, Serialize};
+use tilewright_codelets::long_sum;
 use tilewright_codelets::reduce::Reduction;
 use tilewright_runtime::{DType, Result, fail};
 
@@ -32,13 +33,21 @@ pub(super) struct Steps {
     /// The terms of one step.
     pub terms: usize,
     pub is_backwards: bool,
+    /// If given, spans of so many terms are each summed from zero, and then added to the sum so far.
+    #[serde(default)]
+    pub span_terms: Option<usize>,
 }
 
 impl Graph {
     /// Multiplies the matrices in the last two axes, after broadcasting the others.
-    pub fn matmul(&mut self, mut left: Value, mut right: Value, round: DType, dtype: DType) -> Result<Value> {
+    pub fn matmul(&mut self, left: Value, right: Value, round: DType, dtype: DType) -> Result<Value> {
         self.check_float(left)?;
         self.check_float(right)?;
+        self.product(Matmul { round, over_steps: None }, left, right, dtype)
+    }
+
+    /// Checks the shapes of a product and broadcasts its sides, then adds `op`.
+    fn product(&mut self, op: impl Operator, mut left: Value, mut right: Value, dtype: DType) -> Result<Value> {
         let (a, b) = (self.shape(left).to_vec(), self.shape(right).to_vec());
         let (Some((a_batch, &[rows, columns])), Some((b_batch, &[depth, width]))) =
             (a.split_last_chunk(), b.split_last_chunk())
@@ -53,11 +62,7 @@ impl Graph {
             left = self.broadcast(left, &[&batch[..], &[rows, depth]].concat())?;
             right = self.broadcast(right, &[&batch[..], &[depth, width]].concat())?;
         }
-        self.apply(
-            Matmul { round, over_steps: None },
-            &[left, right],
-            Type::new(dtype, &[&batch[..], &[rows, width]].concat()),
-        )
+        self.apply(op, &[left, right], Type::new(dtype, &[&batch[..], &[rows, width]].concat()))
     }
 
     /// The transpose of `left` times `right`. Many rows are summed in chunks, which only the shapes fix: the tile that has
@@ -96,14 +101,14 @@ impl Graph {
 }
 
 impl Matmul {
-    /// Whether it is one row of `f32` times one matrix, which has a kernel of its own.
+    /// Whether it is one row of `f32` times one matrix, which has a kernel of its own unless the sums are long.
     pub(super) fn suits_one_row(&self, graph: &Graph, node: &Node) -> bool {
         let (left, is_wide) =
             (graph.ty(node.inputs[0]), graph.dtype(node.outputs[0]) == DType::F32 && self.round == DType::F32);
         is_wide
             && self.over_steps.is_none()
             && left.dtype == DType::F32
-            && matches!(left.shape[..], [1, depth] if depth > 0)
+            && matches!(left.shape[..], [1, depth] if depth > 0 && !long_sum::is_long(depth))
     }
 }
 

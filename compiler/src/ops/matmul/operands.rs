@@ -14,7 +14,7 @@ pub const STAGED_WIDTH: usize = 48;
 const FEW_ROWS: usize = 12;
 
 /// The offset of each matrix, and the strides of its rows and columns.
-fn matrices(place: &Strided) -> (Vec<usize>, [usize; 2]) {
+pub fn matrices(place: &Strided) -> (Vec<usize>, [usize; 2]) {
     let batch = place.permuted(&row_major(place.shape.len() - 2));
     let offsets = (0..batch.elements()).map(|matrix| batch.offset_of(matrix)).collect();
     (offsets, [place.strides[place.shape.len() - 2], place.strides[place.shape.len() - 1]])

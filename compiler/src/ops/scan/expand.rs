@@ -12,11 +12,11 @@ use tilewright_runtime::{DType, Result, sorting};
 
 use super::gradient::{ScanGradient, Term};
 use super::split::Shard;
+use super::step_sum::StepSum;
 use super::{Body, Scan, Settings};
 use crate::Machine;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Node, Value};
 use crate::machine::evenly;
-use crate::ops::matmul::{Matmul, Steps};
 
 /// What a scan leaves for its gradient.
 #[derive(Clone, Default)]
@@ -161,9 +161,8 @@ impl Expansion<'_> {
                 if self.graph.is_transposed(captured(position)) {
                     pair.reverse();
                 }
-                let sum =
-                    self.add_product(pair, round, settings.is_reversed, products.get(&(position, index)).copied())?;
-                products.insert((position, index), sum);
+                let new_sum = || StepSum::new(round, scan.steps, settings.is_reversed);
+                products.entry((position, index)).or_insert_with(new_sum).add(self.graph, pair)?;
             }
         }
         let mut results = [&states[..*carried], &self.join(parts)?].concat();
@@ -173,31 +172,15 @@ impl Expansion<'_> {
                 let value = match *term {
                     Term::State(state) => states[state],
                     _ if self.graph.is_transposed(captured(*position)) => {
-                        self.graph.transpose(products[&(*position, index)])?
+                        self.graph.transpose(products[&(*position, index)].total())?
                     }
-                    _ => products[&(*position, index)],
+                    _ => products[&(*position, index)].total(),
                 };
                 total = Some(total.map_or(Ok(value), |total| self.graph.binary(Binary::Add, total, value))?);
             }
             results.extend(total);
         }
         Ok(results.into_iter().map(Some).collect())
-    }
-
-    /// `earlier`, with `leftᵀ · right` of each step added in the order in which a loop took them.
-    fn add_product(
-        &mut self,
-        [left, right]: [Value; 2],
-        round: DType,
-        is_backwards: bool,
-        earlier: Option<Value>,
-    ) -> Result<Value> {
-        let graph = &mut *self.graph;
-        let op = Matmul { round, over_steps: Some(Steps { terms: graph.shape(left)[1], is_backwards }) };
-        let ty = Type::new(DType::F32, &[graph.shape(left)[2], graph.shape(right)[2]]);
-        let (left, right) = (graph.as_rows(left)?, graph.as_rows(right)?);
-        let inputs: Vec<Value> = [graph.transpose(left)?, right].into_iter().chain(earlier).collect();
-        graph.apply(op, &inputs, ty)
     }
 }
 

@@ -9,6 +9,7 @@ mod gradient;
 mod lengths;
 mod looped;
 mod split;
+mod step_sum;
 
 use rustc_hash::FxHashMap;
 
