@@ -1,6 +1,7 @@
 //! The library through its public API. One binary keeps the link time down.
 
 mod applications;
+mod causality;
 mod codelets;
 mod control;
 mod convolution;

@@ -1,6 +1,7 @@
 //! From pixels to planes.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::simd::{MAX_LANES, Simd, Stored};
@@ -21,7 +22,7 @@ pub struct Expand {
     /// Whether the pixels are the gradients of a patch's results, and not its sources.
     pub is_gradient: bool,
     /// What is transformed. A missing pixel is zero.
-    pub squares: Vec<Square>,
+    pub squares: Arc<[Square]>,
     /// The pixels' type, of 16 or 32 bits.
     pub dtype: DType,
     /// The type that they are rounded to first.

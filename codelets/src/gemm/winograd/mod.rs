@@ -47,12 +47,14 @@ macro_rules! both_axes {
 
 mod collect;
 mod expand;
+mod fallback;
 mod kernels;
 mod line;
 mod multiply;
 
 pub use collect::Collect;
 pub use expand::Expand;
+pub use fallback::Fallback;
 pub use kernels::{Narrow, Widen};
 pub use multiply::{Multiply, Planes, Right};
 use serde::{Deserialize, Serialize};

@@ -184,7 +184,7 @@ impl Request {
             Method::FewChannels => {
                 FEW_CHANNELS > if *pass == Pass::Forward { shape.output_channels } else { shape.input_channels }
             }
-            Method::Winograd | Method::WideWinograd => machine.winograd && winograd::is_accurate(self, method),
+            Method::Winograd | Method::WideWinograd => machine.winograd && winograd::is_suitable(self, method),
             _ => true,
         };
         let allowed = models

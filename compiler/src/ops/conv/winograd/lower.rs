@@ -1,8 +1,9 @@
 //! The vertices of Winograd's method: transform a block of patches, multiply its planes, and transform back.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use tilewright_codelets::gemm::winograd::{Collect, Expand, Multiply, Narrow, Planes, Right, Widen};
+use tilewright_codelets::gemm::winograd::{Collect, Expand, Fallback, Multiply, Narrow, Planes, Right, Square, Widen};
 
 use tilewright_runtime::{BufferId, DType, Region, Result, SetKind, Target};
 
@@ -27,12 +28,29 @@ pub(crate) fn lower(plan: &Plan, node: &Node, operands: [Strided; 2], lowering: 
     }
 }
 
+/// Patches that a vertex has transformed.
+struct Expanded {
+    planes: Region,
+    /// What it has read, and where each patch is in that.
+    pixels: Region,
+    squares: Arc<[Square]>,
+}
+
+/// The weights of the forward pass or the input's gradient. Both tensors have a row for each panel.
+struct Weights {
+    /// Not transformed, for the direct sums that replace lost results.
+    packed: Strided,
+    /// What the products read, which `right` describes.
+    factors: Strided,
+    right: Right,
+}
+
 impl Scheme<'_> {
     fn region(&self, scratch: BufferId, planes: Planes) -> Region {
         Region::contiguous(scratch, 0..self.bytes_of(planes))
     }
 
-    /// Adds the vertex that transforms some channels of patches into `planes`, and gives their words.
+    /// Adds the vertex that transforms some channels of patches into `planes`.
     fn expand(
         &self,
         (task, tile, scratch): (&mut Task, usize, BufferId),
@@ -40,13 +58,26 @@ impl Scheme<'_> {
         patches: &Range<usize>,
         channels: Range<usize>,
         planes: Planes,
-    ) -> Region {
-        let ((squares, pixels), pixel_step) = (self.patches.squares(patches, side), tensor.shape[1]);
-        let (form, dtype, round, words) = (self.form, tensor.dtype, self.request.round, self.region(scratch, planes));
-        let kernel =
-            Expand { form, is_gradient: side == Side::Results, squares, dtype, round, pixel_step, channels, planes };
-        task.add(tile, kernel, vec![read(tensor.rows(&pixels, pixel_step)), write(words)]);
-        words
+    ) -> Expanded {
+        let (squares, pixels) = self.patches.squares(patches, side);
+        let pixel_step = tensor.shape[1];
+        let expanded = Expanded {
+            planes: self.region(scratch, planes),
+            pixels: tensor.rows(&pixels, pixel_step),
+            squares: squares.into(),
+        };
+        let kernel = Expand {
+            form: self.form,
+            is_gradient: side == Side::Results,
+            squares: expanded.squares.clone(),
+            dtype: tensor.dtype,
+            round: self.request.round,
+            pixel_step,
+            channels,
+            planes,
+        };
+        task.add(tile, kernel, vec![read(expanded.pixels), write(expanded.planes)]);
+        expanded
     }
 
     /// The summed channels that some panels need.
@@ -55,14 +86,14 @@ impl Scheme<'_> {
         first..first + self.summed
     }
 
-    /// A row for each panel, and what that holds.
-    fn prepare_weights(&self, plan: &Plan, weights: &Strided, lowering: &mut Lowering<'_>) -> (Strided, Right) {
+    fn prepare_weights(&self, plan: &Plan, weights: &Strided, lowering: &mut Lowering<'_>) -> Weights {
         let target = Target { bf16_pairs: false, ..lowering.machine.target };
         let direct = direct::Scheme::new(self.request, Method::Direct, &plan.geometry, target);
         let packed = direct.expect("the direct method suits any layer").pack_weights(weights, lowering);
         let (form, layers, words) = (self.form, self.patches.layers(), self.columns.words);
         if self.widens_late(&lowering.machine) {
-            return (packed, Right::Taps { words, block: plan.tiling.block_depth.min(self.summed) });
+            let right = Right::Taps { words, block: plan.tiling.block_depth.min(self.summed) };
+            return Weights { factors: packed.clone(), packed, right };
         }
         let (panels, pitch) = (self.columns.panels(), self.weight_bytes(1) / WORD);
         let planes = lowering.temporary("transformed weights", DType::F32, &[panels, pitch]);
@@ -72,7 +103,7 @@ impl Scheme<'_> {
             task.add(tile, Widen { form, layers, length: self.summed * words }, operands);
         }
         lowering.push(task);
-        (planes, Right::Planes { words })
+        Weights { packed, factors: planes, right: Right::Planes { words } }
     }
 
     fn lower_pixels(
@@ -82,15 +113,15 @@ impl Scheme<'_> {
         [source, weights]: [Strided; 2],
         lowering: &mut Lowering<'_>,
     ) -> Result {
-        let (form, tiling, (weights, right)) =
-            (self.form, &plan.tiling, self.prepare_weights(plan, &weights, lowering));
+        let (form, tiling) = (self.form, &plan.tiling);
+        let Weights { packed, factors, right } = self.prepare_weights(plan, &weights, lowering);
         let sink = Sink::new(lowering, node, &self.request.pass.order(source.shape.len()), false);
         let (scratch, mut task) =
             ([(); 4].map(|()| lowering.scratch()), lowering.task(node.op.name(), SetKind::Compute));
         let late =
             matches!(right, Right::Taps { .. }).then(|| Region::contiguous(scratch[3], 0..self.late_bytes(tiling)));
         for Part { tile, bands, panels, .. } in self.parts(&lowering.machine, tiling) {
-            let (own, b) = (self.columns.of(&panels), weights.rows(&panels, weights.shape[1]));
+            let (own, b) = (self.columns.of(&panels), factors.rows(&panels, factors.shape[1]));
             for patches in self.blocks(&bands, tiling) {
                 let [sources, sums, _] = self.scratch(patches.len(), &panels);
                 let a = self.expand(
@@ -102,21 +133,36 @@ impl Scheme<'_> {
                 );
                 let (sizes, products) =
                     ([patches.len(), self.patches.layers(), self.summed, own.len()], self.region(scratch[1], sums));
-                let operands = [read(a), read(b), write(products)].into_iter().chain(late.map(write)).collect();
+                let operands = [read(a.planes), read(b), write(products)].into_iter().chain(late.map(write)).collect();
                 task.add(tile, Multiply { form, sizes, sources, right, sums }, operands);
 
                 let (squares, pixels) = self.patches.squares(&patches, Side::Results);
-                let kernel = Collect { form, squares, width: own.len(), planes: sums, finish: sink.finish.clone() };
-                let [results, nothing] = [(2, Collect::SCRATCH_BYTES), (1, 0)]
-                    .map(|(index, bytes)| Region::contiguous(scratch[index], 0..bytes));
-                task.add(
-                    tile,
-                    kernel,
-                    [vec![write(results), read(products), read(nothing)], sink.operands(&pixels, &own)].concat(),
-                );
+                let results = Region::contiguous(scratch[2], 0..Collect::SCRATCH_BYTES);
+                let mut operands = vec![write(results), read(products), read(packed.rows(&panels, packed.shape[1]))];
+                operands.extend(sink.operands(&pixels, &own));
+                let fallback = Fallback {
+                    squares: a.squares,
+                    layers: self.patches.layers(),
+                    dtype: source.dtype,
+                    round: self.request.round,
+                    pixel_step: source.shape[1],
+                    channels: self.channels(&panels),
+                    panel_width: self.columns.words,
+                };
+                let kernel = Collect {
+                    form,
+                    squares,
+                    width: own.len(),
+                    planes: sums,
+                    finish: sink.finish.clone(),
+                    fallback,
+                    pixels_operand: operands.len(),
+                };
+                operands.push(read(a.pixels));
+                task.add(tile, kernel, operands);
             }
         }
-        lowering.attribute(&mut task, scratch.into(), Some(weights.buffer));
+        lowering.attribute(&mut task, scratch.into(), Some(factors.buffer));
         sink.close(lowering, task)
     }
 
@@ -150,7 +196,11 @@ impl Scheme<'_> {
                     self.expand((&mut task, tile, scratch[1]), (&seed, Side::Results), &patches, own.clone(), planes);
                 let (sizes, right) =
                     ([patches.len(), layers, self.summed, own.len()], Right::Gradient { planes, resumes: block > 0 });
-                task.add(tile, Multiply { form, sizes, sources, right, sums }, vec![read(a), read(b), write(products)]);
+                task.add(
+                    tile,
+                    Multiply { form, sizes, sources, right, sums },
+                    vec![read(a.planes), read(b.planes), write(products)],
+                );
             }
             let target = gradients.region(chunk, &own);
             task.add(

@@ -9,6 +9,7 @@ pub(super) use lower::lower;
 use patches::Patches;
 use tilewright_codelets::gemm::winograd::{Collect, Form, Multiply, Planes};
 use tilewright_codelets::gemm::{Spread, TILE_ROWS};
+use tilewright_codelets::long_sum::MAX_UNCUT_STEPS;
 use tilewright_runtime::Target;
 use tilewright_runtime::simd::MAX_LANES;
 
@@ -20,6 +21,7 @@ use crate::machine::{blocks, evenly, split};
 
 /// The weights' gradient has chunks of at least so many pixels.
 const MIN_CHUNK_PIXELS: usize = 768;
+/// There are more only where a chunk would have over [`MAX_UNCUT_STEPS`] patches, whose sum would drift.
 const MAX_CHUNKS: usize = 16;
 /// Up to so many patches, large weights are transformed as they are used.
 const FEW_PATCHES: usize = 32;
@@ -28,21 +30,22 @@ const MEMORY_BANDWIDTH: f64 = 4.0;
 /// The cycles that one vector of one plane takes to be transformed.
 const TRANSFORM_CYCLES: f64 = 2.8;
 
-/// Whether every sum has enough terms of its own to cover the rounding errors of its neighbours'.
-pub(super) fn is_accurate(Request { shape, pass, .. }: &Request, method: Method) -> bool {
-    let is_full = |axis: &Axis| {
-        let (dilation, window) = (axis.window.kernel.dilation, axis.window);
-        let span = dilation.saturating_mul(axis.kernel.saturating_sub(1));
-        // The wide forms need half of the taps at every edge. What the forward pass lacks there, the input's gradient has.
-        let allowed = match (method, pass) {
-            (Method::WideWinograd, Pass::Forward) => 0..=span / 2,
-            (Method::WideWinograd, Pass::Input) => span / 2..=span,
-            _ => 0..=span,
-        };
-        let padding = window.input.padding.iter().all(|padding| allowed.contains(padding));
-        axis.input.min(axis.output) / dilation >= 6 && padding && window.kernel.padding == [0; 2]
+/// Whether the planner may choose the method by itself.
+///
+/// Every sum must have enough terms of its own to cover the rounding errors of its neighbours'. And no bit of a causal
+/// layer's result may depend on a later step. F(2, 3) reads only each result's own window, but the wide forms round
+/// with all pixels of a patch. A window that is not centred may be causal, even without padding, since the padding or
+/// a stream's history may have been joined on before. So the wide forms take only centred windows.
+pub(super) fn is_suitable(Request { shape, pass, .. }: &Request, method: Method) -> bool {
+    let suits = |axis: &Axis| {
+        let window = axis.window;
+        let span = window.kernel.dilation.saturating_mul(axis.kernel.saturating_sub(1));
+        let needs_centre = method == Method::WideWinograd && *pass != Pass::Weights;
+        let allowed = if needs_centre { span / 2..=span / 2 } else { 0..=span };
+        let is_padded_well = window.input.padding.iter().all(|padding| allowed.contains(padding));
+        axis.input.min(axis.output) / window.kernel.dilation >= 6 && is_padded_well && window.kernel.padding == [0; 2]
     };
-    shape.input_channels.min(shape.output_channels) >= 16 && shape.axes.iter().rev().take(2).all(is_full)
+    shape.input_channels.min(shape.output_channels) >= 16 && shape.axes.iter().rev().take(2).all(suits)
 }
 
 pub(super) struct Scheme<'a> {
@@ -74,7 +77,9 @@ impl<'a> Scheme<'a> {
         let channels = [shape.input_channels, shape.output_channels];
         let [summed, produced] = if pass == Pass::Input { [channels[1], channels[0]] } else { channels };
         let pixels = patches.count() * form.results().iter().product::<usize>();
-        let most_chunks = (pixels / MIN_CHUNK_PIXELS).min(MAX_CHUNKS).min(patches.bands().iter().product()).max(1);
+        let for_precision = patches.count().div_ceil(MAX_UNCUT_STEPS).next_power_of_two();
+        let most_chunks =
+            (pixels / MIN_CHUNK_PIXELS).min(MAX_CHUNKS.max(for_precision)).min(patches.bands().iter().product()).max(1);
         let columns = Columns::new(target, Spread::Columns, shape.groups, produced);
         let chunks = (pass == Pass::Weights).then(|| 1 << most_chunks.ilog2());
         Some(Self { request, form, patches, summed, columns, lanes: target.lanes(), chunks })

@@ -13,36 +13,50 @@ pub(super) enum Side {
     Sources,
 }
 
-/// The patches along one axis.
+/// The patches along one axis. With a dilation, those of a *band* interleave and cover consecutive results.
 struct Along {
-    /// What exists of each side. Those of a band cover consecutive results.
-    patches: Vec<[[Option<usize>; MAX_POINTS]; 2]>,
+    count: usize,
     band: usize,
+    /// For each [`Side`], the size of the axis and the pixels of a patch.
     sizes: [usize; 2],
+    points: [usize; 2],
+    /// Result `r` meets the source `first + sign * r` at its first tap, and each further tap is `step` on from that.
+    first: isize,
+    sign: isize,
+    step: isize,
 }
 
 impl Along {
     fn new(axis: &Axis, pass: Pass, results: usize) -> Option<Self> {
         let [first, sign, step] = axis.lattice()?;
         let (first, step) = if pass == Pass::Input { (-sign * first, -sign * step) } else { (first, step) };
-        // Two results share a patch if the second's taps are the first's, moved on by one.
-        let (band, partner, sizes) = (step.unsigned_abs(), step * sign, sizes(axis, pass));
-        let run = |side: usize, start: isize, step: isize, count: usize| {
-            std::array::from_fn(|next| {
-                usize::try_from(start + next as isize * step).ok().filter(|&index| next < count && index < sizes[side])
-            })
-        };
-        let patch = |lower: usize| {
-            let result = lower as isize - (results as isize - 1) * partner.min(0);
-            [run(0, result, partner, results), run(1, first + sign * result, step, results + axis.kernel - 1)]
-        };
-        let patches = (0..sizes[0]).filter(|result| (result / band).is_multiple_of(results)).map(patch).collect();
-        Some(Self { patches, band, sizes })
+        let band = step.unsigned_abs();
+        let sizes = sizes(axis, pass);
+        let band_results = band * results;
+        let count = sizes[0] / band_results * band + (sizes[0] % band_results).min(band);
+        Some(Self { count, band, sizes, points: [results, results + axis.kernel - 1], first, sign, step })
     }
 
     /// For an axis that the layer does not have.
     fn single() -> Self {
-        Self { patches: vec![[std::array::from_fn(|index| (index == 0).then_some(0)); 2]], band: 1, sizes: [1; 2] }
+        Self { count: 1, band: 1, sizes: [1; 2], points: [1; 2], first: 0, sign: 1, step: 1 }
+    }
+
+    /// The positions of one side of a patch, where they exist.
+    fn positions(&self, patch: usize, side: Side) -> [Option<usize>; MAX_POINTS] {
+        let results = self.points[Side::Results as usize];
+        // Two results share a patch if the second's taps are the first's, moved on by one.
+        let partner = self.step * self.sign;
+        let lowest = patch / self.band * self.band * results + patch % self.band;
+        let result = lowest as isize - (results as isize - 1) * partner.min(0);
+        let (start, step) = match side {
+            Side::Results => (result, partner),
+            Side::Sources => (self.first + self.sign * result, self.step),
+        };
+        std::array::from_fn(|point| {
+            let position = usize::try_from(start + point as isize * step).ok()?;
+            (point < self.points[side as usize] && position < self.sizes[side as usize]).then_some(position)
+        })
     }
 }
 
@@ -92,7 +106,7 @@ impl Patches {
     }
 
     pub(super) fn count(&self) -> usize {
-        self.bands()[0] * self.lines.patches.len() * self.columns.patches.len()
+        self.bands()[0] * self.lines.count * self.columns.count
     }
 
     /// The kernel's size along the first of three axes.
@@ -102,13 +116,12 @@ impl Patches {
 
     /// The slices of all images, and the bands of each. No two bands' results interleave.
     pub(super) fn bands(&self) -> [usize; 2] {
-        [self.batch * self.slices.len(), self.lines.patches.len().div_ceil(self.lines.band)]
+        [self.batch * self.slices.len(), self.lines.count.div_ceil(self.lines.band)]
     }
 
     pub(super) fn of_bands(&self, bands: &Range<usize>) -> Range<usize> {
         let (Self { lines, columns, .. }, each) = (self, self.bands()[1]);
-        let start =
-            |band: usize| (band / each * lines.patches.len() + band % each * lines.band) * columns.patches.len();
+        let start = |band: usize| (band / each * lines.count + band % each * lines.band) * columns.count;
         start(bands.start)..start(bands.end)
     }
 
@@ -118,12 +131,14 @@ impl Patches {
         let (height, width) = (lines.sizes[side as usize], columns.sizes[side as usize]);
         let stored = |index: Option<usize>| index.map_or(Square::MISSING, |index| index as u32);
         for patch in patches.clone() {
-            let (line, own_columns) = (patch / columns.patches.len(), &columns.patches[patch % columns.patches.len()]);
-            let (slice, own_lines) = (line / lines.patches.len(), &lines.patches[line % lines.patches.len()]);
+            let line = patch / columns.count;
+            let slice = line / lines.count;
+            let own_lines = lines.positions(line % lines.count, side);
+            let own_columns = columns.positions(patch % columns.count, side);
             let square = |slice: Option<usize>| Square {
-                lines: own_lines[side as usize]
+                lines: own_lines
                     .map(|line| stored(slice.zip(line).map(|(slice, line)| (slice * height + line) * width))),
-                columns: own_columns[side as usize].map(stored),
+                columns: own_columns.map(stored),
             };
             let (first, sources) =
                 (slice / self.slices.len() * self.source_slices, &self.slices[slice % self.slices.len()]);
