@@ -75,5 +75,6 @@ stored_as_one_of! {
     Slice slice::SliceVertex,
     Softmax softmax::Softmax,
     Uniform random::Uniform,
+    WideProduct gemm::wide::WideProduct,
     Widen winograd::Widen,
 }

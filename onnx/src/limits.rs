@@ -20,6 +20,9 @@ pub const RANK: usize = 16;
 pub const ELEMENTS: usize = u32::MAX as usize;
 /// Of a table of positions or weights that an operator needs, such as the result of `Range`.
 pub const TABLE: usize = 1 << 24;
+/// Along one axis of a convolution or a pooling, the taps of all distinct windows that overhang the data. A plan
+/// lists those, while the windows inside the data share one entry however many they are.
+pub const EDGE_TAPS: usize = 1 << 28;
 
 /// A size that a model gives.
 pub fn size(number: i64) -> Result<usize> {
@@ -44,6 +47,17 @@ pub fn check_shape(shape: &[usize]) -> Result {
     }
     if shape.iter().fold(1usize, |product, &size| product.saturating_mul(size.max(1))) > ELEMENTS {
         fail!(OutOfMemory, "a tensor has the shape {shape:?}, and the limit is {ELEMENTS} elements");
+    }
+    Ok(())
+}
+
+/// Checks [`EDGE_TAPS`] for so many overhanging windows. Beyond the kernel's size, they repeat.
+pub fn check_edges(windows: usize, kernel: usize) -> Result {
+    if windows.min(kernel).saturating_mul(kernel) > EDGE_TAPS {
+        fail!(
+            OutOfMemory,
+            "{windows} windows of {kernel} taps overhang the data along one axis, and the limit is {EDGE_TAPS} taps in all"
+        );
     }
     Ok(())
 }

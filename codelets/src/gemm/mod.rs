@@ -11,6 +11,7 @@ mod job;
 #[allow(unsafe_code)]
 mod micro;
 mod row;
+pub mod wide;
 #[allow(unsafe_code)]
 pub mod winograd;
 

@@ -51,10 +51,11 @@ impl Lowering<'_> {
         self.push(task);
     }
 
-    /// Places a float `value` in `order`, and fills it with zeros.
+    /// Places `value` in `order`, and fills it with zeros.
     pub fn zeros(&mut self, value: Value, order: &[usize]) {
         let output = self.output(value, order);
-        self.map(&Expr::new(&[], |builder, _| vec![builder.constant(0.0)]), &[], &[output], order);
+        let zero = Expr::new(&[], |builder, _| vec![builder.constant_of(output.dtype, 0.0)]);
+        self.map(&zero, &[], &[output], order);
     }
 
     pub fn copy_into(&mut self, source: &Strided, target: &Strided, order: &[usize]) {

@@ -37,6 +37,8 @@ tilewright_codelets::stored_as_one_of! {
     Uniform random::Uniform,
     View view::View,
     While control::While,
+    WideConv conv::WideConv,
+    WideMatmul matmul::WideMatmul,
 }
 
 pub fn serialize<S: Serializer>(op: &Arc<dyn Operator>, serializer: S) -> Result<S::Ok, S::Error> {

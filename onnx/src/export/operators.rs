@@ -121,6 +121,7 @@ impl<'a> Translation<'a> {
                 w.node("TopK", &[x[0], w.sizes(&shape[rank - 1..])], &results, vec![int("largest", !smallest)]);
                 results[1]
             }
+            Primitive::Matmul { round } if round.is_wide() => w.op("MatMul", &x),
             Primitive::Matmul { round } => stored(w.op("MatMul", &rounded(round))),
             Primitive::Conv { shape, pass, round } => stored(conv(w, rounded(round), shape, pass)?),
             Primitive::MaxPool(axes) => max_pool(w, x[0], axes)?,

@@ -8,6 +8,7 @@ mod plan;
 mod reach;
 mod staging;
 mod weights;
+mod wide;
 mod window;
 mod winograd;
 
@@ -18,6 +19,7 @@ pub(crate) use geometry::Geometry;
 pub use plan::{Constraints, Method, Plan, Request};
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{DType, Result, fail};
+pub(super) use wide::WideConv;
 pub use window::{Axis, Transform, Window};
 
 use super::Operator;
@@ -149,17 +151,22 @@ impl Conv {
 impl Graph {
     /// One pass of a convolution, with the operands that [`Pass`] lists.
     pub fn conv(&mut self, conv: Conv, operands: [Value; 2], dtype: DType) -> Result<Value> {
-        for (operand, role) in operands.into_iter().zip(conv.pass.operands()) {
-            self.check_float(operand)?;
-            if self.shape(operand) != conv.shape.result(role) {
-                let (name, has, needed) = (self.describe(operand), self.shape(operand), conv.shape.result(role));
-                fail!(Graph, "{name} has the shape {has:?}, but this convolution needs {needed:?}");
-            }
-        }
+        operands.iter().try_for_each(|&operand| self.check_float(operand))?;
+        self.check_conv_operands(&conv.shape, conv.pass, operands)?;
         let (shape, summed) =
             (conv.shape.result(conv.pass), if conv.pass == Pass::Weights { DType::F32 } else { dtype });
         let sums = self.apply(conv, &operands, Type { dtype: summed, shape })?;
         self.cast(sums, dtype)
+    }
+
+    fn check_conv_operands(&self, shape: &ConvShape, pass: Pass, operands: [Value; 2]) -> Result {
+        for (operand, role) in operands.into_iter().zip(pass.operands()) {
+            if self.shape(operand) != shape.result(role) {
+                let (name, has, needed) = (self.describe(operand), self.shape(operand), shape.result(role));
+                fail!(Graph, "{name} has the shape {has:?}, but this convolution needs {needed:?}");
+            }
+        }
+        Ok(())
     }
 }
 

@@ -2,12 +2,14 @@
 
 mod lower;
 mod operands;
+mod wide;
 
 use crate::ops::Primitive;
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::long_sum;
 use tilewright_codelets::reduce::Reduction;
 use tilewright_runtime::{DType, Result, fail};
+pub(super) use wide::WideMatmul;
 
 use super::map::common_shape;
 use super::view::{View, last_two_swapped};

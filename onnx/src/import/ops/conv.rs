@@ -1,9 +1,11 @@
 //! Convolutions, and the attributes that pooling shares with them.
 
+use std::ops::Range;
+
 use tilewright_compiler::ops::conv::{Conv, ConvShape, Method, Pass, Window};
 
 use super::prelude::*;
-use super::product::rounding;
+use super::product::{rounding, summed_as};
 use super::scatter::scatter;
 
 table! {
@@ -47,7 +49,7 @@ impl Sliding {
         if kernel.len() != rank || kernel.contains(&0) {
             fail!(Graph, "the kernel {kernel:?} must have a size above 0 for each axis of the field {field:?}");
         }
-        limits::table(field).and(limits::table(kernel))?;
+        limits::table(kernel)?;
         let (strides, dilations, pads) =
             (per_axis(n, "strides", rank, 1)?, per_axis(n, "dilations", rank, 1)?, per_axis(n, "pads", 2 * rank, 0)?);
         let along = |axis: usize| {
@@ -66,8 +68,8 @@ impl Sliding {
                 "VALID" => [0; 2],
                 _ => [pads[axis], pads[rank + axis]],
             };
-            limits::table(&[(own.size + pads[0] + pads[1]).div_ceil(own.stride), own.kernel])
-                .map(|_| Self { pads, ..own })
+            limits::check_edges((pads[0] + pads[1]).div_ceil(own.stride), own.kernel)?;
+            Ok(Self { pads, ..own })
         };
         (0..rank).map(along).collect()
     }
@@ -89,6 +91,25 @@ impl Sliding {
     /// The position in the input that a tap of a window meets. It may lie in the padding.
     pub fn source(self, window: usize, tap: usize) -> i64 {
         (window * self.stride + tap * self.dilation) as i64 - self.pads[0] as i64
+    }
+
+    /// The taps of a window whose sources lie within `bounds`.
+    pub fn taps_within(self, window: usize, bounds: Range<i64>) -> Range<usize> {
+        let below = |limit: i64| {
+            let distance = (limit - self.source(window, 0)).max(0) as usize;
+            distance.div_ceil(self.dilation).min(self.kernel)
+        };
+        below(bounds.start)..below(bounds.end)
+    }
+
+    /// Among the first `count` windows, those whose sources all lie within `bounds`.
+    pub fn windows_within(self, count: usize, bounds: Range<i64>) -> Range<usize> {
+        let below = |tap: usize, limit: i64| {
+            let distance = (limit - self.source(0, tap)).max(0) as usize;
+            distance.div_ceil(self.stride).min(count)
+        };
+        let start = below(0, bounds.start);
+        start..below(self.kernel - 1, bounds.end).max(start)
     }
 
     pub fn window(self) -> Window {
@@ -115,7 +136,7 @@ pub(super) fn windows(n: &Node<'_>, x: Tensor<'_>, weights: Tensor<'_>) -> Resul
         .collect())
 }
 
-/// The sums, as `f32`.
+/// The sums, in the type that [`summed_as`] gives.
 pub(super) fn convolve<'a>(
     x: Tensor<'a>,
     weights: Tensor<'a>,
@@ -124,9 +145,20 @@ pub(super) fn convolve<'a>(
     round: DType,
     method: Option<Method>,
 ) -> Result<Tensor<'a>> {
-    let mut conv = Conv::new(ConvShape::new(&x.shape(), &weights.shape(), groups, windows)?, Pass::Forward, round);
+    let shape = ConvShape::new(&x.shape(), &weights.shape(), groups, windows)?;
+    if x.dtype().is_wide() {
+        return convolve_wide(shape, false, x, weights);
+    }
+    let mut conv = Conv::new(shape, Pass::Forward, round);
     conv.constraints[0].method = method;
     x.then(|graph, x| graph.conv(conv, [x, weights.value], DType::F32))
+}
+
+/// For `f64` and integers.
+fn convolve_wide<'a>(shape: ConvShape, is_transposed: bool, x: Tensor<'a>, weights: Tensor<'a>) -> Result<Tensor<'a>> {
+    let dtype = summed_as(x.dtype());
+    let weights = weights.cast(dtype)?.value;
+    x.cast(dtype)?.then(|graph, x| graph.wide_conv(shape, is_transposed, x, weights))
 }
 
 fn with_bias<'a>(n: &Node<'a>, sums: Tensor<'a>, index: usize) -> Result<Tensor<'a>> {
@@ -159,12 +191,17 @@ fn transposed<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
         };
         let mut window = Sliding { pads: [before, total - before], ..*axis }.window();
         (window.input.truncation[1], window.output_truncation[1]) = (size.saturating_sub(full), extra[index]);
-        limits::table(&[full.max(size), axis.kernel])?;
+        // Each position of the result meets one in `stride` of the kernel's taps.
+        limits::check_edges(axis.kernel.div_ceil(axis.stride), axis.kernel)?;
         shape.push(size);
         windows.push(window);
     }
-    limits::table(&shape[2..])?;
-    let conv = Conv::new(ConvShape::new(&shape, &weights.shape(), groups, &windows)?, Pass::Input, rounding(x));
+    limits::check_shape(&shape)?;
+    let shape = ConvShape::new(&shape, &weights.shape(), groups, &windows)?;
+    if x.dtype().is_wide() {
+        return with_bias(n, convolve_wide(shape, true, x, weights)?, 2);
+    }
+    let conv = Conv::new(shape, Pass::Input, rounding(x));
     with_bias(n, x.then(|graph, x| graph.conv(conv, [x, weights.value], DType::F32))?, 2)
 }
 
@@ -172,7 +209,6 @@ fn causal<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
     let ([x, weights], dilation) = (n.alike()?, n.count("dilation", Some(1))?);
     let ([batch, channels, length], [_, _, kernel]) = (x.dims()?, weights.dims()?);
     let history = limits::table(&[kernel.saturating_sub(1), dilation])?;
-    limits::table(&[length + 1, kernel])?;
     let past = n.optional(3)?.map_or_else(
         || n.importer.full(x.dtype(), &[batch, channels, history], 0.0),
         |past| past.shaped(&[batch, channels, history]),

@@ -1,11 +1,14 @@
 //! Pooling.
 
+use std::ops::Range;
+
 use tilewright_codelets::reduce::Reduction;
 use tilewright_compiler::ops::conv::Window;
 
 use super::conv::{Sliding, auto_pad, convolve, per_axis};
 use super::index::gather_elements;
 use super::prelude::*;
+use super::product::summed_as;
 use super::reduce::{extreme, p_norm};
 use super::scatter::scatter;
 
@@ -48,7 +51,7 @@ impl<'a> Pool<'a> {
             Ok((axis, count - usize::from(axis.source(count - 1, 0) >= axis.size as i64)))
         };
         let pool = Self { x, axes: sliding(n, x)?.into_iter().map(counted).collect::<Result<_>>()? };
-        limits::table(&pool.counts()).map(|_| pool)
+        limits::check_shape(&pool.counts()).map(|()| pool)
     }
 
     fn counts(&self) -> Vec<usize> {
@@ -73,7 +76,7 @@ impl<'a> Pool<'a> {
     }
 
     fn sums(&self, x: Tensor<'a>) -> Result<Tensor<'a>> {
-        let ones = x.importer.full(DType::F32, &[&[x.size(1), 1], &self.kernel()[..]].concat(), 1.0)?;
+        let ones = x.importer.full(summed_as(x.dtype()), &[&[x.size(1), 1], &self.kernel()[..]].concat(), 1.0)?;
         self.trimmed(convolve(x, ones, x.size(1), &self.windows(), DType::F32, None)?)
     }
 
@@ -88,23 +91,33 @@ impl<'a> Pool<'a> {
                 "with dilations, `ceil_mode` and `count_include_pad`, runtimes disagree on the last window's divisor"
             );
         }
-        let taps = |&(axis, count): &(Sliding, usize)| {
+        let divisors = self.divisors(counts_padding)?;
+        map([self.sums(self.x.float()?)?, divisors], self.x.dtype(), |[sum, count]| sum / count)
+    }
+
+    /// How many taps count in each window, as a scalar if all of them always do. Only the edges of an axis take a table.
+    fn divisors(&self, counts_padding: bool) -> Result<Tensor<'a>> {
+        let importer = self.x.importer;
+        let bounds = |axis: Sliding| {
             let [before, after] = axis.pads.map(|padding| if counts_padding { padding as i64 } else { 0 });
-            let inside = |window| {
-                (0..axis.kernel)
-                    .filter(|&tap| (-before..axis.size as i64 + after).contains(&axis.source(window, tap)))
-                    .count()
-            };
-            Vec::from_iter((0..count).map(inside))
+            -before..axis.size as i64 + after
         };
-        let taps: Vec<Vec<usize>> = self.axes.iter().map(taps).collect();
-        let is_even = taps.iter().all(|taps| !taps.is_empty() && taps.iter().all(|count| *count == taps[0]));
-        let divisors = self.x.importer.table(&if is_even { Vec::new() } else { self.counts() }, |pixel| {
-            taps.iter()
-                .rfold((pixel, 1.0), |(rest, total), taps| (rest / taps.len(), total * taps[rest % taps.len()] as f32))
-                .1
-        })?;
-        map([self.sums(self.x)?, divisors], self.x.dtype(), |[sum, count]| sum / count)
+        if self.axes.iter().all(|&(axis, count)| axis.windows_within(count, bounds(axis)).len() == count) {
+            return importer.table(&[], |_| limits::product(&self.kernel()) as f32);
+        }
+        let mut divisors = importer.full(DType::F32, &[], 1.0)?;
+        for (index, &(axis, count)) in (2..).zip(&self.axes) {
+            let edge = |windows: Range<usize>| {
+                let taps = |window: usize| axis.taps_within(windows.start + window, bounds(axis)).len() as f32;
+                importer.table(&[windows.len()], taps)
+            };
+            let whole = axis.windows_within(count, bounds(axis));
+            let middle = importer.full(DType::F32, &[whole.len()], axis.kernel as f64)?;
+            let taps = importer.concat(&[edge(0..whole.start)?, middle, edge(whole.end..count)?], 0)?;
+            divisors = divisors.zip(taps.along(index, self.x.rank())?, |product, taps| product * taps)?;
+        }
+        // The view keeps the product from being fused with the division, so that it is computed only once.
+        divisors.unsqueeze(0)
     }
 
     fn largest(&self, n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
@@ -117,39 +130,60 @@ impl<'a> Pool<'a> {
         if has_kernel && !n.gives(1) {
             return Ok(vec![self.trimmed(x.then(|graph, x| graph.max_pool(x, &kernel, &windows))?)?]);
         }
-        let (all, last) = (self.unfolded(x)?, x.rank());
-        let winners = all.then(|graph, all| graph.arg_extreme(all, last, false))?.unsqueeze(last)?;
-        let (mut shape, mut order) = (x.shape(), Vec::from_iter(0..last));
-        if n.flag("storage_order", false)? {
-            shape[2..].reverse();
-            order[2..].reverse();
-        }
-        let positions = self.unfolded(x.importer.table(&shape, |position| position as i64)?.permute(&order)?)?;
-        [all, positions].into_iter().map(|all| gather_elements(all, last, winners)?.at(last, 0)).collect()
+        let last = x.rank();
+        let all = self.unfolded(x)?;
+        let winners = all.then(|graph, all| graph.arg_extreme(all, last, false))?.cast(DType::I64)?;
+        let maxima = gather_elements(all, last, winners.unsqueeze(last)?)?.at(last, 0)?;
+        Ok(vec![maxima, self.positions(winners, n.flag("storage_order", false)?)?])
     }
 
-    /// With the elements of each window along a last axis. In place of padding, the window's first element repeats.
+    /// With the elements of each window along a last axis.
     fn unfolded(&self, mut x: Tensor<'a>) -> Result<Tensor<'a>> {
         let rank = x.rank();
         for (index, &(axis, count)) in (2..).zip(&self.axes) {
-            let inside =
-                |window, tap| usize::try_from(axis.source(window, tap)).ok().filter(|&source| source < axis.size);
-            let Some(firsts) = (0..count)
-                .map(|window| (0..axis.kernel).find_map(|tap| inside(window, tap)))
-                .collect::<Option<Vec<_>>>()
-            else {
+            let data = 0..axis.size as i64;
+            let whole = axis.windows_within(count, data.clone());
+            let mut edges = (0..whole.start).chain(whole.end..count);
+            if edges.any(|window| axis.taps_within(window, data.clone()).is_empty()) {
                 fail!(Graph, "with the padding {:?}, a window along axis {index} meets no element", axis.pads);
-            };
-            let source = |position: usize| {
-                inside(position / axis.kernel, position % axis.kernel).unwrap_or(firsts[position / axis.kernel])
-            };
-            x = x
-                .take(index, count * axis.kernel, source)?
-                .regroup(index..index + 1, &[count, axis.kernel])?
-                .move_axis(index + 1, x.rank())?;
+            }
+            let sources = sources(axis, x.importer.iota(count, 1)?, x.importer.iota(axis.kernel, 0)?)?;
+            x = x.gather(index, sources)?.move_axis(index + 1, x.rank())?;
         }
         x.merge(rank..x.rank())
     }
+
+    /// The position in the whole input of the tap that `winners` names in each window.
+    fn positions(&self, winners: Tensor<'a>, is_column_major: bool) -> Result<Tensor<'a>> {
+        let importer = self.x.importer;
+        let (shape, kernel) = (self.x.shape(), self.kernel());
+        let rank = self.axes.len();
+        let images = importer.iota(shape[0], rank + 1)?;
+        let mut positions =
+            images.zip(importer.iota(shape[1], rank)?, |image, channel| image * shape[1] as f64 + channel)?;
+        let mut order = Vec::from_iter(0..rank);
+        if is_column_major {
+            order.reverse();
+        }
+        for index in order {
+            let (axis, count) = self.axes[index];
+            let inner_taps = limits::product(&kernel[index + 1..]) as f64;
+            let taps = winners.map(|winner| (winner / inner_taps).remainder(axis.kernel as f64))?;
+            let sources = sources(axis, importer.iota(count, rank - 1 - index)?, taps)?;
+            positions = positions.zip(sources, |position, source| position * axis.size as f64 + source)?;
+        }
+        Ok(positions)
+    }
+}
+
+/// The position along an axis that each tap of each window meets. In place of padding, its first element repeats.
+fn sources<'a>(axis: Sliding, windows: Tensor<'a>, taps: Tensor<'a>) -> Result<Tensor<'a>> {
+    windows.zip(taps, |window, tap| {
+        let start = window * axis.stride as f64 - axis.pads[0] as f64;
+        let first = start.lt(0.0).select(start.modulo(axis.dilation as f64), start);
+        let source = start + tap * axis.dilation as f64;
+        (source.ge(0.0) & source.lt(axis.size as f64)).select(source, first)
+    })
 }
 
 fn unpool<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {

@@ -48,12 +48,21 @@ pub(super) fn product<'a>(a: Tensor<'a>, b: Tensor<'a>) -> Result<Tensor<'a>> {
         let round = rounding(a);
         return a.then(|graph, a| graph.matmul(a, b.value, round, DType::F32));
     }
-    let (left, right) = (a.numeric()?.at_least(2)?.shape(), b.at_least(2)?.shape());
-    if left.last() != right.get(right.len() - 2) {
-        fail!(Graph, "the left side {left:?} must have as many columns as the right side {right:?} has rows");
+    let dtype = summed_as(a.numeric()?.dtype());
+    let (a, b) = (a.cast(dtype)?, b.cast(dtype)?);
+    a.then(|graph, a| match dtype {
+        DType::F32 => graph.matmul(a, b.value, dtype, dtype),
+        _ => graph.wide_matmul(a, b.value),
+    })
+}
+
+/// The type in which a product of `dtype` is summed. Narrow integers wrap around later, to the same result.
+pub(super) fn summed_as(dtype: DType) -> DType {
+    match dtype {
+        _ if !dtype.is_wide() => DType::F32,
+        _ if dtype.bytes() < 4 => DType::I32,
+        _ => dtype,
     }
-    let terms = a.widened()?.unsqueeze(left.len())?.zip(b.unsqueeze(right.len() - 2)?, |a, b| a * b)?;
-    terms.sum(&[terms.rank() - 2])?.at(terms.rank() - 2, 0)
 }
 
 /// `multiply`, for sides that may be vectors.
