@@ -21,6 +21,7 @@ mod losses;
 mod narrow;
 mod onnx;
 mod operators;
+mod optimisations;
 mod planner;
 mod positions;
 mod programs;
