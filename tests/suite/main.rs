@@ -1,5 +1,6 @@
 //! The library through its public API. One binary keeps the link time down.
 
+mod any_shape;
 mod applications;
 mod causality;
 mod codelets;

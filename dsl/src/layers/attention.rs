@@ -10,7 +10,7 @@ use super::plain_value;
 use crate::handle::Handle;
 use crate::module::{ParameterList, Scope};
 use crate::product::Product;
-use crate::shape::{AnyShape, Const, Dim, Shape, Times};
+use crate::shape::{AnyDim, AnyShape, Const, Dim, Shape, Times};
 use crate::{Module, Tensor};
 
 /// `softmax(q kᵀ / sqrt(width)) v`, with its masks. Both passes take memory that is linear in the lengths.
@@ -62,6 +62,17 @@ impl Attention {
         keys: Tensor<T, (B, H, K, D)>,
         values: Tensor<T, (B, H, K, E)>,
     ) -> Tensor<T, (B, H, Q, E)> {
+        self.untyped([queries.handle, keys.handle, values.handle])
+    }
+
+    /// As [`apply`](Self::apply), for shapes that only the graph checks.
+    #[track_caller]
+    pub fn apply_any<T: Float>(
+        &self,
+        queries: Tensor<T, AnyShape>,
+        keys: Tensor<T, AnyShape>,
+        values: Tensor<T, AnyShape>,
+    ) -> Tensor<T, AnyShape> {
         self.untyped([queries.handle, keys.handle, values.handle])
     }
 
@@ -125,6 +136,13 @@ impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
         attention: &Attention,
     ) -> Tensor<T, (B, Q, D)> {
         self.cross(x, x, attention)
+    }
+
+    /// As [`forward`](Self::forward), for a shape that only the graph checks.
+    #[track_caller]
+    pub fn forward_any<T: Float>(&self, x: Tensor<T, AnyShape>, attention: &Attention) -> Tensor<T, AnyShape> {
+        let x = x.fit::<(AnyDim, AnyDim, AnyDim)>();
+        self.forward(x.retyped::<(AnyDim, AnyDim, D)>(), attention).retyped()
     }
 
     /// Lets `x` attend to `memory`.

@@ -9,7 +9,7 @@ use super::{Affine, Padding, Same, Striding, Unit, plain_value};
 use crate::module::{ParameterList, Scope};
 use crate::plan::Constraints;
 use crate::product::Product;
-use crate::shape::{AnyShape, Const, Dim, dim::Sizes};
+use crate::shape::{AnyDim, AnyShape, Const, Dim, dim::Sizes};
 use crate::{Convolution, Module, Tensor, Window};
 
 macro_rules! aliases {
@@ -119,6 +119,13 @@ layers! {
     ConvTransposeOf, weight [I O] "The weight, of shape `[I, O / GROUPS, K…]`.";
 }
 
+/// Gives `AnyDim` once for each axis that a macro repeats over.
+macro_rules! any_dim {
+    ($axis:ident) => {
+        AnyDim
+    };
+}
+
 macro_rules! forward {
     ($($rank:literal [$($field:ident)*])*) => {$(
         #[allow(clippy::type_complexity)]
@@ -130,6 +137,13 @@ macro_rules! forward {
                 x: Tensor<T, (B, I, $($field),*)>,
             ) -> Tensor<T, (B, O, $(S::Down<P::Down<K, L, $field>>),*)> {
                 self.convolution().apply(Pass::Forward, Product::new(x, self.weight()).plus(self.affine.bias), &[])
+            }
+
+            /// As [`forward`](Self::forward), for a shape that only the graph checks.
+            #[track_caller]
+            pub fn forward_any<T: Float>(&self, x: Tensor<T, AnyShape>) -> Tensor<T, AnyShape> {
+                let x = x.fit::<(AnyDim, AnyDim, $(any_dim!($field)),*)>();
+                self.forward(x.retyped::<(AnyDim, I, $(any_dim!($field)),*)>()).retyped()
             }
         }
 
@@ -150,6 +164,13 @@ macro_rules! forward {
                 };
                 let shape: Vec<usize> = x.shape().into_iter().zip(self.weight().shape()).enumerate().map(size).collect();
                 self.convolution().apply(Pass::Input, Product::new(x, self.weight()).plus(self.affine.bias), &shape)
+            }
+
+            /// As [`forward`](Self::forward), for a shape that only the graph checks.
+            #[track_caller]
+            pub fn forward_any<T: Float>(&self, x: Tensor<T, AnyShape>) -> Tensor<T, AnyShape> {
+                let x = x.fit::<(AnyDim, AnyDim, $(any_dim!($field)),*)>();
+                self.forward(x.retyped::<(AnyDim, I, $(any_dim!($field)),*)>()).retyped()
             }
         }
     )*};

@@ -11,7 +11,7 @@ use super::plain_value;
 use crate::convolution::along_channels;
 use crate::handle::Handle;
 use crate::module::{ParameterList, Scope};
-use crate::shape::{Const, Dim, EndsWith, HasAxis};
+use crate::shape::{AnyDim, AnyShape, Const, Dim, EndsWith, HasAxis};
 use crate::{Module, Tensor};
 
 /// Whether a layer behaves as in training or as in inference. One set of weights serves both.
@@ -148,6 +148,12 @@ impl<C: Dim> BatchNormOf<C> {
         })
     }
 
+    /// As [`forward`](Self::forward), for a shape that only the graph checks.
+    #[track_caller]
+    pub fn forward_any<T: Float>(&self, x: Tensor<T, AnyShape>, mode: Mode) -> Tensor<T, AnyShape> {
+        self.forward(x.retyped::<(AnyDim, C)>(), mode).retyped()
+    }
+
     /// Gives the batch's statistics, and moves the running ones towards them.
     fn observe(&self, graph: &mut compiler::Graph, x: Value, running: [Value; 2]) -> Result<[Value; 2]> {
         let shape = graph.shape(x);
@@ -238,6 +244,12 @@ impl<const GROUPS: usize, C: Dim> GroupNormOf<GROUPS, C> {
             let inputs = [x, graph.unsqueeze(mean?, &field)?, graph.unsqueeze(gain, &field)?, bias];
             graph.map_one(&inputs, T::DTYPE, normalised)
         })
+    }
+
+    /// As [`forward`](Self::forward), for a shape that only the graph checks.
+    #[track_caller]
+    pub fn forward_any<T: Float>(&self, x: Tensor<T, AnyShape>) -> Tensor<T, AnyShape> {
+        self.forward(x.retyped::<(AnyDim, C)>()).retyped()
     }
 }
 

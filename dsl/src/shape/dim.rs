@@ -2,7 +2,7 @@
 
 use std::{any::TypeId, collections::HashMap, marker::PhantomData};
 
-use tilewright_runtime::{Error, ErrorKind, Result};
+use tilewright_runtime::{Error, ErrorKind, Result, fail};
 
 use super::Shape;
 
@@ -17,6 +17,9 @@ pub trait SealedDim {}
 pub trait Dim: SealedDim + 'static {
     #[doc(hidden)]
     const TERM: Term;
+    /// Whether it is [`AnyDim`], or an expression of that.
+    #[doc(hidden)]
+    const IS_ANY: bool = false;
     #[doc(hidden)]
     fn size(sizes: &Sizes) -> Result<usize, String>;
 }
@@ -43,14 +46,22 @@ impl Sizes {
         })
     }
 
-    /// The sizes of `S`, unless it is `AnyShape`.
-    pub(crate) fn known<S: Shape>(&self) -> Result<Option<Vec<usize>>> {
-        S::sizes(self).transpose().map_err(|message| Error::new(ErrorKind::Graph, message))
+    /// Fails unless a result of `shape` can have the type `S`.
+    pub(crate) fn check<S: Shape>(&self, shape: &[usize]) -> Result {
+        let Some(pattern) = S::pattern(self) else { return Ok(()) };
+        let pattern = pattern.map_err(|message| Error::new(ErrorKind::Graph, message))?;
+        let fits = |(expected, &size): (&Option<usize>, &usize)| expected.is_none_or(|expected| expected == size);
+        if pattern.len() != shape.len() || !pattern.iter().zip(shape).all(fits) {
+            let text = |size: &Option<usize>| size.map_or("_".into(), |size| size.to_string());
+            let expected: Vec<String> = pattern.iter().map(text).collect();
+            fail!(Graph, "the result is {shape:?}, but its type says [{}]", expected.join(", "));
+        }
+        Ok(())
     }
 
     pub(crate) fn required<S: Shape>(&self) -> Result<Vec<usize>> {
         let message = "`AnyShape` has no sizes: name the shape, or use the method that takes one as a slice";
-        self.known::<S>()?.ok_or_else(|| Error::new(ErrorKind::Graph, message))
+        S::sizes(self).unwrap_or_else(|| Err(message.into())).map_err(|message| Error::new(ErrorKind::Graph, message))
     }
 }
 
@@ -119,6 +130,23 @@ impl<const N: usize> Dim for Const<N> {
     }
 }
 
+/// An axis of any size, which only the graph checks.
+///
+/// It gives an [`AnyShape`](super::AnyShape) a rank, as in `x.fit::<Shape![AnyDim, AnyDim, 40]>()`.
+#[derive(Clone, Copy, Debug)]
+pub enum AnyDim {}
+
+impl SealedDim for AnyDim {}
+
+impl Dim for AnyDim {
+    const TERM: Term = Term::named("AnyDim").derived(None);
+    const IS_ANY: bool = true;
+
+    fn size(_: &Sizes) -> Result<usize, String> {
+        Err("`AnyDim` has no size: name the dimension, or use the method that takes a shape as a slice".into())
+    }
+}
+
 /// `N` times `D`.
 #[derive(Debug)]
 pub struct Times<const N: usize, D>(PhantomData<D>);
@@ -127,6 +155,7 @@ impl<const N: usize, D: Dim> SealedDim for Times<N, D> {}
 
 impl<const N: usize, D: Dim> Dim for Times<N, D> {
     const TERM: Term = D::TERM.times(Term::constant(N));
+    const IS_ANY: bool = D::IS_ANY;
 
     fn size(sizes: &Sizes) -> Result<usize, String> {
         Ok(D::size(sizes)?.saturating_mul(N))
@@ -161,6 +190,7 @@ macro_rules! expressions {
 
         impl<$(const $number: usize,)* D: Dim> Dim for $name<$($number,)* D> {
             const TERM: Term = D::TERM.derived(Self::of(D::TERM.factor));
+            const IS_ANY: bool = D::IS_ANY;
 
             fn size(sizes: &Sizes) -> Result<usize, String> {
                 let size = D::size(sizes)?;

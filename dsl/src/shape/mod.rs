@@ -4,7 +4,7 @@ pub(crate) mod check;
 pub(crate) mod dim;
 mod rules;
 
-pub use dim::{Const, Dim, NamedDim, Padded, Pooled, Spread, Strided, Times, Trimmed};
+pub use dim::{AnyDim, Const, Dim, NamedDim, Padded, Pooled, Spread, Strided, Times, Trimmed};
 pub use rules::{Append, Broadcast, EndsWith, HasAxis, Image, Insert, Matmul, Matrices, Rows, Steps};
 use tilewright_runtime::Element;
 
@@ -27,6 +27,9 @@ pub trait Shape: sealed::Sealed + Broadcast<(), Output = Self> + Sized + 'static
     const TERMS: Option<&'static [Term]>;
     #[doc(hidden)]
     fn sizes(sizes: &Sizes) -> Option<Result<Vec<usize>, String>>;
+    /// The size of each axis, where its type has one.
+    #[doc(hidden)]
+    fn pattern(_: &Sizes) -> Option<Result<Vec<Option<usize>>, String>>;
     #[doc(hidden)]
     fn host<T: Element>(elements: &[T]) -> Self::Host<'_, T>;
 }
@@ -46,6 +49,10 @@ impl Shape for AnyShape {
         None
     }
 
+    fn pattern(_: &Sizes) -> Option<Result<Vec<Option<usize>>, String>> {
+        None
+    }
+
     fn host<T: Element>(elements: &[T]) -> &[T] {
         elements
     }
@@ -59,6 +66,10 @@ impl Shape for () {
     const TERMS: Option<&'static [Term]> = Some(&[]);
 
     fn sizes(_: &Sizes) -> Option<Result<Vec<usize>, String>> {
+        Some(Ok(Vec::new()))
+    }
+
+    fn pattern(_: &Sizes) -> Option<Result<Vec<Option<usize>>, String>> {
         Some(Ok(Vec::new()))
     }
 
@@ -78,6 +89,10 @@ macro_rules! shapes {
 
             fn sizes(sizes: &Sizes) -> Option<Result<Vec<usize>, String>> {
                 Some([$($dim::size(sizes)),*].into_iter().collect())
+            }
+
+            fn pattern(sizes: &Sizes) -> Option<Result<Vec<Option<usize>>, String>> {
+                Some([$((!$dim::IS_ANY).then(|| $dim::size(sizes)).transpose()),*].into_iter().collect())
             }
 
             fn host<T: Element>(elements: &[T]) -> &[T] {

@@ -21,10 +21,7 @@ pub(super) fn checked<T, S: Shape>(
 }
 
 fn check_shape<S: Shape>(state: &State, value: Value) -> Result<Value> {
-    match (state.sizes.known::<S>()?, state.graph.shape(value)) {
-        (Some(named), shape) if named != shape => fail!(Graph, "the result is {shape:?}, but its type says {named:?}"),
-        _ => Ok(value),
-    }
+    state.sizes.check::<S>(state.graph.shape(value)).map(|()| value)
 }
 
 pub(super) fn axis_size(graph: &compiler::Graph, value: Value, axis: usize) -> Result<usize> {

@@ -54,6 +54,11 @@ impl<T, S> Tensor<T, S> {
         Self { handle, types: PhantomData }
     }
 
+    /// The same tensor under a shape that nothing has checked.
+    pub(crate) fn retyped<R>(self) -> Tensor<T, R> {
+        Tensor::new(self.handle)
+    }
+
     /// Records an operation whose result has these types by construction.
     #[track_caller]
     pub(crate) fn build(

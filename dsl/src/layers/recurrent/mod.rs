@@ -13,7 +13,7 @@ use tilewright_runtime::{Float, fail};
 
 use crate::handle::Handle;
 use crate::module::{ParameterList, Scope};
-use crate::shape::{AnyShape, Const, Dim, Shape};
+use crate::shape::{AnyDim, AnyShape, Const, Dim, Shape};
 use crate::{DefaultModule, Graph, Init, Module, Tensor};
 
 macro_rules! aliases {
@@ -91,6 +91,12 @@ impl<C: Cell, I: Dim, H: Dim, const LAYERS: usize, D: Direction> RecurrentOf<C, 
     #[track_caller]
     pub fn forward<T: Float, L: Dim, B: Dim>(&self, x: Tensor<T, (L, B, I)>) -> Tensor<T, (L, B, D::Width<H>)> {
         self.over(x).outputs()
+    }
+
+    /// As [`forward`](Self::forward), for a shape that only the graph checks.
+    #[track_caller]
+    pub fn forward_any<T: Float>(&self, x: Tensor<T, AnyShape>) -> Tensor<T, AnyShape> {
+        self.forward(x.retyped::<(AnyDim, AnyDim, I)>()).retyped()
     }
 
     /// Starts a use that has more settings, or other results.
