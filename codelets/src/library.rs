@@ -8,6 +8,15 @@ fn flushed(x: f32) -> f32 {
     if x.abs() < 1e-36 { 0.0 } else { x }
 }
 
+/// Limits a finite `x` so that its square is finite. An infinity or a NaN gives NaN, so that a fault stays visible.
+///
+/// Adam's step hardly depends on the size of a huge gradient, but a second moment that overflows never recovers.
+#[codelet]
+fn squarable(x: f32) -> f32 {
+    const LIMIT: f32 = 1.8e19;
+    x.mul_add(0.0, x.clamp(-LIMIT, LIMIT))
+}
+
 /// One step of Adam: the new parameter and its two moments.
 ///
 /// `shrink` is the decoupled weight decay's factor, and `pull` the coupled one's. `step_size` and `correction`
@@ -27,7 +36,7 @@ pub fn adam(
     square_rate: f32,
     epsilon: f32,
 ) -> (f32, f32, f32) {
-    let gradient = pull.mul_add(parameter, gradient);
+    let gradient = squarable(pull.mul_add(parameter, gradient));
     let mean = flushed((gradient - mean).mul_add(mean_rate, mean));
     let square = flushed(gradient.mul_add(gradient, -square).mul_add(square_rate, square));
     (parameter * shrink - step_size * mean / square.sqrt().mul_add(correction, epsilon), mean, square)

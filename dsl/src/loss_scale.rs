@@ -104,7 +104,7 @@ fn unscale(graph: &mut compiler::Graph, gradients: &mut Gradients, scale: Value)
         let sum = graph.reduce(Reduction::Sum, gradient, &axes)?;
         total = graph.map_one(&[total, sum], DType::F32, |builder, x| builder.binary(Binary::Add, x[0], x[1]))?;
     }
-    gradients.multiply(graph, inverse)?;
+    gradients.multiply(graph, &[inverse])?;
     graph.map_one(&[total], DType::Bool, |builder, x| {
         let (size, infinity) = (builder.unary(Unary::Abs, x[0]), builder.constant(f32::INFINITY));
         builder.compare(Comparison::Less, size, infinity)

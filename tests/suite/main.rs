@@ -23,6 +23,7 @@ mod narrow;
 mod onnx;
 mod operators;
 mod optimisations;
+mod optimisers;
 mod planner;
 mod positions;
 mod programs;

@@ -113,18 +113,12 @@ impl Common {
         GraphId::of(&handles).record("update", &handles, |state, values| {
             let graph = &mut state.graph;
             let step = std::mem::replace(&mut graph.step, "update");
-            let (parameter, rate, is_usable) = (values[1], values[0], gradients.is_usable);
-            let mut update = Update { graph, common: self, parameter, gradient: parameter, rate, is_usable };
             for (parameter, gradient) in gradients.present() {
-                if !update.graph.is_variable(parameter) {
-                    fail!(
-                        Graph,
-                        "{} is not a parameter or a variable, so it cannot learn",
-                        update.graph.describe(parameter)
-                    );
+                if !graph.is_variable(parameter) {
+                    fail!(Graph, "{} is not a parameter or a variable, so it cannot learn", graph.describe(parameter));
                 }
-                (update.parameter, update.gradient) = (parameter, gradient);
-                rule(&mut update)?;
+                let is_usable = gradients.condition(parameter);
+                rule(&mut Update { graph, common: self, parameter, gradient, rate: values[0], is_usable })?;
             }
             graph.increment(values[1])?;
             graph.step = step;
