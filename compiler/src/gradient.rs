@@ -1,5 +1,7 @@
 //! Reverse-mode differentiation.
 
+use std::iter;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::ops::replica::Averaged;
@@ -137,9 +139,12 @@ impl Graph {
             Some(producer) => producer.block != node.block,
             None => matches!(self.values()[value.0].origin, Origin::Input),
         };
+        // A rule takes views again, and so may read what the node saw only through one.
+        let viewed = |&view: &Value| self.producer(view).filter(|view| view.op.is_view()).map(|view| view.inputs[0]);
+        let seen: Vec<Value> = node.inputs.iter().flat_map(|&input| iter::successors(Some(input), viewed)).collect();
         let inputs = self.nodes[first_new..].iter().flat_map(|node| &node.inputs);
         let rereads: Vec<_> = inputs
-            .filter(|input| self.is_variable(**input) || node.inputs.contains(input) && is_foreign(**input))
+            .filter(|input| self.is_variable(**input) || seen.contains(input) && is_foreign(**input))
             .map(|&variable| Reread { forward, backward, variable })
             .collect();
         self.rereads.extend(rereads);

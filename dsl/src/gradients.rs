@@ -103,7 +103,8 @@ impl Gradients {
     #[track_caller]
     pub fn of<T: Float, S: Shape>(&self, tensor: Tensor<T, S>) -> Tensor<T, S> {
         Tensor::new(Handle::build("gradients.of", &[tensor.handle, self.graph.handle(None)], |state, values| {
-            let (graph, value) = (&mut state.graph, values[0]);
+            let graph = &mut state.graph;
+            let value = graph.underlying_input(values[0]);
             match self.pairs.iter().find(|(parameter, _)| *parameter == value) {
                 Some(&(_, Some(gradient))) => Ok(gradient),
                 Some(_) => graph.zeros(T::DTYPE, &graph.ty(value).shape.clone()),
@@ -130,8 +131,10 @@ impl<T: Float, S: Shape> Tensor<T, S> {
         let handles = [&[self.handle, seed.handle], &list.0[..]].concat();
         let graph = GraphId::of(&handles);
         let pairs = graph.record("backward", &handles, |state, values| -> Result<Vec<_>> {
-            let gradients = state.graph.gradients(values[0], values[1], &values[2..])?;
-            Ok(values[2..].iter().copied().zip(gradients).collect())
+            // Generic code may have cast an input to the type that it has already.
+            let leaves: Vec<Value> = values[2..].iter().map(|&leaf| state.graph.underlying_input(leaf)).collect();
+            let gradients = state.graph.gradients(values[0], values[1], &leaves)?;
+            Ok(leaves.into_iter().zip(gradients).collect())
         });
         Gradients { graph, pairs: pairs.unwrap_or_default(), is_usable: None, conditions: BTreeMap::new() }
     }

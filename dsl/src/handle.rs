@@ -138,7 +138,7 @@ impl Handle {
     #[track_caller]
     fn build_boxed(name: &str, handles: &[Self], work: Work<'_, Value>) -> Self {
         let graph = GraphId::of(handles);
-        // An operation that changes nothing must still not follow a variable's later assignments.
+        // An operation that changes nothing must still not follow later changes to its operand.
         graph.handle(
             graph.record(name, handles, |state, values| {
                 work(state, values).and_then(|value| state.graph.snapshot(value))

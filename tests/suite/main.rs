@@ -14,6 +14,7 @@ mod harness;
 mod host;
 mod host_data;
 mod hygiene;
+mod identities;
 mod inspection;
 mod large_fields;
 mod layers;

@@ -11,7 +11,7 @@ use tilewright_runtime::{Result, fail, sorting};
 
 use super::{Operator, Stacked, replaced};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Node, Origin, Type, Value};
 use crate::lower::{Lowering, Strided, row_major};
 use crate::passes::layout::Layouts;
 
@@ -38,9 +38,27 @@ impl Graph {
         self.apply(view, &[value], Type::new(self.dtype(value), shape))
     }
 
-    /// `value` as it is now, even if it is a variable that is assigned later.
+    /// `value` as it is now, even if it is later assigned, uploaded or computed again by another step.
     pub fn snapshot(&mut self, value: Value) -> Result<Value> {
-        if self.is_variable(value) { self.apply(View::Reshape, &[value], self.ty(value).clone()) } else { Ok(value) }
+        let block = self.current_block();
+        let may_change = match self.values()[value.0].origin {
+            Origin::Variable(_) => true,
+            // Outside any step there is no "now": such an operation runs again wherever it is used.
+            Origin::Input => block.is_some(),
+            Origin::Node(producer) => block.is_some() && self.nodes[producer].block != block,
+            Origin::Constant(_) | Origin::Step => false,
+        };
+        if may_change { self.apply(View::Reshape, &[value], self.ty(value).clone()) } else { Ok(value) }
+    }
+
+    /// The input of which `value` is an unchanged view, or else `value`.
+    pub fn underlying_input(&self, value: Value) -> Value {
+        let is_copy = |node: &&Node| node.op() == Some(&View::Reshape) && self.ty(node.inputs[0]) == self.ty(value);
+        let mut source = value;
+        while let Some(node) = self.producer(source).filter(is_copy) {
+            source = node.inputs[0];
+        }
+        if matches!(self.values()[source.0].origin, Origin::Input) { source } else { value }
     }
 
     /// The same elements in row-major order, with another shape.

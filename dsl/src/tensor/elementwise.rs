@@ -201,7 +201,8 @@ impl<T: Number, S: Shape> Sum for Tensor<T, S> {
         for term in terms {
             total += term;
         }
-        total
+        // The sum of one term is a tensor of its own too.
+        total.then("sum", |_, total| Ok(total))
     }
 }
 
