@@ -2,6 +2,9 @@
 
 use tilewright_macros::codelet;
 
+/// That of the normal distribution: `1 / sqrt(2π)`.
+const DENSITY_AT_ZERO: f32 = 0.398_942_3;
+
 /// Zero in place of a value that is about to turn subnormal, which would slow every later step.
 #[codelet]
 fn flushed(x: f32) -> f32 {
@@ -53,13 +56,20 @@ pub fn momentum_sgd(parameter: f32, velocity: f32, gradient: f32, rate: f32, mom
 ///
 /// The tail is that exponential times a minimax polynomial in `1 / (1 + 0.34 |x|)`. The fit is within 2e-8, and
 /// within 1e-5 of the tail itself. Beyond `|x|` of 12.6 both are cut to zero, before they turn subnormal and slow.
-#[codelet]
+#[codelet(derivative = normal_slope)]
 fn normal(x: f32) -> (f32, f32) {
     let (exponent, t) = (x * x * -0.5, 1.0 / x.abs().mul_add(0.340_625, 1.0));
     let bell = if exponent < -80.0 { 0.0 } else { exponent.max(-80.0).exp() };
     let high = t.mul_add(0.044_604_633, -0.198_406_25).mul_add(t, 0.258_347_5).mul_add(t, -0.025_684_806);
     let tail = high.mul_add(t, 0.154_362_57).mul_add(t, 0.130_552_86).mul_add(t, 0.136_223_51) * (t * bell);
     (if x < 0.0 { tail } else { 1.0 - tail }, bell)
+}
+
+/// The exact derivative of [`normal`]. That of its approximation would be wrong at 0, where `abs` has no slope.
+#[codelet]
+fn normal_slope(x: f32, probability_gradient: f32, bell_gradient: f32) -> f32 {
+    let bell = (x * x * -0.5).exp();
+    bell * DENSITY_AT_ZERO * probability_gradient - bell * x * bell_gradient
 }
 
 /// `x` times the normal distribution's cumulative probability at `x`.
@@ -70,7 +80,6 @@ pub fn gelu(x: f32) -> f32 {
 
 #[codelet]
 fn gelu_slope(x: f32, gradient: f32) -> f32 {
-    const DENSITY_AT_ZERO: f32 = 0.398_942_3;
     let (below, bell) = normal(x);
     gradient * (x * DENSITY_AT_ZERO).mul_add(bell, below)
 }

@@ -5,6 +5,7 @@ use std::iter;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::ops::replica::Averaged;
+use crate::ops::scan::Padding;
 
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::expr::Binary;
@@ -58,6 +59,15 @@ impl Backward<'_> {
         views.into_iter().rev().try_fold(value, |value, (op, ty)| Ok(self.graph.add(op, &[value], vec![ty], &[])?[0]))
     }
 
+    /// The error of an operator whose gradient cannot be differentiated again.
+    pub fn no_second_derivative<T>(&self, operator: &str) -> Result<T> {
+        let place = self.node.place;
+        fail!(
+            Graph,
+            "{operator} at {place} has no second derivative: write it with other operations, or `.detach()` its gradient"
+        );
+    }
+
     /// The gradients that `rule` gives for the wanted inputs.
     pub fn each(&mut self, mut rule: impl FnMut(&mut Self, usize) -> Result<Value>) -> Result<Vec<Option<Value>>> {
         (0..self.wanted.len()).map(|index| self.wanted[index].then(|| rule(self, index)).transpose()).collect()
@@ -77,7 +87,7 @@ impl Graph {
         }
         let step = std::mem::replace(&mut self.step, "bwd");
         let (output, seed) = (self.adopt(output), self.snapshot(seed)?);
-        let gradients = self.sweep(&[(output, seed)], leaves);
+        let gradients = self.sweep(&[(output, seed)], leaves, None);
         let typed =
             |(&leaf, sum): (&Value, Option<Value>)| sum.map(|sum| self.cast(sum, self.gradient_type(leaf))).transpose();
         let gradients: Result<Vec<_>> = gradients.and_then(|sums| leaves.iter().zip(sums).map(typed).collect());
@@ -95,13 +105,21 @@ impl Graph {
     }
 
     /// The gradients of `leaves`, in any float type, given those of some values.
-    pub(crate) fn sweep(&mut self, seeds: &[(Value, Value)], leaves: &[Value]) -> Result<Vec<Option<Value>>> {
+    ///
+    /// In the body of a scan with lengths, `padding` masks the rows that have ended.
+    pub(crate) fn sweep(
+        &mut self,
+        seeds: &[(Value, Value)],
+        leaves: &[Value],
+        padding: Option<&Padding>,
+    ) -> Result<Vec<Option<Value>>> {
         let flow = Flow::new(self, leaves);
         let place = self.place;
         let (mut sums, count) = (FxHashMap::default(), self.nodes.len());
         seeds.iter().try_for_each(|&(value, seed)| self.accumulate(&mut sums, value, seed))?;
         for index in (0..count).rev() {
-            let seeds: Vec<Option<Value>> = self.nodes[index].outputs.iter().map(|value| sums.remove(value)).collect();
+            let mut seeds: Vec<Option<Value>> =
+                self.nodes[index].outputs.iter().map(|value| sums.remove(value)).collect();
             if seeds.iter().all(Option::is_none) {
                 continue;
             }
@@ -120,8 +138,15 @@ impl Graph {
             }
             let first_new = self.nodes.len();
             self.place = node.place;
-            let gradients =
-                node.op.gradient(&mut Backward { graph: self, node: &node, position: index, seeds, wanted })?;
+            let mut operands = node.clone();
+            if let Some(padding) = padding {
+                padding.mask_operands(self, index, &mut operands, &mut seeds, &wanted)?;
+            }
+            let mut gradients =
+                node.op.gradient(&mut Backward { graph: self, node: &operands, position: index, seeds, wanted })?;
+            if let Some(padding) = padding {
+                padding.mask_gradients(self, index, &mut gradients)?;
+            }
             flow.check_unchanged(self, index, first_new)?;
             self.note_rereads(&node, first_new);
             for (&input, gradient) in node.inputs.iter().zip(gradients) {

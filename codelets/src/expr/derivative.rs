@@ -147,6 +147,11 @@ impl Sweep<'_> {
             }
             Op::Unary(Unary::Floor | Unary::RoundEven) => vec![],
             Op::Unary(op) => vec![unary_rule(builder, op, values[0], result, seed)],
+            Op::Binary(Binary::Pow) if self.varies[arguments[1].0] => {
+                let [x, z] = [values[0], values[1]];
+                let [_, of_exponent] = binary_rule(builder, Binary::Pow, [x, z], result, seed);
+                vec![base_rule(builder, x, z, seed), of_exponent]
+            }
             Op::Binary(op) => binary_rule(builder, op, [values[0], values[1]], result, seed).to_vec(),
             Op::MulAdd => {
                 let [first, second] = binary_rule(builder, Binary::Mul, [values[0], values[1]], result, seed);
@@ -208,6 +213,14 @@ fn unary_rule(b: &mut Builder, op: Unary, x: Id, y: Id, g: Id) -> Id {
         Unary::Relu => formula!(b, (if (y is LessEqual 0.0) 0.0 g)),
         Unary::Floor | Unary::RoundEven => formula!(b, 0.0),
     }
+}
+
+/// The gradient of `x`, where `x^z` has the gradient `g` and `z` varies too.
+///
+/// At `z = 0` it is zero, but still changes with `z`. So a constant replaces it only where `1 / x` is not finite.
+fn base_rule(b: &mut Builder, x: Id, z: Id, g: Id) -> Id {
+    let has_no_reciprocal = formula!(b, (({f32::MIN_POSITIVE} is LessEqual (Abs x)) is Equal 0.0));
+    formula!(b, (if (Min (z is Equal 0.0) has_no_reciprocal) 0.0 (Mul g (Mul z (Pow x (Sub z 1.0))))))
 }
 
 /// The gradients of `x` and `z`, where `y = op(x, z)` has the gradient `g`. Ties share it, as in PyTorch.

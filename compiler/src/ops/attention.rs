@@ -139,7 +139,7 @@ impl Operator for Attention {
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         if self.is_gradient {
-            fail!(Graph, "the gradient of attention has no derivative of its own");
+            return backward.no_second_derivative("attention");
         }
         let mut inputs = (0..backward.wanted.len()).map(|index| backward.input(index)).collect::<Result<Vec<_>>>()?;
         let (seed, graph) = (backward.seed(), &mut *backward.graph);

@@ -106,6 +106,15 @@ impl Graph {
         self.map_one(&[condition, then, otherwise], self.dtype(then), |builder, x| builder.select(x[0], x[1], x[2]))
     }
 
+    /// `value` where `condition` is true, and zero elsewhere.
+    pub(crate) fn zero_unless(&mut self, condition: Value, value: Value) -> Result<Value> {
+        let dtype = self.dtype(value);
+        self.map_one(&[condition, value], dtype, |builder, x| {
+            let zero = builder.constant_of(dtype, 0.0);
+            builder.select(x[0], x[1], zero)
+        })
+    }
+
     /// The same elements, with no gradient.
     pub fn detach(&mut self, value: Value) -> Result<Value> {
         match self.dtype(value) {

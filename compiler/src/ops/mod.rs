@@ -6,6 +6,7 @@ mod compute_set;
 mod concat;
 pub mod control;
 pub mod conv;
+mod ignored_labels;
 mod index;
 pub(crate) mod map;
 mod matmul;

@@ -60,7 +60,7 @@ impl Operator for Norm {
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         if self.is_gradient || backward.seeds[1..].iter().any(Option::is_some) {
-            fail!(Graph, "the gradient of a norm has no derivative of its own");
+            return backward.no_second_derivative(&Self { is_gradient: false, ..*self }.name());
         }
         backward.each(|backward, index| {
             let (x, seed, statistics) = (backward.input(0)?, backward.seed(), &backward.node.outputs[1..]);

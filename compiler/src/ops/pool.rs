@@ -84,7 +84,7 @@ impl Operator for MaxPool {
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         if self.is_gradient {
-            fail!(Graph, "the gradient of max_pool has no derivative of its own");
+            return backward.no_second_derivative("max_pool");
         }
         let (seed, node, graph) = (backward.seed(), backward.node, &mut *backward.graph);
         let (op, ty) = (

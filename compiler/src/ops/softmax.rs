@@ -4,7 +4,7 @@ use crate::ops::Primitive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tilewright_codelets::expr::{Binary, Comparison, Unary};
+use tilewright_codelets::expr::{Binary, Comparison, Op, Unary};
 use tilewright_codelets::reduce::Reduction;
 use tilewright_codelets::softmax;
 use tilewright_runtime::{DType, Region, Result, SetKind, fail, sorting};
@@ -27,6 +27,8 @@ pub(super) struct Softmax {
 }
 
 /// Gives each row's loss, its largest logit, and the logarithm of the sum of exponentials below that.
+///
+/// It takes the logits, the labels and perhaps a mask of the rows that count. The others get a gradient of zero.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct CrossEntropy(IndexCheck);
 
@@ -134,28 +136,44 @@ impl Operator for CrossEntropy {
         true
     }
 
+    /// The largest logit is a shift that cancels, so it counts as a constant.
+    fn varies(&self, inputs: &[bool], _: usize) -> Vec<bool> {
+        vec![inputs[0], false, inputs[0]]
+    }
+
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
-        if backward.seeds[1..].iter().any(Option::is_some) {
-            fail!(Graph, "the gradient of cross_entropy has no derivative of its own");
-        }
-        let (logits, labels, seed) = (backward.input(0)?, backward.input(1)?, backward.seed());
+        let operands = (0..backward.wanted.len()).map(|index| backward.input(index)).collect::<Result<Vec<_>>>()?;
+        let (logits, labels, mask) = (operands[0], operands[1], operands.get(2).copied());
         let (graph, outputs) = (&mut *backward.graph, &backward.node.outputs);
-        let axis = graph.shape(labels).len();
-        let count = graph.shape(logits)[axis];
+        let rows = graph.shape(labels).to_vec();
+        let count = graph.shape(logits)[rows.len()];
         let classes = Initial::Bytes(Vec::from_iter((0..count).flat_map(|class| (class as f32).to_ne_bytes())).into());
         let mut inputs = vec![logits, graph.leaf(None, Type::new(DType::F32, &[count]), Origin::Constant(classes))?];
-        for row in [graph.cast(labels, DType::F32)?, outputs[1], outputs[2], seed] {
-            inputs.push(graph.unsqueeze(row, &[axis])?);
+        let loss_seed = backward.seeds[0].map_or_else(|| graph.zeros(DType::F32, &rows), Ok)?;
+        // Only a second derivative reaches the logarithm of the sum.
+        let sum_seed = backward.seeds[2];
+        let labels = graph.cast(labels, DType::F32)?;
+        for row in [labels, outputs[1], outputs[2], loss_seed].into_iter().chain(sum_seed).chain(mask) {
+            inputs.push(graph.unsqueeze(row, &[rows.len()])?);
         }
         let gradient = graph.map_one(&inputs, graph.dtype(logits), |builder, x| {
-            let below = builder.binary(Binary::Sub, x[0], x[3]);
-            let logarithm = builder.binary(Binary::Sub, below, x[4]);
-            let (probability, truth) =
-                (builder.unary(Unary::Exp, logarithm), builder.compare(Comparison::Equal, x[1], x[2]));
+            let [logit, class, label, largest, log_sum, loss_seed] = std::array::from_fn(|index| x[index]);
+            let below = builder.binary(Binary::Sub, logit, largest);
+            let logarithm = builder.binary(Binary::Sub, below, log_sum);
+            let probability = builder.unary(Unary::Exp, logarithm);
+            let truth = builder.compare(Comparison::Equal, class, label);
             let error = builder.binary(Binary::Sub, probability, truth);
-            builder.binary(Binary::Mul, error, x[5])
+            let mut gradient = builder.binary(Binary::Mul, error, loss_seed);
+            if sum_seed.is_some() {
+                gradient = builder.push(Op::MulAdd, &[probability, x[6], gradient]);
+            }
+            if mask.is_some() {
+                let zero = builder.constant(0.0);
+                gradient = builder.select(x[x.len() - 1], gradient, zero);
+            }
+            gradient
         })?;
-        Ok(vec![Some(gradient), None])
+        Ok(vec![Some(gradient)])
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {

@@ -44,14 +44,21 @@ fn moments(graph: &mut compiler::Graph, x: Value, axes: &[usize], of_batch: bool
         if of_batch { graph.averaged(own, Averaged::Statistic) } else { Ok(own) }
     };
     let mean = average(graph, x)?;
-    // The deviations sum to zero, so the variance does not change with the mean.
+    // For any constant `c`, the variance is `mean((x - c)²) - (mean - c)²`. With the mean's own value as `c`, the
+    // backward pass sums nothing for it. The last term and its slope are then zero, but its second derivative is not.
     let centre = graph.detach(mean)?;
-    let centre = graph.unsqueeze(centre, axes)?;
-    let squares = graph.map_one(&[x, centre], DType::F32, |builder, x| {
+    let spread_centre = graph.unsqueeze(centre, axes)?;
+    let squares = graph.map_one(&[x, spread_centre], DType::F32, |builder, x| {
         let deviation = builder.binary(Binary::Sub, x[0], x[1]);
         builder.binary(Binary::Mul, deviation, deviation)
     })?;
-    Ok([mean, average(graph, squares)?])
+    let mean_square = average(graph, squares)?;
+    let variance = graph.map_one(&[mean_square, mean, centre], DType::F32, |builder, x| {
+        let offset = builder.binary(Binary::Sub, x[1], x[2]);
+        let excess = builder.binary(Binary::Mul, offset, offset);
+        builder.binary(Binary::Sub, x[0], excess)
+    })?;
+    Ok([mean, variance])
 }
 
 /// `weight / sqrt(variance + epsilon)`.
@@ -312,5 +319,7 @@ row_norms! {
     /// Gives each row of the last axis, which has `C` channels, a mean of 0 and a variance of 1, then scales and shifts it.
     LayerNormOf LayerNorm 2 (with bias);
     /// Divides each row of the last axis, which has `C` channels, by its root mean square, then scales it.
+    ///
+    /// PyTorch's default epsilon is smaller. For its results, set `.epsilon(f32::EPSILON)`.
     RmsNormOf RmsNorm 1 ();
 }

@@ -1,6 +1,6 @@
 //! Losses. They are computed in `f32`.
 
-use tilewright_codelets::expr::{Binary, Builder, Id, Unary};
+use tilewright_codelets::expr::{Binary, Builder, Comparison, Id, Unary};
 use tilewright_runtime::{DType, Float, Integer, fail};
 
 use super::Tensor;
@@ -18,8 +18,9 @@ impl<T: Float, S: Shape> Tensor<T, S> {
 
     /// `-log_softmax(row)[label]` for each row of logits. The classes are the last axis.
     ///
-    /// A label out of range makes the run fail. To leave out padding, give it any class, and take
-    /// [`mean_where`](Self::mean_where).
+    /// A label out of range makes the run fail. To leave out rows, take [`mean_where`](Self::mean_where):
+    /// their labels and logits may then hold anything, such as PyTorch's `ignore_index` of -100. Any
+    /// other use of these losses still checks every label.
     #[track_caller]
     pub fn cross_entropy_each(self, labels: Tensor<impl Integer, S::Leading>) -> Tensor<f32, S::Leading>
     where
@@ -38,12 +39,17 @@ impl<T: Float, S: Shape> Tensor<T, S> {
     #[track_caller]
     pub fn binary_cross_entropy_each(self, target: Tensor<impl Float, S>) -> Tensor<f32, S> {
         self.against("binary_cross_entropy", target, |builder, x, target| {
-            // A tie shares the gradient, which makes that right at 0 too.
-            let (zero, negated) = (builder.constant(0.0), builder.unary(Unary::Neg, x));
-            let [above, below] =
-                [(Binary::Maximum, zero), (Binary::Minimum, negated)].map(|(op, y)| builder.binary(op, x, y));
-            let (power, product) = (builder.unary(Unary::Exp, below), builder.binary(Binary::Mul, x, target));
-            let (curve, line) = (builder.unary(Unary::Ln1p, power), builder.binary(Binary::Sub, above, product));
+            // `max(x, 0) - x target + ln(1 + exp(-|x|))`. Each side of 0 is a whole smooth formula, and 0 takes one of
+            // them, so every derivative is right there too.
+            let zero = builder.constant(0.0);
+            let is_negative = builder.compare(Comparison::Less, x, zero);
+            let negated = builder.unary(Unary::Neg, x);
+            let positive_part = builder.select(is_negative, zero, x);
+            let exponent = builder.select(is_negative, x, negated);
+            let power = builder.unary(Unary::Exp, exponent);
+            let curve = builder.unary(Unary::Ln1p, power);
+            let product = builder.binary(Binary::Mul, x, target);
+            let line = builder.binary(Binary::Sub, positive_part, product);
             builder.binary(Binary::Add, line, curve)
         })
     }

@@ -97,6 +97,9 @@ impl<T: Float, S: Shape> Tensor<T, S> {
     }
 
     /// The mean of the elements where `mask` is true, or 0 if there are none. The others may hold anything.
+    ///
+    /// If the elements come from [`cross_entropy_each`](Self::cross_entropy_each), directly or through element-wise
+    /// operations of the same step, so may the labels and the logits of the others.
     #[track_caller]
     pub fn mean_where<R: Shape>(self, mask: Tensor<bool, R>) -> Tensor<T, ()>
     where
@@ -105,7 +108,10 @@ impl<T: Float, S: Shape> Tensor<T, S> {
         let counted = Tensor::<bool, AnyShape>::build("mean_where", &[self.handle, mask.handle], |graph, x| {
             check_broadcast::<S>(graph, x).and_then(|()| graph.broadcast(x[1], &graph.ty(x[0]).shape.clone()))
         });
-        let total = counted.select(self.cast::<f32>().fit::<AnyShape>(), 0.0).sum_all();
+        let terms = Tensor::<T, AnyShape>::build("mean_where", &[self.handle, counted.handle], |graph, x| {
+            graph.ignoring_labels(x[0], x[1])
+        });
+        let total = counted.select(terms.cast::<f32>(), 0.0).sum_all();
         (total / counted.sum_all().maximum(1).cast::<f32>()).cast()
     }
 }

@@ -174,7 +174,9 @@ impl<'a> Term<'a> {
     /// `e^x - 1`, which keeps its precision near zero.
     pub fn exp_m1(self) -> Self {
         let half = (self * 0.5).tanh();
-        self.abs().lt(1e-20).select(self, self.abs().lt(1.0).select((half + half) / (1.0 - half), self.exp() - 1.0))
+        // It equals `x` where it is used, but has the right second derivative.
+        let series = self * (self * 0.5 + 1.0);
+        self.abs().lt(1e-20).select(series, self.abs().lt(1.0).select((half + half) / (1.0 - half), self.exp() - 1.0))
     }
 
     pub fn softplus(self) -> Self {

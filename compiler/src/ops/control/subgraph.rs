@@ -119,7 +119,7 @@ impl Subgraph {
         }
         let positions: Vec<usize> = (0..arguments.len()).filter(|&position| wanted[position]).collect();
         let leaves: Vec<Value> = positions.iter().map(|&position| self.parameters[position]).collect();
-        let sums = graph.sweep(&inner_seeds, &leaves)?;
+        let sums = graph.sweep(&inner_seeds, &leaves, None)?;
 
         let found = positions.into_iter().zip(sums).filter_map(|(position, sum)| Some((position, sum?)));
         let (positions, sums): (Vec<usize>, Vec<Value>) = found.unzip();

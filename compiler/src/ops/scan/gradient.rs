@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tilewright_codelets::expr::{Binary, Op};
 use tilewright_runtime::{DType, Result, fail, sorting};
 
-use super::{Body, Scan};
+use super::{Body, Padding, Scan};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Origin, Type, Value};
 use crate::lower::Lowering;
@@ -70,7 +70,9 @@ pub(super) fn differentiate(scan: &Scan, outer: &mut Backward<'_>) -> Result<Vec
         body.sequences.push(step);
         seeds.push((output, step));
     }
-    let gradients = body.graph.sweep(&seeds, &positions.iter().map(|&index| own[index]).collect::<Vec<_>>())?;
+    let leaves: Vec<Value> = positions.iter().map(|&index| own[index]).collect();
+    let padding = scan.has_lengths.then(|| Padding::of(forward));
+    let gradients = body.graph.sweep(&seeds, &leaves, padding.as_ref())?;
 
     let (mut results, mut sums) = (Vec::new(), Vec::new());
     for (rank, (&index, gradient)) in positions.iter().zip(gradients).enumerate() {
@@ -169,6 +171,10 @@ impl Operator for ScanGradient {
 
     fn is_fallible(&self) -> bool {
         self.backward.is_fallible()
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        backward.no_second_derivative("the scan or recurrent layer")
     }
 
     fn lower(&self, _: &Node, _: &mut Lowering<'_>) -> Result {

@@ -22,8 +22,8 @@ impl Graph {
         self.apply(LiveSteps(check), &[lengths], Type::new(DType::Bool, &[steps, rows]))
     }
 
-    /// What the body gets in place of padding: each row's first step, or zeros if it has none. Its results there are
-    /// dropped, but a NaN among them would reach the weights' gradients.
+    /// What the body gets in place of padding: each row's first step, or zeros if it has none. Real data is the
+    /// least likely to upset an operation that [`Padding`](super::Padding) cannot mask.
     pub(super) fn stand_in(&mut self, live: Value, sequence: Value) -> Result<Value> {
         let [live, first] = [live, sequence].map(|all| {
             let (shape, first) = (self.shape(all)[1..].to_vec(), self.slice(all, 0, 0..1)?);
@@ -31,6 +31,11 @@ impl Graph {
         });
         let first = self.detach(first?)?;
         self.where_live(Some(live?), first, None)
+    }
+
+    /// Shapes the vector `live` so that it broadcasts along `axis` of a tensor of this rank.
+    pub(super) fn live_along(&mut self, live: Value, rank: usize, axis: usize) -> Result<Value> {
+        self.unsqueeze(live, &(1..rank - axis).collect::<Vec<_>>())
     }
 
     /// `value` in the rows that are live, and elsewhere `otherwise` or zeros.
@@ -44,7 +49,7 @@ impl Graph {
                 "there are lengths for {rows} rows, but a state, or a step of a sequence or an output, is {shape:?}"
             );
         }
-        let live = self.unsqueeze(live, &(1..shape.len()).collect::<Vec<_>>())?;
+        let live = self.live_along(live, shape.len(), 0)?;
         let otherwise = otherwise.map_or_else(|| self.zeros(dtype, &[]), Ok)?;
         self.select(live, value, otherwise)
     }

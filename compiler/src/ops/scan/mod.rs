@@ -8,6 +8,7 @@ mod expand;
 mod gradient;
 mod lengths;
 mod looped;
+mod padding;
 mod split;
 mod step_sum;
 
@@ -17,6 +18,7 @@ use crate::ops::Primitive;
 use std::sync::Arc;
 
 pub(crate) use expand::expand_scans;
+pub(crate) use padding::Padding;
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{Result, fail};
 pub(super) use {gradient::ScanGradient, lengths::LiveSteps};
@@ -102,6 +104,9 @@ pub(super) struct Scan {
     body: Arc<Body>,
     steps: usize,
     settings: Settings,
+    /// Whether the first sequence tells the live rows from the padding. Only taking a gradient needs to know.
+    #[serde(skip)]
+    has_lengths: bool,
 }
 
 /// A scan whose body is being traced into the graph around it.
@@ -177,12 +182,16 @@ impl Graph {
         for &output in outputs {
             results.push(self.where_live(open.live, output, None)?);
         }
-        let (body, captured) = self.extract(&open, &results)?;
+        let (mut body, captured) = self.extract(&open, &results)?;
+        let has_lengths = open.live.is_some();
+        if has_lengths && body.is_fallible() {
+            body.graph = Padding::of(&body).without_failures(&body.graph)?;
+        }
         let inputs: Vec<Value> =
             open.states.iter().chain(&open.sequences).map(|[outer, _]| *outer).chain(captured).collect();
         let types = body.result_types(open.steps);
-        let mut states =
-            self.add(Arc::new(Scan { body: Arc::new(body), steps: open.steps, settings }), &inputs, types, &[])?;
+        let scan = Scan { body: Arc::new(body), steps: open.steps, settings, has_lengths };
+        let mut states = self.add(Arc::new(scan), &inputs, types, &[])?;
         let outputs = states.split_off(open.states.len());
         Ok([states, outputs])
     }

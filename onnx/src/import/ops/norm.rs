@@ -34,9 +34,12 @@ table! {
 /// The mean and the biased variance.
 fn moments<'a>(x: Tensor<'a>, axes: &[usize]) -> Result<[Tensor<'a>; 2]> {
     let mean = x.mean(axes)?;
-    // The deviations sum to zero, so the variance does not change with the mean.
-    let squares = mean.then(|graph, mean| graph.detach(mean))?.zip(x, |mean, x| (x - mean) * (x - mean))?;
-    Ok([mean, squares.mean(axes)?])
+    // For any constant `c`, the variance is `mean((x - c)²) - (mean - c)²`. With the mean's own value as `c`, the
+    // backward pass sums nothing for it. The last term and its slope are then zero, but its second derivative is not.
+    let centre = mean.then(|graph, mean| graph.detach(mean))?;
+    let mean_square = centre.zip(x, |centre, x| (x - centre) * (x - centre))?.mean(axes)?;
+    let excess = mean.zip(centre, |mean, centre| (mean - centre) * (mean - centre))?;
+    Ok([mean, mean_square.zip(excess, |mean_square, excess| mean_square - excess)?])
 }
 
 /// `(x - mean) / sqrt(variance + epsilon) * scale + bias`, where all but `x` are small.

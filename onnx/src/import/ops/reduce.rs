@@ -28,8 +28,9 @@ table! {
     "CumProd" => running(n, n.input(1)?.one_integer()?, 1.0, |a, b| a * b),
     "LogCumSumExp" => n.input(0)?.float().and_then(|_| {
         running(n, n.int("axis", 0)?, f64::NEG_INFINITY, |a, b| {
-            let most = a.max(b);
-            most.is_finite().select(most + (a.min(b) - most).exp().ln_1p(), most)
+            // A tie takes one whole side. Sharing it between `max` and `min` would lose the second derivative.
+            let (most, least) = (a.lt(b).select(b, a), a.lt(b).select(a, b));
+            a.max(b).is_finite().select(most + (least - most).exp().ln_1p(), a.max(b))
         })
     }),
 }
