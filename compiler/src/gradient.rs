@@ -160,13 +160,18 @@ impl Graph {
     /// Notes what the nodes from `first_new` on read again for `node`, if that is in another block.
     fn note_rereads(&mut self, node: &Node, first_new: usize) {
         let Some((forward, backward)) = node.block.zip(self.current_block()).filter(|(a, b)| a != b) else { return };
+        // The gradient of a view reads no operand.
+        if node.op.is_view() {
+            return;
+        }
         let is_foreign = |value: Value| match self.producer(value) {
             Some(producer) => producer.block != node.block,
             None => matches!(self.values()[value.0].origin, Origin::Input),
         };
         // A rule takes views again, and so may read what the node saw only through one.
         let viewed = |&view: &Value| self.producer(view).filter(|view| view.op.is_view()).map(|view| view.inputs[0]);
-        let seen: Vec<Value> = node.inputs.iter().flat_map(|&input| iter::successors(Some(input), viewed)).collect();
+        let seen: FxHashSet<Value> =
+            node.inputs.iter().flat_map(|&input| iter::successors(Some(input), viewed)).collect();
         let inputs = self.nodes[first_new..].iter().flat_map(|node| &node.inputs);
         let rereads: Vec<_> = inputs
             .filter(|input| self.is_variable(**input) || seen.contains(input) && is_foreign(**input))
