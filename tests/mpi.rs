@@ -383,7 +383,8 @@ fn replicas_train_over_the_applications_mpi() {
         }
         assert!(distance(&replica.weights(), &alone.weights()) < 1e-5);
 
-        let elsewhere = std::thread::scope(|scope| scope.spawn(|| replica.step(3)).join().unwrap());
+        let mut moved = Trainer::replica(DataParallel::new());
+        let elsewhere = std::thread::spawn(move || moved.step(3)).join().unwrap();
         match level {
             Threading::Multiple => _ = elsewhere.unwrap(),
             _ => assert!(elsewhere.unwrap_err().to_string().contains("Threading::Multiple")),
