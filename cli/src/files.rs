@@ -1,9 +1,11 @@
 //! Tensors in safetensors, `.npy` and `.npz` files.
 
-use std::io::{Cursor, Read, Write};
+use std::cmp::Reverse;
+use std::io::{self, Cursor, Read, Write};
 use std::{collections::BTreeMap, fmt::Display, fs, path::Path};
 
-use safetensors::{SafeTensors, tensor::TensorView};
+use safetensors::SafeTensors;
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 use tilewright::{FileKind, replace_file};
 use zip::{CompressionMethod, ZipArchive, ZipWriter, write::SimpleFileOptions};
 
@@ -72,37 +74,46 @@ pub fn read(path: &Path, name: &str, flag: &str) -> Outcome<(Array, FloatType)> 
 
 /// Writes `.npy` or `.npz` if the path ends so, and otherwise safetensors. The file is replaced in one step.
 pub fn write(path: &Path, tensors: &[(&str, Raw)]) -> Outcome {
-    let bytes = match (
-        path.extension()
-            .map(|extension| extension.to_ascii_lowercase())
-            .as_ref()
-            .and_then(|extension| extension.to_str()),
-        tensors,
-    ) {
-        (Some("npy"), [(_, only)]) => npy::encode(only),
-        (Some("npy"), _) => {
-            Err(format!("a .npy file holds one tensor, but there are {}: write .npz or .safetensors", tensors.len()))
-        }
-        (Some("npz"), _) => archive(tensors),
-        _ => {
-            let views = tensors
-                .iter()
-                .map(|(name, raw)| Ok((*name, TensorView::new(raw.dtype, raw.shape.clone(), &raw.bytes)?)));
-            views.collect::<Result<Vec<_>, _>>().and_then(|views| safetensors::serialize(views, None)).map_err(text)
-        }
-    };
-    let bytes = bytes.map_err(|cause| Failure::failed(format!("cannot write {}: {cause}", path.display())))?;
-    write_bytes(path, &bytes)
+    let extension = path.extension().and_then(|extension| extension.to_str()).map(str::to_ascii_lowercase);
+    match (extension.as_deref(), tensors) {
+        (Some("npy"), [(_, only)]) => Ok(replace_file(path, |writer| Ok(npy::write(only, writer)?))?),
+        (Some("npy"), _) => Err(Failure::failed(format!(
+            "cannot write {}: a .npy file holds one tensor, but there are {}: write .npz or .safetensors",
+            path.display(),
+            tensors.len()
+        ))),
+        (Some("npz"), _) => Ok(replace_file(path, |writer| Ok(write_archive(tensors, writer)?))?),
+        _ => Ok(replace_file(path, |writer| Ok(write_safetensors(tensors, writer)?))?),
+    }
 }
 
-fn archive(tensors: &[(&str, Raw)]) -> Result<Vec<u8>, String> {
-    let mut writer = ZipWriter::new(Cursor::new(Vec::new()));
+fn write_archive(tensors: &[(&str, Raw)], writer: &mut dyn Write) -> io::Result<()> {
+    let mut archive = ZipWriter::new_stream(writer);
     for (name, raw) in tensors {
         let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
-        writer.start_file(format!("{name}.npy"), options).map_err(text)?;
-        writer.write_all(&npy::encode(raw)?).map_err(text)?;
+        archive.start_file(format!("{name}.npy"), options)?;
+        npy::write(raw, &mut archive)?;
     }
-    writer.finish().map(Cursor::into_inner).map_err(text)
+    archive.finish()?;
+    Ok(())
+}
+
+/// The crate's own writers either copy the whole file in memory, or need a path.
+fn write_safetensors(tensors: &[(&str, Raw)], writer: &mut dyn Write) -> io::Result<()> {
+    // The widest types come first, so that every tensor is aligned.
+    let mut sorted: Vec<_> = tensors.iter().collect();
+    sorted.sort_by_key(|(name, raw)| (Reverse(raw.dtype), *name));
+    let mut end = 0;
+    let infos = sorted.iter().map(|(name, raw)| {
+        let start = end;
+        end += raw.bytes.len();
+        (name.to_string(), TensorInfo { dtype: raw.dtype, shape: raw.shape.clone(), data_offsets: (start, end) })
+    });
+    let mut header = serde_json::to_vec(&Metadata::new(None, infos.collect()).map_err(io::Error::other)?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    writer.write_all(&(header.len() as u64).to_le_bytes())?;
+    writer.write_all(&header)?;
+    sorted.iter().try_for_each(|(_, raw)| writer.write_all(&raw.bytes))
 }
 
 pub fn write_bytes(path: &Path, bytes: &[u8]) -> Outcome {

@@ -1,12 +1,14 @@
 //! NumPy's `.npy` format. `ndarray-npy` reads and writes the header. The elements stay bytes, since the command learns
 //! their type only as it runs, and that crate has no `float16`.
 
+use std::io::{self, Write};
+
 use ndarray::{ArrayViewD, IxDyn};
 use ndarray_npy::npy::header::{Header, Layout};
 use py_literal::Value;
 use safetensors::Dtype;
+use tilewright::bf16;
 
-use crate::data::FloatType;
 use crate::raw::Raw;
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
@@ -82,15 +84,22 @@ fn row_major(data: &[u8], shape: &[usize], size: usize) -> Result<Vec<u8>, Strin
 }
 
 /// NumPy has no bfloat16, so that becomes float32.
-pub fn encode(array: &Raw) -> Result<Vec<u8>, String> {
-    let Some((code, _)) = TYPES.into_iter().find(|(_, dtype)| *dtype == array.dtype) else {
-        let floats =
-            array.floats().ok_or_else(|| format!("NumPy has no type for {}: write safetensors", array.dtype))?;
-        return encode(&Raw::of_floats(&floats, FloatType::Float));
+pub fn write(array: &Raw, writer: &mut dyn Write) -> io::Result<()> {
+    /// So many elements are widened at a time, so that no second copy of the array is needed.
+    const PIECE: usize = 1 << 16;
+    let is_widened = array.dtype == Dtype::BF16;
+    let stored = if is_widened { Dtype::F32 } else { array.dtype };
+    let Some((code, _)) = TYPES.into_iter().find(|(_, dtype)| *dtype == stored) else {
+        return Err(io::Error::other(format!("NumPy has no type for {stored}: write safetensors")));
     };
-    let code = format!("{}{code}", if array.dtype.bitsize() == 8 { '|' } else { '<' });
+    let code = format!("{}{code}", if stored.bitsize() == 8 { '|' } else { '<' });
     let header = Header { type_descriptor: Value::String(code), layout: Layout::Standard, shape: array.shape.clone() };
-    let mut bytes = header.to_bytes().map_err(|error| error.to_string())?;
-    bytes.extend_from_slice(&array.bytes);
-    Ok(bytes)
+    writer.write_all(&header.to_bytes().map_err(io::Error::other)?)?;
+    if !is_widened {
+        return writer.write_all(&array.bytes);
+    }
+    array.bytes.as_chunks().0.chunks(PIECE).try_for_each(|piece| {
+        let widened: Vec<f32> = piece.iter().map(|&element| bf16::from_le_bytes(element).to_f32()).collect();
+        writer.write_all(bytemuck::cast_slice(&widened))
+    })
 }

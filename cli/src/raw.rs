@@ -14,6 +14,17 @@ pub struct Raw {
     pub bytes: Vec<u8>,
 }
 
+/// An empty vector with room for a copy of `name`, or an error where an ordinary allocation would abort the process.
+pub fn room_for(bytes: usize, name: &str) -> Outcome<Vec<u8>> {
+    let mut room = Vec::new();
+    match room.try_reserve_exact(bytes) {
+        Ok(()) => Ok(room),
+        Err(_) => {
+            Err(Failure::out_of_memory(format!("a copy of `{name}` needs {bytes} bytes, which the system refused")))
+        }
+    }
+}
+
 /// Runs `$body` with `$T` standing for the Rust type of a [`DType`].
 macro_rules! with_element {
     ($dtype:expr, |$T:ident| $body:expr) => {

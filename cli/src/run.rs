@@ -10,7 +10,7 @@ use tilewright::{ProgramInfo, TensorInfo};
 use crate::data::{Array, FloatType, Random};
 use crate::failure::{Failure, Outcome};
 use crate::inputs::{Inputs, listed};
-use crate::raw::{Raw, stored_type, with_element};
+use crate::raw::{Raw, room_for, stored_type, with_element};
 use crate::runtime::{RuntimeFlags, WinogradFlag};
 use crate::source::Source;
 use crate::{bench, files};
@@ -84,7 +84,10 @@ pub fn run(flags: &Flags) -> Outcome {
                     if elements.len() > 10 { " …" } else { "" }
                 );
             }
-            bytemuck::cast_slice(elements).into()
+            let elements: &[u8] = bytemuck::cast_slice(elements);
+            let mut bytes = room_for(elements.len(), output.name())?;
+            bytes.extend_from_slice(elements);
+            bytes
         });
         outputs.push((output.name(), Raw { dtype: stored_type(output.dtype()), shape: output.shape().into(), bytes }));
     }
