@@ -115,3 +115,19 @@ fn a_shape_that_is_folded_does_not_depend_on_the_mode() {
     let compiled = in_foreign_mode(|| onnx::model(13, &parts).inference().build(&Options::new()).unwrap());
     assert_eq!(compiled.programs()[0].outputs()[0].shape(), [1]);
 }
+
+#[test]
+fn weights_are_converted_in_the_default_mode() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("weights.safetensors");
+    let values = [0.1, 1e-40];
+    let wide = Graph::new();
+    let _ = wide.variable::<f64, Shape![2]>("weight", values);
+    wide.compile().unwrap().save_weights(&file).unwrap();
+
+    let graph = Graph::new();
+    let weight = graph.variable::<f32, Shape![2]>("weight", Init::zeros());
+    let mut session = graph.compile().unwrap();
+    in_foreign_mode(|| session.load_weights(&file).unwrap());
+    assert_eq!(bits(session.read(weight).unwrap()), bits(&[0.1, 1e-40]));
+}

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use half::{bf16, f16};
 use safetensors::Dtype;
-use tilewright_runtime::{DType, E4M3, E5M2, F143, F152, Fp8};
+use tilewright_runtime::{DType, DefaultFloatMode, E4M3, E5M2, F143, F152, Fp8};
 
 const TYPES: [(DType, Dtype); 17] = [
     (DType::F32, Dtype::F32),
@@ -62,6 +62,7 @@ pub(super) fn converted(bytes: &[u8], from: Dtype, to: DType) -> Result<Cow<'_, 
     if from == stored_type(to) {
         return Ok(bytes.into());
     }
+    let _mode = DefaultFloatMode::enter();
     let Some(values) = floats(bytes, from).filter(|_| !to.is_fp8()) else {
         return Err(format!("holds {from}, which cannot become {to}"));
     };
