@@ -126,6 +126,20 @@ fn an_output_beyond_the_address_space_is_an_error() {
 }
 
 #[test]
+fn a_checkpoint_needs_no_room_for_a_remote_file() {
+    in_own_process(|| {
+        let (graph, folder) = (Graph::new(), tempfile::tempdir().unwrap());
+        graph.remote_buffer::<u8, Shape![1024]>("buffer", 24 << 10, Init::zeros());
+        let options = Options::new().threads(1).remote_file("buffer", folder.path().join("entries"));
+        let mut session = graph.compile_with(&options).unwrap();
+        let before = status("VmHWM:");
+        session.save_checkpoint(folder.path().join("checkpoint")).unwrap();
+        let growth = status("VmHWM:").saturating_sub(before);
+        assert!(growth < 12 * MIB, "the peak has risen by {growth} bytes");
+    });
+}
+
+#[test]
 fn a_session_outlives_copies_that_do_not_fit() {
     in_own_process(|| {
         const BYTES: usize = 128 * MIB;

@@ -65,9 +65,13 @@ impl Session {
         let (graph, mut checksum) = (self.compiled.graph.clone(), Checksum::new(self.seed));
         let mut values: Vec<Value> = graph.variables(is_kept).collect();
         sorting::sort_by_key(&mut values, |&value| graph.name(value));
-        values
-            .iter()
-            .try_for_each(|&value| self.contents(value).map(|bytes| checksum.add(graph.name(value), &bytes)))?;
+        for &value in &values {
+            checksum.add(graph.name(value), &[]);
+            self.visit_contents(value, |piece| {
+                checksum.0.update(piece);
+                Ok(())
+            })?;
+        }
         let metadata = serde_json::json!({"format": "pt", VERSION_KEY: VERSION, "seed": self.seed.to_string(), "checksum": checksum.text()});
         let entries = values.into_iter().map(|value| (graph.name(value), value)).collect();
         files::replace_file(path, |writer| self.write_tensors(writer, entries, None, metadata))

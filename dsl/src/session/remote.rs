@@ -76,6 +76,22 @@ impl Session {
         }
     }
 
+    /// Shows `visit` a variable in row-major order: in pieces of whole elements if it is in a file, and otherwise at once.
+    pub(super) fn visit_contents(&mut self, value: Value, mut visit: impl FnMut(&[u8]) -> Result) -> Result {
+        let in_file = self.remote_buffer(value).filter(|&buffer| self.engine.is_in_file(buffer));
+        let Some(buffer) = in_file.filter(|_| !self.missing.contains(&value)) else {
+            return visit(&self.contents(value)?);
+        };
+        let bytes = self.compiled.graph.ty(value).bytes();
+        let mut piece = vec![0; bytes.min(PIECE_BYTES)];
+        for start in (0..bytes).step_by(PIECE_BYTES) {
+            piece.truncate(bytes - start);
+            self.engine.read(buffer, start, &mut piece)?;
+            visit(&piece)?;
+        }
+        Ok(())
+    }
+
     pub(super) fn initialise_remote(&mut self, value: Value, initial: &Initial) -> Result {
         let Some(buffer) = self.remote_buffer(value) else { return Ok(()) };
         let name = self.seed_name(value);

@@ -88,10 +88,11 @@ impl Session {
         header.resize(header.len().next_multiple_of(8), b' ');
         writer.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
         for (name, value) in entries {
-            let contents = self.contents(value)?;
-            let bytes = converted(&contents, stored_type(graph.dtype(value)), dtype(value))
-                .map_err(|problem| Error::new(ErrorKind::Input, format!("`{name}` {problem}")))?;
-            writer.write_all(&bytes)?;
+            self.visit_contents(value, |piece| {
+                let bytes = converted(piece, stored_type(graph.dtype(value)), dtype(value))
+                    .map_err(|problem| Error::new(ErrorKind::Input, format!("`{name}` {problem}")))?;
+                Ok(writer.write_all(&bytes)?)
+            })?;
         }
         Ok(())
     }
