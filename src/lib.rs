@@ -3,20 +3,22 @@
 pub use half::{bf16, f16};
 pub use tilewright_dsl::shape::{AnyShape, Const, Dim, NamedDim, Shape, Times};
 pub use tilewright_dsl::{
-    Accumulator, Branch, CallbackResult, Compiled, ComputeSet, Convolution, DataParallel, DefaultModule, Elements,
-    Factor, Feed, Fetch, Frozen, Function, Gradients, Graph, HostData, HostFunction, InferredDim, Init, LossScale,
-    Memory, Mismatch, Module, Offset, Operand, Optimisation, Options, Parameter, Profile, Program, ProgramInfo,
-    Programs, Progress, RandomState, Reduce, RemoteBuffer, Replica, Runnable, Scaled, Scan, Sequences, Session, Step,
-    Streams, Tensor, TensorInfo, Tensors, Vertex, Window, call, download, if_else, layers, optimisers, plan, repeat,
+    Accumulator, Branch, CallbackResult, Compiled, ComputeSet, Convolution, DefaultModule, Elements, Factor, Feed,
+    Fetch, Frozen, Function, Gradients, Graph, HostData, HostFunction, InferredDim, Init, LossScale, Module, Offset,
+    Operand, Optimisation, Parameter, Program, Programs, Reduce, RemoteBuffer, Runnable, Scaled, Scan, Sequences,
+    Session, Step, Streams, Tensor, Tensors, Vertex, Window, call, download, if_else, layers, optimisers, plan, repeat,
     scan, shape, upload, while_loop,
 };
 #[cfg(feature = "ndarray")]
 pub use tilewright_dsl::{ArrayShape, FetchArrays};
-pub use tilewright_dsl::{FileKind, replace_file};
 pub use tilewright_macros::{Module, Shape, Tensor, codelet, dim, graph, program, sequence};
 pub use tilewright_runtime::machine::memory_bytes as machine_memory;
 pub use tilewright_runtime::{
     DType, E4M3, E5M2, Element, Error, ErrorKind, F143, F152, Float, Fp8, Integer, Isa, Number, Overflow, Result,
+};
+pub use tilewright_session::{
+    DataParallel, FileKind, Memory, Mismatch, Options, Profile, ProgramInfo, Progress, RandomState, Replica,
+    TensorInfo, replace_file,
 };
 
 #[cfg(feature = "onnx")]

@@ -5,8 +5,8 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
 use prost::bytes::Bytes;
-use tilewright_dsl::FileKind;
 use tilewright_runtime::{Error, ErrorKind, Result, fail, machine};
+use tilewright_session::FileKind;
 
 use crate::{limits, proto, tensor};
 

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use tilewright_compiler::{Contents, Graph, Initial, Optimisation, Origin, Place, Role, Step, Type};
-use tilewright_dsl::{Compiled, HostData, Options, extension};
+use tilewright_dsl::{Compiled, HostData, interop};
 use tilewright_runtime::{DType, Element, Float, Result, fail};
+use tilewright_session::{Options, options};
 
 use crate::import::{self, Item, Settings, listed};
 use crate::tensor::Data;
@@ -46,7 +47,7 @@ impl Inference {
     /// Offers the elements of an input. Only if they decide a shape or an operator's setting do they become a constant,
     /// and the program then lacks that input.
     pub fn value<T: Element>(mut self, input: &str, data: impl HostData<T>) -> Self {
-        self.values.insert(input.into(), (T::DTYPE, data.__bytes().to_vec().into()));
+        self.values.insert(input.into(), (T::DTYPE, interop::bytes(&data).to_vec().into()));
         self
     }
 
@@ -95,7 +96,7 @@ impl Inference {
         }
 
         let block = graph.open_block()?;
-        let rewrites = extension::allows(options, Optimisation::Rewrites);
+        let rewrites = options::allows(options, Optimisation::Rewrites);
         let settings = Settings { precision: self.precision, offered, rewrites, has_gradients: false };
         let results = import::import(&mut graph, &self.model, settings, &mut known, &outputs)?;
         inputs.retain(|input| matches!(graph.values()[input.0].origin, Origin::Input));
@@ -108,7 +109,7 @@ impl Inference {
         }
         graph.close_block();
         graph.add_program("main", Step::Sequence(steps))?;
-        extension::build(graph, options)
+        tilewright_session::Compiled::new(graph, options.clone()).map(interop::typed_compiled)
     }
 
     /// The size of each dimension of the inputs whose shapes are not given.

@@ -9,8 +9,8 @@ use std::{fmt, sync::Arc};
 use prost::Message;
 use prost::bytes::Bytes;
 use tilewright_compiler::StoredNames;
-use tilewright_dsl::FileKind;
 use tilewright_runtime::{Error, ErrorKind, Result, fail};
+use tilewright_session::FileKind;
 
 use crate::tensor::{self, is_common_float};
 use crate::{Port, census, external, import, limits, merged, order, proto, save};

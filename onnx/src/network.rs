@@ -1,10 +1,11 @@
 //! A model as a module of a typed graph.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
 use tilewright_compiler::{self as compiler, Contents, Initial, Origin, Type, Value};
-use tilewright_dsl::extension::{self, Handle, ParameterList, Scope};
+use tilewright_dsl::interop::{self, Handle, ParameterList, Scope};
 use tilewright_dsl::shape::Shape;
 use tilewright_dsl::{Module, Session, Tensor, Tensors};
 use tilewright_runtime::{DType, Element, Float, Result, fail};
@@ -48,7 +49,7 @@ impl Model {
         let fixed = self.fixed_by_default();
         let weight = |(index, tensor): (usize, &proto::Tensor)| {
             let learns = !tensor.dims.is_empty() && !fixed.contains(&*tensor.name);
-            Ok(Weight { index, data: Data::of(tensor)?.converted(DType::F32)?, handle: extension::UNATTACHED, learns })
+            Ok(Weight { index, data: Data::of(tensor)?.converted(DType::F32)?, handle: Handle::UNATTACHED, learns })
         };
         let floats = self.graph().initializers.iter().enumerate().filter(|(_, tensor)| is_float(tensor));
         Ok(Network {
@@ -130,8 +131,7 @@ impl Network {
     }
 
     fn variables(&self) -> impl Iterator<Item = (&proto::Tensor, &Weight)> {
-        let weights =
-            self.weights.iter().filter(|weight| weight.is_variable() || weight.handle != extension::UNATTACHED);
+        let weights = self.weights.iter().filter(|weight| weight.is_variable() || weight.handle != Handle::UNATTACHED);
         weights.map(|weight| (&self.model.graph().initializers[weight.index], weight))
     }
 
@@ -140,7 +140,7 @@ impl Network {
     pub fn weight<S: Shape>(&self, name: &str) -> Tensor<f32, S> {
         let position = self.variables().position(|(tensor, _)| tensor.name == name);
         let handles: Vec<Handle> = self.variables().map(|(_, weight)| weight.handle).collect();
-        extension::record("Network::weight", &handles, |_, values, _| match position {
+        interop::record("Network::weight", &handles, |_, values, _| match position {
             Some(position) => Ok(vec![(name.into(), values[position])]),
             None => fail!(Graph, "the model has no weight `{name}`"),
         })
@@ -149,7 +149,7 @@ impl Network {
     /// Applies the model to its inputs in order, and gives as many of its outputs as the result's type has.
     #[track_caller]
     pub fn forward<Out: Tensors>(&self, inputs: impl Tensors) -> Out {
-        let (ports, handles) = (self.model.inputs(), inputs.handles());
+        let (ports, handles) = (self.model.inputs(), interop::handles(&inputs));
         let names = ports.iter().map(|port| port.name().to_string());
         let mut call =
             Call { network: self, given: names.zip(handles.iter().copied()).collect(), known: HashMap::new() };
@@ -185,8 +185,9 @@ impl Network {
         let initializers = model.graph.iter_mut().flat_map(|graph| &mut graph.initializers);
         let mut initializers: Vec<&mut proto::Tensor> = initializers.collect();
         for (tensor, weight) in self.variables() {
-            let Some(variable) = extension::variable(session, weight.handle)? else { continue };
-            let data = Data { ty: weight.data.ty.clone(), bytes: extension::contents(session, variable)?.into() };
+            let Some(variable) = variable_in(session, weight.handle)? else { continue };
+            let bytes = interop::untyped_session(session).contents(variable)?.into_owned();
+            let data = Data { ty: weight.data.ty.clone(), bytes: bytes.into() };
             let data = data
                 .converted(tensor::dtype(tensor.data_type.into())?)
                 .map_err(|error| error.about(format_args!("`{}`", tensor.name)))?;
@@ -207,8 +208,7 @@ impl Network {
         let (mut contents, mut problems) = (Vec::new(), Vec::new());
         for own in &self.model.graph().initializers {
             let name = own.name.escape_debug();
-            let variable =
-                handles.get(&*own.name).map(|&handle| extension::variable(session, handle)).transpose()?.flatten();
+            let variable = handles.get(&*own.name).map(|&handle| variable_in(session, handle)).transpose()?.flatten();
             // A model that was trained with two weights merged has only the first.
             let merged = || theirs.get(split_from.get(&own.name)?.as_str());
             let Some(other) = theirs.get(&*own.name).or_else(merged) else {
@@ -216,9 +216,7 @@ impl Network {
                 continue;
             };
             match (variable, Data::of(own)?.converted(DType::F32)?, Data::of(other)?.converted(DType::F32)?) {
-                (Some(variable), own, other) if own.ty == other.ty => {
-                    contents.push((variable, Contents::new(other.bytes)))
-                }
+                (Some(variable), own, other) if own.ty == other.ty => contents.push((variable, other.bytes)),
                 (Some(_), own, other) => problems.push(format!("`{name}` is {} there, but {} here", other.ty, own.ty)),
                 (None, own, other) => {
                     problems.extend((own != other).then(|| format!("`{name}` differs, and is a constant here")))
@@ -228,24 +226,37 @@ impl Network {
         if !problems.is_empty() {
             fail!(File, "the other model's weights do not fit: {}", problems.join("; "));
         }
-        extension::store(session, &contents)
+        let contents = contents.iter().map(|(variable, bytes)| (*variable, Cow::Borrowed(&bytes[..]))).collect();
+        interop::untyped_session(session).write_all(contents)
     }
+}
+
+/// A weight's variable in a session, unless it has become a constant.
+fn variable_in(session: &mut Session, weight: Handle) -> Result<Option<Value>> {
+    let value = interop::value(session, weight)?;
+    Ok(interop::untyped_session(session).compiled().graph().is_variable(value).then_some(value))
 }
 
 impl Module for Network {
     fn __register(&mut self, scope: &Scope<'_>) {
         for weight in self.weights.iter_mut().filter(|weight| weight.is_variable()) {
             let (name, Data { ty, bytes }) = (&self.model.graph().initializers[weight.index].name, &weight.data);
-            extension::register(scope, name, &mut weight.handle, ty, || Initial::Bytes(Contents::new(bytes.clone())));
+            scope.add_weight(name, &mut weight.handle, ty, || Initial::Bytes(Contents::new(bytes.clone())));
         }
         let mut names = self.model.stored_names();
         let fixed = self.model.fixed_by_default();
         names.once_learnt.extend(self.model.weights().filter(|name| fixed.contains(name)).map(String::from));
-        extension::register_stored_names(scope, &names);
+        scope.add_stored_names(&names);
     }
 
     fn __parameters(&self, list: &mut ParameterList) {
-        self.variables().for_each(|(_, weight)| extension::list(list, weight.handle, weight.learns));
+        for (_, weight) in self.variables().filter(|(_, weight)| interop::is_variable(weight.handle)) {
+            if weight.learns {
+                list.push(weight.handle);
+            } else {
+                list.other(weight.handle);
+            }
+        }
     }
 }
 
@@ -267,7 +278,7 @@ pub struct Call<'a> {
 impl Call<'_> {
     /// Gives an input. Giving any other tensor of the main graph cuts the model there.
     pub fn with<T: Element, S: Shape>(mut self, name: &str, tensor: Tensor<T, S>) -> Self {
-        self.given.extend(tensor.handles().into_iter().map(|handle| (name.into(), handle)));
+        self.given.extend(interop::handles(&tensor).into_iter().map(|handle| (name.into(), handle)));
         self.known.clear();
         self
     }
@@ -287,7 +298,7 @@ impl Call<'_> {
             .map(|(_, handle)| *handle)
             .chain(network.variables().map(|(_, weight)| weight.handle))
             .collect();
-        extension::record(what, &handles, |graph, values, count| {
+        interop::record(what, &handles, |graph, values, count| {
             let (names, (given, weights)) = (names(count)?, values.split_at(self.given.len()));
             let mut offered = HashMap::new();
             for ((tensor, _), &weight) in network.variables().zip(weights) {

@@ -14,8 +14,8 @@ use std::fs::{self, File};
 use std::path::{self, Path, PathBuf};
 
 use prost::bytes::Bytes;
-use tilewright_dsl::replace_file;
 use tilewright_runtime::{Result, fail};
+use tilewright_session::replace_file;
 
 use crate::model::encode;
 use crate::{external, proto};

@@ -7,10 +7,10 @@ use tilewright_compiler::ops::attention::Masking;
 use tilewright_runtime::{DType, Float, fail};
 
 use super::plain_value;
-use crate::handle::Handle;
-use crate::module::{ParameterList, Scope};
-use crate::product::Product;
+use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{AnyDim, AnyShape, Const, Dim, Shape, Times};
+use crate::tensor::handle::Handle;
+use crate::tensor::product::Product;
 use crate::{Module, Tensor};
 
 /// `softmax(q kᵀ / sqrt(width)) v`, with its masks. Both passes take memory that is linear in the lengths.

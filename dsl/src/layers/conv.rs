@@ -6,10 +6,10 @@ use tilewright_compiler::ops::conv::{self, Pass};
 use tilewright_runtime::{Float, Result, fail};
 
 use super::{Affine, Padding, Same, Striding, Unit, plain_value};
-use crate::module::{ParameterList, Scope};
+use crate::layers::module::{ParameterList, Scope};
 use crate::plan::Constraints;
-use crate::product::Product;
 use crate::shape::{AnyDim, AnyShape, Const, Dim, dim::Sizes};
+use crate::tensor::product::Product;
 use crate::{Convolution, Module, Tensor, Window};
 
 macro_rules! aliases {

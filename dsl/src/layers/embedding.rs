@@ -6,9 +6,9 @@ use tilewright_compiler::Initial;
 use tilewright_runtime::Integer;
 
 use super::plain_value;
-use crate::handle::Handle;
-use crate::module::{ParameterList, Scope};
+use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{Append, Const, Dim};
+use crate::tensor::handle::Handle;
 use crate::{Module, Tensor};
 
 /// An [`EmbeddingOf`] with constant sizes.

@@ -5,9 +5,9 @@ use std::marker::PhantomData;
 use tilewright_runtime::Float;
 
 use super::{Affine, plain_value};
-use crate::module::{ParameterList, Scope};
-use crate::product::Product;
+use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{Const, Dim, EndsWith};
+use crate::tensor::product::Product;
 use crate::{Module, Tensor};
 
 /// A [`LinearOf`] with constant sizes.

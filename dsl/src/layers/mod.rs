@@ -6,6 +6,7 @@ mod attention;
 mod conv;
 mod embedding;
 mod linear;
+pub(crate) mod module;
 mod norm;
 mod recurrent;
 mod window;
@@ -17,7 +18,6 @@ pub use conv::{
 };
 pub use embedding::{Embedding, EmbeddingOf};
 pub use linear::{Linear, LinearOf};
-pub(crate) use norm::BATCH_COUNT;
 pub use norm::{BatchNorm, BatchNormOf, GroupNorm, GroupNormOf, LayerNorm, LayerNormOf, Mode, RmsNorm, RmsNormOf};
 pub use recurrent::{
     Bidirectional, Cell, Direction, Forward, Gate, Gru, GruCell, GruOf, Lstm, LstmCell, LstmOf, Recurrence,
@@ -28,9 +28,9 @@ pub use tilewright_compiler::recurrent::Activation;
 use tilewright_runtime::Result;
 pub use window::{Causal, Pad, Padding, Same, Stride, Striding, Unit, Valid};
 
-use crate::handle::Handle;
-use crate::module::{ParameterList, Scope};
+use crate::layers::module::{ParameterList, Scope};
 use crate::shape::dim::Sizes;
+use crate::tensor::handle::Handle;
 
 /// A weight, and perhaps a bias.
 #[derive(Clone, Copy, Debug)]

@@ -6,12 +6,13 @@ use tilewright_compiler::ops::replica::Averaged;
 use tilewright_codelets::expr::{Binary, Builder, Id, Op, Unary};
 use tilewright_compiler::{self as compiler, Initial, Value};
 use tilewright_runtime::{DType, Float, Result, fail};
+use tilewright_session::BATCH_COUNT;
 
 use super::plain_value;
-use crate::convolution::along_channels;
-use crate::handle::Handle;
-use crate::module::{ParameterList, Scope};
+use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{AnyDim, AnyShape, Const, Dim, EndsWith, HasAxis};
+use crate::tensor::convolution::along_channels;
+use crate::tensor::handle::Handle;
 use crate::{Module, Tensor};
 
 /// Whether a layer behaves as in training or as in inference. One set of weights serves both.
@@ -23,9 +24,6 @@ pub enum Mode {
     /// Use the running statistics, and drop nothing.
     Infer,
 }
-
-/// PyTorch's name for it. Some of its files lack it.
-pub(crate) const BATCH_COUNT: &str = "num_batches_tracked";
 
 /// Makes variables of `C` elements, each with its name and first value.
 fn register<C: Dim>(scope: &Scope<'_>, handles: &mut [Handle]) {

@@ -5,8 +5,8 @@ use tilewright_runtime::Float;
 
 use super::Tensor;
 use super::elementwise::check_broadcast;
-use crate::handle::{GraphId, Handle};
 use crate::shape::{Broadcast, Shape};
+use crate::tensor::handle::{GraphId, Handle};
 
 impl<T: Float, S: Shape> element::Value for Tensor<T, S> {
     type Handle = Handle;

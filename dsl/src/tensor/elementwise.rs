@@ -9,8 +9,8 @@ use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{Element, Float, Number, Result, fail};
 
 use super::Tensor;
-use crate::handle::Handle;
 use crate::shape::{Broadcast, Shape};
+use crate::tensor::handle::Handle;
 
 mod sealed {
     use super::{Handle, Op};

@@ -6,8 +6,8 @@ use tilewright_runtime::{DType, Element, Float, Integer, Number, Result, fail};
 
 use super::Tensor;
 use super::layout::axis_size;
-use crate::handle::{GraphId, Handle};
 use crate::shape::{Append, Const, Dim, HasAxis, Rows, Shape};
+use crate::tensor::handle::{GraphId, Handle};
 
 /// A table of positions is made on the host, at once.
 const MAX_POSITIONS: usize = 1 << 28;

@@ -4,9 +4,9 @@ use tilewright_runtime::Element;
 
 use super::Tensor;
 use super::layout::{checked, regroup, with_axis};
-use crate::handle::Handle;
 use crate::shape::check::{Concat, Marker, Reshape};
 use crate::shape::{Dim, HasAxis, Insert, Shape};
+use crate::tensor::handle::Handle;
 
 /// The operations of a tensor whose result has a dimension `D` that is inferred from what takes it.
 pub trait InferredDim<T, S, D: Dim>: Sized + sealed::Sealed {

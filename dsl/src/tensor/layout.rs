@@ -4,9 +4,9 @@ use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{Element, Result, fail};
 
 use super::Tensor;
-use crate::handle::{GraphId, Handle, State};
 use crate::shape::check::{Flatten, Marker, Reshape};
 use crate::shape::{AnyShape, Const, Dim, HasAxis, Insert, Matrices, Padded, Rows, Shape};
+use crate::tensor::handle::{GraphId, Handle, State};
 
 /// Records an operation whose result's type was named or inferred, and checks that the sizes agree.
 #[track_caller]

@@ -1,28 +1,41 @@
-//! Typed handles of tensors.
+//! Typed handles of tensors, and the operations on them.
 
 pub(crate) mod codelet;
+mod collectives;
+pub(crate) mod convolution;
 mod elementwise;
+pub(crate) mod handle;
 mod index;
 mod inferred;
+mod init;
 mod layout;
 mod loss;
 mod narrow;
+pub(crate) mod nested;
 mod network;
+pub mod plan;
+pub(crate) mod product;
 mod random;
 mod reduce;
+mod scan;
 
 use std::{fmt, marker::PhantomData};
 
+pub use collectives::Reduce;
+pub use convolution::{Convolution, Window};
 pub use elementwise::{Branch, Operand};
 pub use inferred::InferredDim;
+pub use init::Init;
 pub use narrow::Scaled;
 pub(crate) use narrow::scale_factor;
+pub use nested::{Sequences, Tensors};
+pub use product::Factor;
+pub use scan::{Scan, scan};
 use tilewright_codelets::expr::Op;
 use tilewright_compiler::{self as compiler, Origin, Type, Value};
 use tilewright_runtime::{Element, Float, Result};
 
-use crate::Init;
-use crate::handle::Handle;
+use self::handle::Handle;
 use crate::shape::Shape;
 
 /// A tensor in a graph, with elements `T` and shape `S`. Write its type with `Tensor![f32; B, 784]`.

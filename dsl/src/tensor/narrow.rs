@@ -7,8 +7,8 @@ use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{DType, Element, Float, Fp8, Overflow, Result};
 
 use super::Tensor;
-use crate::handle::Handle;
 use crate::shape::Shape;
+use crate::tensor::handle::Handle;
 
 /// 8-bit floats that stand for `code × 2^scale`.
 ///

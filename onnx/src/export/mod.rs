@@ -9,10 +9,10 @@ mod writer;
 
 use std::collections::HashMap;
 
-use tilewright_compiler::{Origin, Value};
-use tilewright_dsl::extension::{self, Inference};
-use tilewright_dsl::{Program, Session};
+use tilewright_compiler::{Initial, Origin, Step, Value};
+use tilewright_dsl::{Program, Session, interop};
 use tilewright_runtime::{Result, fail};
+use tilewright_session::{self as untyped, Port, Signature};
 
 use self::operators::Translation;
 use self::writer::{Wire, Writer, carrier};
@@ -27,9 +27,16 @@ const IR_VERSION: i64 = 9;
 ///
 /// The program must not assign a variable. Element codelets are spelled as ONNX's operators.
 pub fn export<In, Out>(session: &mut Session, program: &Program<In, Out>) -> Result<Model> {
-    let inference = extension::inference(session, program).map_err(|error| error.about("cannot export"))?;
-    let graph = translate(session, &inference)
-        .map_err(|error| error.about(format_args!("cannot export `{}`", inference.name)))?;
+    let index = interop::program_index(session, program).map_err(|error| error.about("cannot export"))?;
+    export_untyped(interop::untyped_session(session), index)
+}
+
+fn export_untyped(session: &mut untyped::Session, program: usize) -> Result<Model> {
+    let name = session.compiled().graph().programs()[program].0.clone();
+    check_is_inference(session.compiled(), program).map_err(|error| error.about("cannot export"))?;
+    let signature = session.compiled().signature(program);
+    let graph =
+        translate(session, &name, &signature).map_err(|error| error.about(format_args!("cannot export `{name}`")))?;
     Ok(Model::new(proto::Model {
         ir_version: IR_VERSION,
         producer_name: "tilewright".into(),
@@ -40,24 +47,47 @@ pub fn export<In, Out>(session: &mut Session, program: &Program<In, Out>) -> Res
     }))
 }
 
-fn translate(
-    session: &mut Session,
-    Inference { name, graph, transfers: [inputs, outputs] }: &Inference,
-) -> Result<proto::Graph> {
-    let (writer, mut wires) = (Writer::default(), HashMap::<Value, Wire>::new());
-    let [input_wires, output_wires] =
-        [inputs, outputs].map(|ports| Vec::from_iter(ports.iter().map(|(name, _)| writer.wire(name))));
-    for (&(_, value), &wire) in inputs.iter().zip(&input_wires) {
+/// Fails if the program changes a variable or branches.
+fn check_is_inference(compiled: &untyped::Compiled, program: usize) -> Result {
+    let (name, body) = &compiled.graph().programs()[program];
+    if let Some(variable) = compiled.assigned_variables(program).next() {
+        fail!(Graph, "`{name}` assigns {}, so it is no inference", compiled.graph().describe(variable));
+    }
+    let mut branches = false;
+    body.visit(&mut |step| branches |= matches!(step, Step::Test(_)));
+    if branches {
+        fail!(Graph, "`{name}` has an `if_else` or a `while_loop` step");
+    }
+    Ok(())
+}
+
+/// The present elements of a variable or a constant.
+fn contents(session: &mut untyped::Session, leaf: Value) -> Result<Vec<u8>> {
+    match &session.compiled().graph().values()[leaf.0].origin {
+        // The executable may have no buffer for a constant, but the graph still has its bytes.
+        Origin::Constant(Initial::Bytes(bytes)) => Ok(bytes.to_vec()),
+        _ => session.contents(leaf).map(Vec::from),
+    }
+}
+
+fn translate(session: &mut untyped::Session, name: &str, signature: &Signature) -> Result<proto::Graph> {
+    let graph = &session.compiled().graph().clone();
+    let writer = Writer::default();
+    let new_wires = |ports: &[Port]| Vec::from_iter(ports.iter().map(|port| writer.wire(&port.name)));
+    let input_wires = new_wires(&signature.inputs);
+    let output_wires = new_wires(&signature.outputs);
+    let mut wires = HashMap::<Value, Wire>::new();
+    for (&Port { value, .. }, &wire) in signature.inputs.iter().zip(&input_wires) {
         wires.insert(value, writer.cast(wire, graph.dtype(value), carrier(graph.dtype(value))?));
     }
-    let results: Vec<Value> = outputs.iter().map(|(_, value)| *value).collect();
+    let results: Vec<Value> = signature.outputs.iter().map(|port| port.value).collect();
     for &leaf in graph.operations(&results).flat_map(|operation| operation.inputs).chain(&results) {
         match graph.values()[leaf.0].origin {
             _ if wires.contains_key(&leaf) => {}
             Origin::Node(_) => {}
             Origin::Input | Origin::Step => fail!(Graph, "it needs {}, which it does not upload", graph.describe(leaf)),
             _ => {
-                let data = Data { ty: graph.ty(leaf).clone(), bytes: extension::contents(session, leaf)?.into() };
+                let data = Data { ty: graph.ty(leaf).clone(), bytes: contents(session, leaf)?.into() };
                 let name = Some(graph.name(leaf)).filter(|name| !name.is_empty()).unwrap_or("constant");
                 wires.insert(
                     leaf,
@@ -71,8 +101,10 @@ fn translate(
         let dtype = graph.dtype(value);
         writer.node("Identity", &[writer.cast(wire, carrier(dtype)?, dtype)], &[port], Vec::new());
     }
-    let [inputs, outputs] = [(inputs, input_wires), (outputs, output_wires)].map(|(ports, wires)| {
-        ports.iter().zip(wires).map(|((_, value), wire)| writer.declare(wire, graph.ty(*value))).collect()
-    });
+    let declare = |ports: &[Port], wires: Vec<Wire>| {
+        ports.iter().zip(wires).map(|(port, wire)| writer.declare(wire, graph.ty(port.value))).collect()
+    };
+    let inputs = declare(&signature.inputs, input_wires);
+    let outputs = declare(&signature.outputs, output_wires);
     writer.finish(name, inputs, outputs)
 }

@@ -11,9 +11,9 @@ use tilewright_compiler::Initial;
 use tilewright_compiler::recurrent::{self, Activation, Kind};
 use tilewright_runtime::{Float, fail};
 
-use crate::handle::Handle;
-use crate::module::{ParameterList, Scope};
+use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{AnyDim, AnyShape, Const, Dim, Shape};
+use crate::tensor::handle::Handle;
 use crate::{DefaultModule, Graph, Init, Module, Tensor};
 
 macro_rules! aliases {

@@ -8,9 +8,9 @@ use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{DType, Float, Integer, Result, fail};
 
 use super::{Cell, Direction, GruCell, Weights};
-use crate::handle::{GraphId, Handle};
-use crate::module::{ParameterList, Scope};
+use crate::layers::module::{ParameterList, Scope};
 use crate::shape::Dim;
+use crate::tensor::handle::{GraphId, Handle};
 use crate::{Module, Scan, Tensor};
 
 /// The state of each layer and direction of a recurrent layer, for `B` rows and `H` hidden units.

@@ -1,0 +1,314 @@
+//! Modules: values that hold parameters.
+
+use std::{fmt, marker::PhantomData};
+
+use tilewright_compiler::{Initial, Place, Role, StoredNames, Type};
+use tilewright_runtime::{DType, Element, Error, Result};
+
+use crate::shape::{Shape, dim::Sizes};
+use crate::tensor::handle::Handle;
+use crate::tensor::nested::tuples;
+use crate::{Graph, Init, Tensor};
+
+/// A value that holds parameters. Derive it for a struct of modules; there is no other way to implement it.
+///
+/// Layers and [`Parameter`]s are modules, and so are tuples, arrays, `Vec`s, `Box`es and `Option`s of modules. For
+/// [`Tensor::backward`], so are inputs, variables and references to modules.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a module",
+    note = "derive `Module` for it, or mark the field with `#[module(skip)]`"
+)]
+pub trait Module: Sized {
+    #[doc(hidden)]
+    fn __register(&mut self, scope: &Scope<'_>);
+    #[doc(hidden)]
+    fn __parameters(&self, list: &mut ParameterList);
+}
+
+/// A module that needs no settings, so that [`Graph::module`] can make it. `derive(Module)` gives it where it can.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` has no default settings",
+    note = "build the value yourself, and pass it to `graph.add(name, value)`"
+)]
+pub trait DefaultModule: Module {
+    /// The module, not yet in any graph.
+    fn default_module() -> Self;
+}
+
+/// A graph, and the name of the module that is being added to it.
+pub struct Scope<'a> {
+    graph: &'a Graph,
+    name: String,
+    place: Place,
+}
+
+impl<'a> Scope<'a> {
+    #[track_caller]
+    pub(crate) fn new(graph: &'a Graph, name: &str) -> Self {
+        Self { graph, name: name.into(), place: Place::caller() }
+    }
+
+    fn path(&self, name: &str) -> String {
+        [&self.name, name].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(".")
+    }
+
+    /// Registers a field.
+    pub fn child(&self, name: &str, module: &mut impl Module) {
+        module.__register(&Self { name: self.path(name), ..*self });
+    }
+
+    /// Makes an `f32` variable, unless `handle` is one already. That lets two modules share a layer.
+    pub(crate) fn variable(
+        &self,
+        name: &str,
+        handle: &mut Handle,
+        describe: impl FnOnce(&Sizes) -> Result<(Vec<usize>, Initial)>,
+    ) {
+        self.variable_of(DType::F32, name, handle, describe);
+    }
+
+    pub(crate) fn variable_of(
+        &self,
+        dtype: DType,
+        name: &str,
+        handle: &mut Handle,
+        describe: impl FnOnce(&Sizes) -> Result<(Vec<usize>, Initial)>,
+    ) {
+        if *handle != Handle::UNATTACHED {
+            return self.add_alias(name, *handle);
+        }
+        let (name, place) = (self.path(name), self.place);
+        let value = self.graph.id.with(|state| {
+            state.graph.place = place;
+            let made = describe(&state.sizes)
+                .and_then(|(shape, initial)| state.graph.variable(&name, Type { dtype, shape }, initial, Role::Weight));
+
+            let located = |error: Error| error.about(format_args!("`{name}` at {place}"));
+            made.map_err(|error| _ = state.error.get_or_insert(located(error))).ok()
+        });
+        *handle = self.graph.id.handle(value.flatten());
+    }
+
+    /// Remembers that a shared layer's variable also goes by `name`, for the weights files.
+    fn add_alias(&self, name: &str, handle: Handle) {
+        let alias = self.path(name);
+        let own = handle.inspect(|graph, value| graph.name(value).to_string());
+        if let Some(own) = own.filter(|own| handle.graph == self.graph.id && *own != alias) {
+            self.graph.id.with(|state| _ = state.graph.stored_names.aliases.entry(alias).or_insert(own));
+        }
+    }
+
+    /// Makes a weight of type `ty`, unless `handle` is one already. `name` is its name within the module.
+    pub fn add_weight(&self, name: &str, handle: &mut Handle, ty: &Type, initial: impl FnOnce() -> Initial) {
+        self.variable_of(ty.dtype, name, handle, |_| Ok((ty.shape.clone(), initial())));
+    }
+
+    /// Tells the graph under which other names files may hold the module's weights. All are names within the module.
+    pub fn add_stored_names(&self, names: &StoredNames) {
+        let both = |(first, second): (&String, &String)| (self.path(first), self.path(second));
+        self.graph.id.with(|state| {
+            let all = &mut state.graph.stored_names;
+            all.aliases.extend(names.aliases.iter().map(both));
+            all.split_from.extend(names.split_from.iter().map(both));
+            all.once_learnt.extend(names.once_learnt.iter().map(|name| self.path(name)));
+        });
+    }
+}
+
+/// The variables of a module.
+#[derive(Default)]
+pub struct ParameterList {
+    /// The distinct tensors that gradients are taken for.
+    pub(crate) trainable: Vec<Handle>,
+    /// The others, such as running statistics.
+    fixed: Vec<Handle>,
+}
+
+impl ParameterList {
+    /// Adds those of a field.
+    pub fn add(&mut self, module: &impl Module) {
+        module.__parameters(self);
+    }
+
+    /// Adds a variable that gets no gradient.
+    pub fn other(&mut self, handle: Handle) {
+        self.fixed.push(handle);
+    }
+
+    /// Adds a tensor that gets a gradient, unless it is listed already.
+    pub fn push(&mut self, handle: Handle) {
+        if !self.trainable.contains(&handle) {
+            self.trainable.push(handle);
+        }
+    }
+
+    pub(crate) fn into_all(self) -> impl Iterator<Item = Handle> {
+        self.trainable.into_iter().chain(self.fixed)
+    }
+}
+
+/// An `f32` tensor that learns, as a field of a module of your own.
+pub struct Parameter<S> {
+    initial: Initial,
+    handle: Handle,
+    shape: PhantomData<fn() -> S>,
+}
+
+impl<S: Shape> Parameter<S> {
+    /// A parameter that is not yet in any graph.
+    pub fn new(init: impl Into<Init<f32>>) -> Self {
+        Self { initial: init.into().0, handle: Handle::UNATTACHED, shape: PhantomData }
+    }
+
+    /// Its variable.
+    pub fn tensor(&self) -> Tensor<f32, S> {
+        Tensor::new(self.handle)
+    }
+}
+
+impl<S> Clone for Parameter<S> {
+    fn clone(&self) -> Self {
+        Self { initial: self.initial.clone(), ..*self }
+    }
+}
+
+impl<S: Shape> fmt::Debug for Parameter<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Parameter").field(&self.tensor()).finish()
+    }
+}
+
+impl<S: Shape> Module for Parameter<S> {
+    fn __register(&mut self, scope: &Scope<'_>) {
+        scope.variable("", &mut self.handle, |sizes| Ok((sizes.required::<S>()?, self.initial.clone())));
+    }
+
+    fn __parameters(&self, list: &mut ParameterList) {
+        list.push(self.handle);
+    }
+}
+
+/// A module that gets no gradients of its own, and so does not learn. Gradients still pass through it.
+#[derive(Clone, Debug)]
+pub struct Frozen<M>(M);
+
+impl<M: Module> Frozen<M> {
+    /// Freezes `module`.
+    pub fn new(module: M) -> Self {
+        Self(module)
+    }
+}
+
+impl<M> std::ops::Deref for Frozen<M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        &self.0
+    }
+}
+
+impl<M: Module> Module for Frozen<M> {
+    fn __register(&mut self, scope: &Scope<'_>) {
+        self.0.__register(scope);
+    }
+
+    fn __parameters(&self, list: &mut ParameterList) {
+        let mut inner = ParameterList::default();
+        inner.add(&self.0);
+        list.fixed.extend(inner.into_all());
+    }
+}
+
+impl<M: DefaultModule> DefaultModule for Frozen<M> {
+    fn default_module() -> Self {
+        Self(M::default_module())
+    }
+}
+
+impl<T: Element, S: Shape> Module for Tensor<T, S> {
+    fn __register(&mut self, _: &Scope<'_>) {}
+
+    fn __parameters(&self, list: &mut ParameterList) {
+        if T::DTYPE.is_float() {
+            list.push(self.handle);
+        } else {
+            list.other(self.handle);
+        }
+    }
+}
+
+impl<M: Module> Module for &M {
+    fn __register(&mut self, _: &Scope<'_>) {}
+
+    fn __parameters(&self, list: &mut ParameterList) {
+        list.add(*self);
+    }
+}
+
+impl<M: Module> Module for Box<M> {
+    fn __register(&mut self, scope: &Scope<'_>) {
+        M::__register(self, scope);
+    }
+
+    fn __parameters(&self, list: &mut ParameterList) {
+        M::__parameters(self, list);
+    }
+}
+
+impl<M: DefaultModule> DefaultModule for Box<M> {
+    fn default_module() -> Self {
+        Self::new(M::default_module())
+    }
+}
+
+impl<M: Module> Module for Option<M> {
+    fn __register(&mut self, scope: &Scope<'_>) {
+        self.iter_mut().for_each(|module| module.__register(scope));
+    }
+
+    fn __parameters(&self, list: &mut ParameterList) {
+        self.iter().for_each(|module| list.add(module));
+    }
+}
+
+macro_rules! sequences {
+    ($([$($generics:tt)*] $sequence:ty),*) => {$(
+        impl<M: Module, $($generics)*> Module for $sequence {
+            fn __register(&mut self, scope: &Scope<'_>) {
+                self.iter_mut().enumerate().for_each(|(index, module)| scope.child(&index.to_string(), module));
+            }
+
+            fn __parameters(&self, list: &mut ParameterList) {
+                self.iter().for_each(|module| list.add(module));
+            }
+        }
+    )*};
+}
+sequences!([] Vec<M>, [const N: usize] [M; N]);
+
+impl<M: DefaultModule, const N: usize> DefaultModule for [M; N] {
+    fn default_module() -> Self {
+        std::array::from_fn(|_| M::default_module())
+    }
+}
+
+macro_rules! tuple_modules {
+    ($($name:ident $unused:ident $index:tt)*) => {
+        impl<$($name: Module),*> Module for ($($name,)*) {
+            fn __register(&mut self, scope: &Scope<'_>) {
+                $(scope.child(stringify!($index), &mut self.$index);)*
+            }
+
+            fn __parameters(&self, list: &mut ParameterList) {
+                $(list.add(&self.$index);)*
+            }
+        }
+
+        impl<$($name: DefaultModule),*> DefaultModule for ($($name,)*) {
+            fn default_module() -> Self {
+                ($($name::default_module(),)*)
+            }
+        }
+    };
+}
+tuples!(tuple_modules);

@@ -1,0 +1,149 @@
+//! The graph that a user builds.
+
+use std::sync::{Arc, Mutex};
+
+use tilewright_compiler::{Origin, Role, Type};
+use tilewright_runtime::{DefaultFloatMode, Element, Result};
+
+use crate::layers::module::Scope;
+use crate::shape::{AnyShape, NamedDim, Shape};
+use crate::tensor::handle::{GraphId, State, lock};
+use crate::{Compiled, DefaultModule, Init, Module, Options, Session, Tensor};
+
+/// Tensors, layers and programs, before they are compiled.
+///
+/// No operation on a graph fails where it is written. The graph keeps the first error, with the line that caused
+/// it, and [`compile`](Self::compile) returns that.
+#[derive(Debug)]
+pub struct Graph {
+    pub(crate) id: GraphId,
+    state: Arc<Mutex<State>>,
+}
+
+impl Default for Graph {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        self.id.unregister();
+    }
+}
+
+impl Graph {
+    /// An empty graph.
+    pub fn new() -> Self {
+        let state = Arc::default();
+        Self { id: GraphId::register(&state), state }
+    }
+
+    /// Gives a dimension that `dim!` declared its size, for the tensors and layers that are made from now on.
+    pub fn bind<D: NamedDim>(&self, dim: D) {
+        lock(&self.state).sizes.bind(dim);
+    }
+
+    /// Makes the variables of `module`, with names that start with `name` and a dot. An empty name adds no prefix.
+    #[track_caller]
+    pub fn add<M: Module>(&self, name: &str, mut module: M) -> M {
+        // Layers compute the bounds of their first weights here.
+        let _mode = DefaultFloatMode::enter();
+        module.__register(&Scope::new(self, name));
+        module
+    }
+
+    /// Adds a module whose layers all have their default settings.
+    #[track_caller]
+    pub fn module<M: DefaultModule>(&self, name: &str) -> M {
+        self.add(name, M::default_module())
+    }
+
+    /// A tensor that programs [`upload`](crate::upload).
+    #[track_caller]
+    pub fn input<T: Element, S: Shape>(&self, name: &str) -> Tensor<T, S> {
+        self.leaf("input", Some(name), None, Origin::Input)
+    }
+
+    /// A tensor that keeps its contents between runs. Programs can [`assign`](Tensor::assign) it.
+    #[track_caller]
+    pub fn variable<T: Element, S: Shape>(&self, name: &str, init: impl Into<Init<T>>) -> Tensor<T, S> {
+        self.leaf("variable", Some(name), None, Origin::Variable(init.into().0))
+    }
+
+    /// As [`variable`](Self::variable), for what is not a weight, such as the state of a stream. Weights files leave it out.
+    #[track_caller]
+    pub fn state<T: Element, S: Shape>(&self, name: &str, init: impl Into<Init<T>>) -> Tensor<T, S> {
+        self.leaf("state", Some(name), None, Origin::Variable(init.into().0))
+    }
+
+    /// A tensor that never changes.
+    #[track_caller]
+    pub fn constant<T: Element, S: Shape>(&self, init: impl Into<Init<T>>) -> Tensor<T, S> {
+        self.leaf("constant", None, None, Origin::Constant(init.into().0))
+    }
+
+    /// As [`input`](Self::input), with a shape that is known only at run time.
+    #[track_caller]
+    pub fn input_with_shape<T: Element>(&self, name: &str, shape: &[usize]) -> Tensor<T, AnyShape> {
+        self.leaf("input", Some(name), Some(shape), Origin::Input)
+    }
+
+    /// As [`variable`](Self::variable), with a shape that is known only at run time.
+    #[track_caller]
+    pub fn variable_with_shape<T: Element>(
+        &self,
+        name: &str,
+        shape: &[usize],
+        init: impl Into<Init<T>>,
+    ) -> Tensor<T, AnyShape> {
+        self.leaf("variable", Some(name), Some(shape), Origin::Variable(init.into().0))
+    }
+
+    /// As [`constant`](Self::constant), with a shape that is known only at run time.
+    #[track_caller]
+    pub fn constant_with_shape<T: Element>(&self, shape: &[usize], init: impl Into<Init<T>>) -> Tensor<T, AnyShape> {
+        self.leaf("constant", None, Some(shape), Origin::Constant(init.into().0))
+    }
+
+    #[track_caller]
+    fn leaf<T: Element, S: Shape>(
+        &self,
+        what: &str,
+        name: Option<&str>,
+        shape: Option<&[usize]>,
+        origin: Origin,
+    ) -> Tensor<T, S> {
+        Tensor::new(self.id.handle(self.id.record(what, &[], |state, _| {
+            let shape = shape.map_or_else(|| state.sizes.required::<S>(), |shape| Ok(shape.to_vec()))?;
+            match origin {
+                Origin::Variable(initial) if what == "variable" => state.graph.variable(
+                    name.unwrap_or_default(),
+                    Type { dtype: T::DTYPE, shape },
+                    initial,
+                    Role::Weight,
+                ),
+                origin => state.graph.leaf(name, Type { dtype: T::DTYPE, shape }, origin),
+            }
+        })))
+    }
+
+    /// Compiles every program with the default options, and starts a session.
+    pub fn compile(&self) -> Result<Session> {
+        self.compile_with(&Options::new())
+    }
+
+    /// Compiles every program, and starts a session. Each session of a graph has its own variables.
+    pub fn compile_with(&self, options: &Options) -> Result<Session> {
+        self.build(options)?.start()
+    }
+
+    /// Compiles every program without taking its memory or running it. The instruction set may be another CPU's.
+    pub fn build(&self, options: &Options) -> Result<Compiled> {
+        let graph = {
+            let state = lock(&self.state);
+            state.error.clone().map_or_else(|| Ok(state.graph.clone()), Err)?
+        };
+        Ok(Compiled { id: self.id, untyped: tilewright_session::Compiled::new(graph, options.clone())? })
+    }
+}

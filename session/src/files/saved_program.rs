@@ -1,0 +1,101 @@
+//! Saved programs: the portable graph, the executable, and the contents of variables and constants.
+//!
+//! Saving and loading are generic over the writer and the reader, so only programs that use them compile the code that
+//! serialises executables.
+
+use std::io::{Read, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{fs::File, path::Path};
+
+use serde::{Deserialize, Serialize};
+use tilewright_compiler::{self as compiler, Initial, Origin, Value};
+use tilewright_runtime::{Error, ErrorKind, Result, fail};
+
+use super::checkpoint::is_saved;
+use super::container;
+use crate::options::SavedOptions;
+use crate::{Compiled, Options, Session, files};
+
+/// The first section.
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    graph: compiler::Graph,
+    options: SavedOptions,
+    /// The tensors whose contents are the sections after the executable.
+    contents: Vec<Value>,
+}
+
+impl Compiled {
+    /// Writes a saved program whose variables have their first contents.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result {
+        files::replace_file(path, |writer| self.save_to(writer))
+    }
+
+    /// As [`save`](Self::save), to a writer.
+    pub fn save_to(&self, mut writer: impl Write) -> Result {
+        let (graph, contents) = self.graph().portable()?;
+        let manifest =
+            Manifest { graph, options: self.options().saved.clone(), contents: contents.keys().copied().collect() };
+        let manifest =
+            serde_json::to_vec(&manifest).map_err(|error| Error::new(ErrorKind::Graph, error.to_string()))?;
+        let code = self.code().encode().unwrap_or_default();
+        let sections: Vec<&[u8]> =
+            [&manifest[..], &code].into_iter().chain(contents.values().map(|bytes| &**bytes)).collect();
+        container::write(&mut writer, &sections)
+    }
+
+    /// Reads a saved program. It is compiled again if its executable does not fit this CPU, this release or `options`.
+    ///
+    /// The tiles, the memory limit, the seed and the choice of Winograd are the saved ones, unless `options` set them.
+    pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        let loaded = File::open(&path).map_err(Error::from).and_then(|file| Self::load_from(file, options));
+        loaded.map_err(|error| error.about(format_args!("cannot load {}", path.as_ref().display())))
+    }
+
+    /// As [`load`](Self::load), from a reader.
+    pub fn load_from(reader: impl Read, options: &Options) -> Result<Self> {
+        let body = container::read(reader)?;
+        let [manifest, code, sections @ ..] = &container::sections(&body)?[..] else {
+            fail!(File, "it holds no graph")
+        };
+        let Manifest { mut graph, options: saved, contents } = serde_json::from_slice(manifest).map_err(|error| {
+            let text = error.to_string();
+            let cause = text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause);
+            let advice = if cause.starts_with("unknown variant") { "it needs a newer Tilewright: " } else { "" };
+            Error::new(ErrorKind::File, format!("{advice}{}", cause.split(", expected one of").next().unwrap_or(cause)))
+        })?;
+        for (value, &bytes) in contents.into_iter().zip(sections) {
+            graph.set_initial(value, Initial::Bytes(bytes.into()))?;
+        }
+        if graph.values().iter().any(|info| matches!(info.origin, Origin::Constant(Initial::Missing))) {
+            fail!(File, "it lacks the contents of a constant");
+        }
+        let options = options.with_defaults(saved);
+        if let Some(code) = compiler::Compiled::decode(code, &graph)
+            && options.accepts(&graph, &code.settings)?
+        {
+            return Ok(Self::with_code(graph, code, options));
+        }
+        // The checksum does not rule out a graph that was made to break the operators' shape rules.
+        catch_unwind(AssertUnwindSafe(|| Self::new(graph, options)))
+            .unwrap_or_else(|panic| Err(Error::of_panic(ErrorKind::File, "its graph is not valid", panic)))
+    }
+}
+
+impl Session {
+    /// The compiled graph, with the session's present variables and seed as those that it starts with.
+    pub fn snapshot(&mut self) -> Result<Compiled> {
+        let mut snapshot = self.compiled().clone();
+        snapshot.set_seed(self.seed());
+        let graph = self.compiled().graph().clone();
+        for variable in graph.variables(is_saved) {
+            let bytes = self.contents(variable)?;
+            let starts_as_zeros = matches!(graph.values()[variable.0].origin, Origin::Variable(Initial::Zeros));
+            // A variable that is still all zeros takes no room in a file.
+            if !starts_as_zeros || bytes.iter().any(|&byte| byte != 0) {
+                snapshot.set_initial(variable, Initial::Bytes(bytes.into_owned().into()))?;
+            }
+        }
+        Ok(snapshot)
+    }
+}

@@ -1,0 +1,74 @@
+//! Weights files.
+
+use std::path::Path;
+
+use tilewright_compiler::{Role, Value};
+use tilewright_runtime::{DType, Result};
+
+use super::matching::match_variables;
+use super::shards::{self, Shards};
+use super::tensor_file::TensorFile;
+use super::{Mismatch, checkpoint, replace_file};
+use crate::{Session, files};
+
+/// The last part of the name of a batch norm's count of batches, as in PyTorch. Nothing is computed from that count, so
+/// a file may lack it or hold it rounded.
+pub const BATCH_COUNT: &str = "num_batches_tracked";
+
+impl Session {
+    /// Writes the weights as safetensors. A tied weight is written under each of its names, as in PyTorch's state dicts.
+    ///
+    /// With `floats`, those of 16 or 32 bits are rounded to that type, and one that overflows is an error.
+    pub fn save_weights(&mut self, path: &Path, floats: Option<DType>) -> Result {
+        let graph = self.compiled().graph().clone();
+        let weights = graph.variables(|role| role == Role::Weight);
+        let mut entries: Vec<(&str, Value)> = weights.map(|value| (graph.name(value), value)).collect();
+        let mut metadata = serde_json::Map::new();
+        for (alias, name) in &graph.stored_names.aliases {
+            if let (None, Some(value)) = (graph.variable_named(alias), graph.variable_named(name)) {
+                entries.push((alias, value));
+                // This lets a graph that has the weight under one name only load the file.
+                metadata.insert(alias.clone(), name.as_str().into());
+            }
+        }
+        metadata.insert("format".into(), "pt".into());
+        replace_file(path, |writer| self.write_tensors(writer, entries, floats, metadata.into()))
+    }
+
+    /// Sets every weight from safetensors of any float type, from the JSON index of sharded ones, or from a checkpoint.
+    ///
+    /// If any name is missing, extra or misshapen, the error lists them all, and no variable changes.
+    pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result {
+        self.read_weights(path.as_ref(), Mismatch::require_empty).map(drop)
+    }
+
+    /// Sets those weights that the file has with the right shape, and reports the rest.
+    pub fn load_matching_weights(&mut self, path: impl AsRef<Path>) -> Result<Mismatch> {
+        self.read_weights(path.as_ref(), |_| Ok(()))
+    }
+
+    fn read_weights(&mut self, path: &Path, accept: impl FnOnce(&Mismatch) -> Result) -> Result<Mismatch> {
+        files::read(path, |bytes| match shards::index_text(bytes) {
+            Some(index) => self.store_weights(&Shards::read(path, index)?.joined()?, accept),
+            None => self.store_weights(&TensorFile::parse(bytes)?, accept),
+        })
+    }
+
+    fn store_weights(&mut self, file: &TensorFile<'_>, accept: impl FnOnce(&Mismatch) -> Result) -> Result<Mismatch> {
+        let graph = self.compiled().graph();
+        let (mut matched, mut mismatch) = match_variables(graph, file, |role| role == Role::Weight);
+        if checkpoint::verify(file)?.is_some() {
+            // A checkpoint also holds state that is not a weight.
+            mismatch.extra.clear();
+        }
+        // Nothing is computed from these counts, and older files have none.
+        for name in mismatch.missing.extract_if(.., |name| name.ends_with(BATCH_COUNT)) {
+            if let Some(count) = graph.variable_named(&name) {
+                matched.push((count, vec![0; graph.ty(count).bytes()].into()));
+            }
+        }
+        accept(&mismatch)?;
+        self.write_all(matched)?;
+        Ok(mismatch)
+    }
+}

@@ -1,0 +1,38 @@
+//! Runs untyped programs. A tensor here is a [`Value`](tilewright_compiler::Value) of the compiler's graph, and its
+//! data are bytes in row-major order.
+//!
+//! [`Compiled::new`] compiles a graph under some [`Options`]. [`Compiled::start`] gives it memory and threads, as a
+//! [`Session`], and [`Session::run`] runs one of its programs.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `options` | The user's settings, and the compiler's settings that follow from them |
+//! | `compiled`, `plan` | A graph with its executable, and what can be asked of it |
+//! | `session` | Runs, variables, streams and remote buffers |
+//! | `files` | Weights, checkpoints, saved programs and the cache of executables |
+//! | `replica` | The other processes of a job, and the messages between them |
+//! | `profile` | Where the time went |
+//!
+//! Callers must pass only values of the graph at hand, and data of their element types.
+//!
+//! This crate is internal: programs depend on `tilewright`, which re-exports the items that mention no value.
+
+mod compiled;
+mod files;
+pub mod options;
+pub mod plan;
+mod profile;
+mod replica;
+mod session;
+
+pub use compiled::{Compiled, Memory, Port, Program, ProgramInfo, Signature, TensorInfo};
+pub use files::{BATCH_COUNT, FileKind, Mismatch, replace_file};
+pub use options::{Options, Progress};
+pub use profile::Profile;
+pub use replica::{DataParallel, Replica};
+pub use session::{Data, DataList, Extent, HostCall, RandomState, Session, Streams};
+
+/// `names` in backticks and with commas between them, for a message.
+pub fn listed<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    names.into_iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,244 @@
+//! How a graph is compiled and run.
+
+use std::env::{self, VarError};
+use std::path::PathBuf;
+use std::{fmt, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use tilewright_compiler::ops::replica::Replication;
+use tilewright_compiler::{Graph, Machine, Optimisation, PASSES, Settings};
+use tilewright_runtime::{Cpu, Error, ErrorKind, Isa, Result, Target, fail};
+
+use crate::files::Cache;
+use crate::replica::{Parallelism, own_cores};
+use crate::{DataParallel, Replica};
+
+/// With several tiles for each thread, the others can take over tiles from a thread that falls behind.
+const TILES_PER_THREAD: usize = 8;
+const MAX_THREADS: usize = 1 << 10;
+const MAX_TILES: usize = 1 << 16;
+
+/// How a graph is compiled and run. The tiles, the threads and the memory limit never change a result.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Options {
+    pub(crate) saved: SavedOptions,
+    threads: Option<usize>,
+    isa: Option<Isa>,
+    skipped: Vec<Optimisation>,
+    pub(crate) profile: bool,
+    pub(crate) cache: Option<Cache>,
+    pub(crate) remote_files: Vec<(String, PathBuf)>,
+    pub(crate) observer: Option<Observer>,
+}
+
+/// The options that a saved program remembers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename = "Saved")]
+pub(crate) struct SavedOptions {
+    tiles: Option<usize>,
+    winograd: Option<bool>,
+    bytes_per_tile: Option<usize>,
+    pub seed: Option<u64>,
+    pub data_parallel: Option<Parallelism>,
+}
+
+/// A pass of the compiler that has ended. Under a memory limit, the passes may start again.
+#[derive(Clone, Debug)]
+pub struct Progress {
+    pub(crate) index: usize,
+    pub(crate) time: Duration,
+}
+
+impl Progress {
+    /// The name of the pass.
+    pub fn pass(&self) -> &str {
+        PASSES[self.index]
+    }
+
+    /// How long it took.
+    pub fn time(&self) -> Duration {
+        self.time
+    }
+
+    /// The share of the passes that are done, up to 1.
+    pub fn fraction(&self) -> f32 {
+        (self.index + 1) as f32 / PASSES.len() as f32
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Observer(pub Arc<dyn Fn(Progress) + Send + Sync>);
+
+impl fmt::Debug for Observer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a callback")
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the number of tiles. The default is 8 for each thread.
+    pub fn tiles(mut self, tiles: usize) -> Self {
+        self.saved.tiles = Some(tiles);
+        self
+    }
+
+    /// Sets the number of threads, with the caller's. The default is `TILEWRIGHT_THREADS`, or else the cores that
+    /// the calling thread's affinity mask and the CPU quota allow, divided among the replicas that share them.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Sets the instruction set. The default is `TILEWRIGHT_ISA`, or else the fastest that the CPU has.
+    pub fn isa(self, isa: Isa) -> Self {
+        Self { isa: Some(isa), ..self }
+    }
+
+    /// Limits the memory of each tile, as [`Memory`](crate::Memory) counts it. Work is split serially to fit.
+    pub fn bytes_per_tile(mut self, bytes: usize) -> Self {
+        self.saved.bytes_per_tile = Some(bytes);
+        self
+    }
+
+    /// Sets whether convolutions may use Winograd's [methods](crate::plan::Method). The default is yes.
+    pub fn winograd(mut self, is_allowed: bool) -> Self {
+        self.saved.winograd = Some(is_allowed);
+        self
+    }
+
+    /// Sets the seed of all random numbers. The default is 0.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.saved.seed = Some(seed);
+        self
+    }
+
+    /// Makes the [replicas](Replica) train one model. They take the root's weights, and the gradients of variables and the
+    /// statistics of batch norms become means over all of them. With one replica it changes nothing.
+    pub fn data_parallel(mut self, settings: DataParallel) -> Self {
+        self.saved.data_parallel = Some(settings.0);
+        self
+    }
+
+    /// Times every vertex, for `Session::profile`.
+    pub fn profile(self, profile: bool) -> Self {
+        Self { profile, ..self }
+    }
+
+    /// Switches an optimisation off.
+    pub fn without(mut self, optimisation: Optimisation) -> Self {
+        self.skipped.push(optimisation);
+        self
+    }
+
+    /// Calls `observer` at the end of each pass of the compiler.
+    pub fn on_progress(self, observer: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { observer: Some(Observer(Arc::new(observer))), ..self }
+    }
+
+    /// Keeps executables in `folder`, which processes can share. Beyond `max_bytes`, the least recently used go.
+    pub fn cache(self, folder: impl Into<PathBuf>, max_bytes: u64) -> Self {
+        Self { cache: Some(Cache::new(folder.into(), max_bytes)), ..self }
+    }
+
+    /// Keeps the remote buffer `name` in a file of its raw entries. A new file gets the buffer's first contents, and one
+    /// that exists keeps its own. If other code shortens the file, using what is lost is an error.
+    pub fn remote_file(mut self, name: &str, path: impl Into<PathBuf>) -> Self {
+        self.remote_files.insert(0, (name.into(), path.into()));
+        self
+    }
+
+    /// The number of tiles that these options give here.
+    pub fn tile_count(&self) -> Result<usize> {
+        Ok(self.machine()?.tiles)
+    }
+
+    /// These options, with a saved program's in place of those that are not set.
+    pub(crate) fn with_defaults(&self, saved: SavedOptions) -> Self {
+        let SavedOptions { tiles, winograd, bytes_per_tile, seed, data_parallel } = self.saved;
+        let saved = SavedOptions {
+            tiles: tiles.or(saved.tiles),
+            winograd: winograd.or(saved.winograd),
+            bytes_per_tile: bytes_per_tile.or(saved.bytes_per_tile),
+            seed: seed.or(saved.seed),
+            data_parallel: data_parallel.or(saved.data_parallel),
+        };
+        Self { saved, ..self.clone() }
+    }
+
+    pub(crate) fn settings(&self, graph: &Graph) -> Result<Settings> {
+        Replica::claim();
+        let needs_count = self.saved.data_parallel.is_some() || graph.needs_replica_count();
+        let count = if needs_count { Replica::try_current()?.count() } else { 1 };
+        Ok(Settings {
+            machine: self.machine()?,
+            bytes_per_tile: self.saved.bytes_per_tile,
+            skipped: self.skipped.clone(),
+            replication: Replication { count, averaging: self.saved.data_parallel.map(|own| own.averaging) },
+        })
+    }
+
+    /// Whether an executable of `graph` that was compiled with `stored` runs here, and is what these options ask for.
+    pub(crate) fn accepts(&self, graph: &Graph, stored: &Settings) -> Result<bool> {
+        let wanted = self.settings(graph)?;
+        let target = stored.machine.target;
+        let runs_here = Cpu::new(target.isa).is_ok_and(|cpu| cpu.target().bf16_pairs || !target.bf16_pairs);
+        let has_enough_tiles = match self.saved.tiles {
+            Some(tiles) => tiles == stored.machine.tiles,
+            None => stored.machine.threads >= wanted.machine.threads,
+        };
+        Ok(runs_here
+            && self.chosen_isa()?.is_none_or(|isa| isa == target.isa)
+            && has_enough_tiles
+            && stored.replication == wanted.replication
+            && stored.machine.winograd == wanted.machine.winograd
+            && stored.bytes_per_tile == wanted.bytes_per_tile
+            && stored.skipped == wanted.skipped)
+    }
+
+    fn chosen_isa(&self) -> Result<Option<Isa>> {
+        match self.isa {
+            Some(isa) => Ok(Some(isa)),
+            None => from_environment("TILEWRIGHT_ISA", |text| Ok(Cpu::new(text.parse()?)?.target().isa)),
+        }
+    }
+
+    pub(crate) fn machine(&self) -> Result<Machine> {
+        let count = |what: &str, count: usize, limit: usize| match count {
+            0 => fail!(Options, "there must be at least one {what}"),
+            _ if count > limit => fail!(Options, "{count} {what}s are more than the limit of {limit}"),
+            _ => Ok(count),
+        };
+        let threads = match self.threads {
+            Some(threads) => count("thread", threads, MAX_THREADS)?,
+            None => from_environment("TILEWRIGHT_THREADS", |text| match text.trim().parse() {
+                Ok(threads) => count("thread", threads, MAX_THREADS),
+                Err(_) => fail!(Options, "`{text}` is not a number of threads"),
+            })?
+            .unwrap_or_else(|| own_cores().min(MAX_THREADS)),
+        };
+        let isa = self.chosen_isa()?.or_else(|| Isa::available().next()).unwrap_or(Isa::Portable);
+        let target = Cpu::new(isa).map_or(Target { isa, bf16_pairs: false }, Cpu::target);
+        let tiles = count("tile", self.saved.tiles.unwrap_or(TILES_PER_THREAD * threads), MAX_TILES)?;
+        Ok(Machine::new(target, tiles, threads, self.saved.winograd.unwrap_or(true)))
+    }
+}
+
+/// Whether `options` leave an optimisation on. It is no method, since those of [`Options`] are all released to users.
+pub fn allows(options: &Options, optimisation: Optimisation) -> bool {
+    !options.skipped.contains(&optimisation)
+}
+
+/// Parses an environment variable. An empty one counts as unset.
+fn from_environment<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+    let parsed = match env::var(name) {
+        Ok(text) if !text.is_empty() => parse(&text),
+        Err(VarError::NotUnicode(text)) => parse(&text.to_string_lossy()),
+        _ => return Ok(None),
+    };
+    parsed.map(Some).map_err(|error| Error::new(ErrorKind::Options, format!("{name}: {error}")))
+}
