@@ -9,7 +9,7 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 #[derive(Debug)]
 pub struct Failure {
     status: u8,
-    pub message: String,
+    message: String,
 }
 
 impl Failure {

@@ -84,11 +84,13 @@ impl Source {
         let ports = [required, optional].concat();
         given.keep_only(&ports.iter().map(Port::name).collect::<Vec<_>>());
         let options = if self.no_rewrites { options.clone().without(Optimisation::Rewrites) } else { options.clone() };
-        self.inference(&model, &ports, given)?.build(&options).map_err(|error| match self.failure(error) {
-            failure if failure.message.contains("are not bound") => {
-                Failure::bad_flags(format!("{}; give --dim NAME=N or --inputs", failure.message))
+        let inference = self.inference(&model, &ports, given)?;
+        inference.build(&options).map_err(|error| {
+            if error.kind() == ErrorKind::Input && inference.unbound_dims().is_ok_and(|dims| !dims.is_empty()) {
+                Failure::bad_flags(format!("{error}; give --dim NAME=N or --inputs"))
+            } else {
+                self.failure(error)
             }
-            failure => failure,
         })
     }
 

@@ -8,7 +8,7 @@ use bytemuck::cast_slice;
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::simd::{Simd, Stored};
 use tilewright_runtime::text::{self, Text};
-use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, fail, with_float, with_simd};
+use tilewright_runtime::{Cpu, DType, Error, ErrorKind, Kernel, Operands, Result, with_float, with_simd};
 
 use crate::strip::with_integer;
 
@@ -44,7 +44,9 @@ impl Indices {
         match usize::try_from(if self.wraps && value < 0 { value + *limit as i64 } else { value }) {
             Ok(index) if index < *limit => Ok(index),
             _ => {
-                fail!(Input, "{place} holds {value} at position {}, but there are {limit} {counted}", first + position)
+                let position = first + position;
+                let message = format!("{place} holds {value} at position {position}, but there are {limit} {counted}");
+                Err(Error::naming_location(ErrorKind::Input, message))
             }
         }
     }
@@ -62,7 +64,8 @@ impl Kernel for LiveSteps {
         for row in 0..rows {
             let value = self.0.value(lengths, row);
             let Some(length) = usize::try_from(value).ok().filter(|length| length <= limit) else {
-                fail!(Input, "{place} gives row {row} the length {value}, but the sequence has {limit} steps");
+                let message = format!("{place} gives row {row} the length {value}, but the sequence has {limit} steps");
+                return Err(Error::naming_location(ErrorKind::Input, message));
             };
             (0..*limit).for_each(|step| live[step * rows + row] = u8::from(step < length));
         }

@@ -26,8 +26,14 @@ pub struct Inference {
 impl Model {
     /// Starts to make a program of it.
     pub fn inference(&self) -> Inference {
-        let (dims, shapes, values, outputs) = Default::default();
-        Inference { model: self.clone(), dims, shapes, values, outputs, precision: DType::F32 }
+        Inference {
+            model: self.clone(),
+            dims: BTreeMap::new(),
+            shapes: BTreeMap::new(),
+            values: BTreeMap::new(),
+            outputs: Vec::new(),
+            precision: DType::F32,
+        }
     }
 }
 
@@ -74,7 +80,9 @@ impl Inference {
         let outputs: Vec<&str> = names.filter(|name| seen.insert(*name)).collect();
         import::check_supported(&self.model, &outputs)?;
 
-        let (mut graph, mut known, mut offered) = (Graph::default(), HashMap::new(), HashMap::new());
+        let mut graph = Graph::default();
+        let mut known = HashMap::new();
+        let mut offered = HashMap::new();
         graph.place = Place::named("the model");
         graph.stored_names = self.model.stored_names();
         let mut inputs = Vec::new();
@@ -112,9 +120,21 @@ impl Inference {
         tilewright_session::Compiled::new(graph, options.clone()).map(interop::typed_compiled)
     }
 
-    /// The size of each dimension of the inputs whose shapes are not given.
-    fn bound_dims(&self, ports: &[Port]) -> Result<BTreeMap<String, usize>> {
-        // Exporters give one name, such as `None`, to sizes that have nothing to do with each other.
+    /// The symbolic dimensions that still need a size from [`dim`](Self::dim) or [`shape`](Self::shape) before the model
+    /// can be built. It fails if a name or a shape that was given does not fit the model.
+    pub fn unbound_dims(&self) -> Result<Vec<String>> {
+        let ports = self.ports()?;
+        Ok(self
+            .open_dims(&ports)?
+            .into_iter()
+            .filter(|(_, sizes)| sizes.is_empty())
+            .map(|(name, _)| name.into())
+            .collect())
+    }
+
+    /// The dimensions that neither [`dim`](Self::dim) nor their own input's shape binds. Each comes with the sizes that
+    /// it has in other inputs. There may be several, since exporters give one name, such as `None`, to unrelated sizes.
+    fn open_dims<'p>(&self, ports: &'p [Port]) -> Result<BTreeMap<&'p str, BTreeSet<usize>>> {
         let mut seen = BTreeMap::<&str, BTreeSet<usize>>::new();
         let mut needed = BTreeSet::new();
         for port in ports {
@@ -125,15 +145,20 @@ impl Inference {
             port.check(shape, &self.dims)?;
             port.dims().for_each(|(axis, name)| _ = seen.entry(name).or_default().insert(shape[axis]));
         }
-        let mut dims = self.dims.clone();
-        needed.retain(|name| !dims.contains_key(*name));
-        let unbound: Vec<&str> = needed.iter().copied().filter(|name| !seen.contains_key(name)).collect();
+        needed.retain(|name| !self.dims.contains_key(*name));
+        Ok(needed.into_iter().map(|name| (name, seen.remove(name).unwrap_or_default())).collect())
+    }
+
+    /// The size of each dimension of the inputs whose shapes are not given.
+    fn bound_dims(&self, ports: &[Port]) -> Result<BTreeMap<String, usize>> {
+        let unbound = self.unbound_dims()?;
         if !unbound.is_empty() {
-            fail!(Input, "these dimensions are not bound: {}", listed(unbound));
+            fail!(Input, "these dimensions are not bound: {}", listed(unbound.iter().map(String::as_str)));
         }
-        for name in needed {
-            let sizes = Vec::from_iter(&seen[name]);
-            let [&size] = sizes[..] else {
+        let mut dims = self.dims.clone();
+        for (name, sizes) in self.open_dims(ports)? {
+            let sizes = Vec::from_iter(sizes);
+            let [size] = sizes[..] else {
                 let name = name.escape_debug();
                 fail!(
                     Input,
@@ -145,7 +170,8 @@ impl Inference {
         Ok(dims)
     }
 
-    fn input_types(&self) -> Result<Vec<(Port, Type)>> {
+    /// The inputs of the program. It fails if an input or a dimension that was named is not the model's.
+    fn ports(&self) -> Result<Vec<Port>> {
         let is_given = |port: &Port| self.shapes.contains_key(port.name()) || self.values.contains_key(port.name());
         let ports: Vec<Port> =
             self.model.inputs().into_iter().chain(self.model.optional_inputs().into_iter().filter(is_given)).collect();
@@ -168,6 +194,11 @@ impl Inference {
                 listed(symbols)
             );
         }
+        Ok(ports)
+    }
+
+    fn input_types(&self) -> Result<Vec<(Port, Type)>> {
+        let ports = self.ports()?;
         let dims = self.bound_dims(&ports)?;
         let typed = |port: Port| {
             let size = |size: &Size| match size {

@@ -39,20 +39,23 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// Whether the message says where in the user's source the error comes from.
+    names_location: bool,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), source: None }
+        Self { kind, message: message.into(), names_location: false, source: None }
     }
 
     /// The error of a callback, which stays available as the [source](std::error::Error::source).
     #[doc(hidden)]
     pub fn callback(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         let error = error.into();
-        Self { kind: ErrorKind::Callback, message: error.to_string(), source: Some(error.into()) }
+        let described = Self::new(ErrorKind::Callback, error.to_string());
+        Self { source: Some(error.into()), ..described }
     }
 
     /// An error for a panic that was caught in `what`.
@@ -71,13 +74,18 @@ impl Error {
         Self { message: format!("{subject}: {}", self.message), ..self }
     }
 
-    /// The same error, with the place that it comes from unless it names that already.
-    pub(crate) fn located(self, place: &str) -> Self {
-        if self.message.contains(place) {
-            self
-        } else {
-            Self { message: format!("{}, at {place}", self.message), ..self }
+    /// An error whose message names its source location, so that the engine adds none.
+    #[doc(hidden)]
+    pub fn naming_location(kind: ErrorKind, message: String) -> Self {
+        Self { names_location: true, ..Self::new(kind, message) }
+    }
+
+    /// The same error, with the source location that it comes from, unless it names one already.
+    pub(crate) fn located(self, location: &str) -> Self {
+        if self.names_location {
+            return self;
         }
+        Self { message: format!("{}, at {location}", self.message), names_location: true, ..self }
     }
 
     /// What kind of thing went wrong.
@@ -107,7 +115,8 @@ impl std::error::Error for Error {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self { kind: ErrorKind::Io, message: error.to_string(), source: Some(Arc::new(error)) }
+        let described = Self::new(ErrorKind::Io, error.to_string());
+        Self { source: Some(Arc::new(error)), ..described }
     }
 }
 

@@ -94,6 +94,7 @@ fn bad_data_are_named_and_change_nothing() {
         let error = session.run(&train, (words, labels)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Input);
         assert_mentions(&error.to_string(), parts);
+        assert!(error.to_string().matches(file!()).count() <= 1, "the location is repeated: {error}");
         assert_eq!(session.read(table.weight()).unwrap(), before);
     }
     session.run(&train, ([0, 1], [2, 1])).unwrap();

@@ -25,6 +25,18 @@ struct Manifest {
     contents: Vec<Value>,
 }
 
+/// The error for a manifest that cannot be read, although its checksum is right.
+///
+/// Serde gives an unknown operator the same category as a missing codelet, so the advice is conditional.
+fn unreadable(error: serde_json::Error) -> Error {
+    let message = if error.is_data() {
+        format!("its graph cannot be read ({error}); if a newer Tilewright saved it, it needs that release")
+    } else {
+        format!("it is damaged: its graph is not JSON ({error})")
+    };
+    Error::new(ErrorKind::File, message)
+}
+
 impl Compiled {
     /// Writes a saved program whose variables have their first contents.
     pub fn save(&self, path: impl AsRef<Path>) -> Result {
@@ -58,12 +70,7 @@ impl Compiled {
         let [manifest, code, sections @ ..] = &container::sections(&body)?[..] else {
             fail!(File, "it holds no graph")
         };
-        let Manifest { mut graph, options: saved, contents } = serde_json::from_slice(manifest).map_err(|error| {
-            let text = error.to_string();
-            let cause = text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause);
-            let advice = if cause.starts_with("unknown variant") { "it needs a newer Tilewright: " } else { "" };
-            Error::new(ErrorKind::File, format!("{advice}{}", cause.split(", expected one of").next().unwrap_or(cause)))
-        })?;
+        let Manifest { mut graph, options: saved, contents } = serde_json::from_slice(manifest).map_err(unreadable)?;
         for (value, &bytes) in contents.into_iter().zip(sections) {
             graph.set_initial(value, Initial::Bytes(bytes.into()))?;
         }

@@ -126,6 +126,9 @@ fn only_inputs_that_decide_a_shape_become_constants() {
     let model =
         model(13, &[input("x", FLOAT, "n"), input("shape", INT64, "2"), input("index", INT64, ""), nodes, output("y")]);
     assert_mentions(&refusal(model.inference()), &["`n`", "not bound"]);
+    assert_eq!(model.inference().unbound_dims().unwrap(), ["n"]);
+    assert!(model.inference().dim("n", 2).unbound_dims().unwrap().is_empty());
+    assert!(model.inference().dim("absent", 2).unbound_dims().is_err());
     assert_mentions(&refusal(model.inference().dim("m", 6)), &["no dimension `m`", "`n`"]);
     assert_mentions(&refusal(model.inference().dim("n", 6).shape("x", &[5])), &["`x`", "[n] with n = 6", "[5]"]);
     assert_mentions(&refusal(model.inference().dim("n", 6)), &["Reshape", "`shape`", "compile time"]);
