@@ -40,7 +40,8 @@ pub fn expand(options: TokenStream, mut item: Item) -> TokenStream {
     quote!(#errors #item)
 }
 
-/// An item for the top of the function's body, unless there is nothing to check or no way to.
+/// The item that checks the function's shapes, for the top of its body. It is `None` if the body has nothing to check,
+/// or cannot be repeated outside the function.
 pub fn size_checks(function: &ItemFn) -> Option<TokenStream> {
     let signature = &function.sig;
     let needs_its_context = mentions(function.to_token_stream(), &["self", "Self", "impl"]);
@@ -48,9 +49,12 @@ pub fn size_checks(function: &ItemFn) -> Option<TokenStream> {
         return None;
     }
     let stand_ins = signature.generics.params.iter().map(stand_in).collect::<Option<Vec<_>>>()?;
-    let (mut body, mut calls) = (function.block.clone(), Calls::default());
+    let mut body = function.block.clone();
+    let mut calls = Calls::default();
     calls.visit_block_mut(&mut body);
-    let (markers, inputs, output) = (&calls.markers, &signature.inputs, &signature.output);
+    let markers = &calls.markers;
+    let inputs = &signature.inputs;
+    let output = &signature.output;
     let checks = calls.markers.iter().zip(&calls.spans).map(|(marker, span)| {
         let verify = Ident::new("verify", *span);
         quote_spanned!(*span=> #marker.#verify();)
@@ -108,7 +112,9 @@ impl VisitMut for Calls {
     fn visit_expr_mut(&mut self, expr: &mut Expr) {
         visit_mut::visit_expr_mut(self, expr);
         let Expr::MethodCall(call) = expr else { return };
-        let (method, turbofish, span) = (&call.method, &call.turbofish, call.method.span());
+        let method = &call.method;
+        let turbofish = &call.turbofish;
+        let span = call.method.span();
         let hidden = Span::mixed_site().located_at(span);
         let [receiver, other, result] = ["receiver", "other", "result"].map(|name| Ident::new(name, hidden));
         let marker = format_ident!("marker_{}", self.markers.len(), span = hidden);

@@ -14,7 +14,8 @@ pub fn as_function(method: &ImplItemFn, generics: &Generics, owner: &Type) -> Op
             arguments.colon2_token = Some(Default::default());
         }
     }
-    let (mut signature, block) = (method.sig.clone(), &method.block);
+    let mut signature = method.sig.clone();
+    let block = &method.block;
     if let Some(FnArg::Receiver(receiver)) = signature.inputs.first() {
         let name = Ident::new("__self", receiver.self_token.span);
         signature.inputs[0] = match &*receiver.to_token_stream().to_string().replace(' ', "") {
@@ -29,7 +30,8 @@ pub fn as_function(method: &ImplItemFn, generics: &Generics, owner: &Type) -> Op
 }
 
 fn without_self(tokens: TokenStream, owner: &syn::Path) -> Option<TokenStream> {
-    let (mut tokens, mut result) = (tokens.into_iter().peekable(), TokenStream::new());
+    let mut tokens = tokens.into_iter().peekable();
+    let mut result = TokenStream::new();
     while let Some(token) = tokens.next() {
         let starts_path = matches!(tokens.peek(), Some(TokenTree::Punct(next)) if next.as_char() == ':' && next.spacing() == Spacing::Joint);
         match token {

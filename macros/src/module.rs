@@ -19,8 +19,11 @@ pub fn expand(item: &DeriveInput) -> Result<TokenStream> {
     let Data::Struct(data) = &item.data else {
         return Err(Error::new_spanned(&item.ident, "only a struct can derive `Module`"));
     };
-    let (mut module_generics, mut default_generics) = (item.generics.clone(), item.generics.clone());
-    let (mut registrations, mut visits, mut defaults) = (Vec::new(), Vec::new(), Vec::new());
+    let mut module_generics = item.generics.clone();
+    let mut default_generics = item.generics.clone();
+    let mut registrations = Vec::new();
+    let mut visits = Vec::new();
+    let mut defaults = Vec::new();
     for (field, member) in data.fields.iter().zip(data.fields.members()) {
         let field_type = &field.ty;
         // The binder makes the bound a condition, so a struct without defaults still derives `Module`.

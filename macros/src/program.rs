@@ -31,7 +31,10 @@ pub fn expand(options: TokenStream, function: ItemFn) -> TokenStream {
     let ItemFn { attrs, vis, mut sig, block, .. } = function;
     let [graph, tracer] = ["graph", "tracer"].map(|name| Ident::new(name, Span::mixed_site()));
 
-    let (mut uploads, mut bindings, mut names, mut types) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut uploads = Vec::new();
+    let mut bindings = Vec::new();
+    let mut names = Vec::new();
+    let mut types = Vec::new();
     for argument in std::mem::take(&mut sig.inputs) {
         match &argument {
             FnArg::Typed(PatType { pat, ty, .. }) if is_tensor(ty) => {
@@ -42,7 +45,8 @@ pub fn expand(options: TokenStream, function: ItemFn) -> TokenStream {
                     );
                     continue;
                 };
-                let (name, text) = (&pattern.ident, pattern.ident.unraw().to_string());
+                let name = &pattern.ident;
+                let text = pattern.ident.unraw().to_string();
                 uploads.push(quote!(let #pat: #ty = #tracer.argument(#text);));
                 names.push(name.clone());
                 types.push(ty.clone());

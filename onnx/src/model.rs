@@ -56,7 +56,8 @@ impl Model {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let read = || {
-            let (file, mut bytes) = (File::open(path)?, Vec::new());
+            let file = File::open(path)?;
+            let mut bytes = Vec::new();
             let size = file.metadata().map_err(Error::from).and_then(|metadata| check_size(metadata.len()))?;
             bytes.reserve_exact(size + 1);
             file.take(limits::FILE_BYTES + 1).read_to_end(&mut bytes)?;

@@ -102,7 +102,8 @@ impl Network {
     /// A scalar that is to learn must be chosen before the module is added to a graph.
     #[must_use]
     pub fn learning(mut self, learns: impl Fn(&str) -> bool) -> Self {
-        let (graph, fixed) = (self.model.graph(), statistics(self.model.graph()));
+        let graph = self.model.graph();
+        let fixed = statistics(self.model.graph());
         for weight in &mut self.weights {
             let name = &*graph.initializers[weight.index].name;
             weight.learns = !fixed.contains(name) && learns(name);
@@ -149,7 +150,8 @@ impl Network {
     /// Applies the model to its inputs in order, and gives as many of its outputs as the result's type has.
     #[track_caller]
     pub fn forward<Out: Tensors>(&self, inputs: impl Tensors) -> Out {
-        let (ports, handles) = (self.model.inputs(), interop::handles(&inputs));
+        let ports = self.model.inputs();
+        let handles = interop::handles(&inputs);
         let names = ports.iter().map(|port| port.name().to_string());
         let mut call =
             Call { network: self, given: names.zip(handles.iter().copied()).collect(), known: HashMap::new() };
@@ -205,7 +207,8 @@ impl Network {
         let handles: HashMap<&str, Handle> =
             self.variables().map(|(tensor, weight)| (&*tensor.name, weight.handle)).collect();
         let split_from = self.model.stored_names().split_from;
-        let (mut contents, mut problems) = (Vec::new(), Vec::new());
+        let mut contents = Vec::new();
+        let mut problems = Vec::new();
         for own in &self.model.graph().initializers {
             let name = own.name.escape_debug();
             let variable = handles.get(&*own.name).map(|&handle| variable_in(session, handle)).transpose()?.flatten();
@@ -240,7 +243,8 @@ fn variable_in(session: &mut Session, weight: Handle) -> Result<Option<Value>> {
 impl Module for Network {
     fn __register(&mut self, scope: &Scope<'_>) {
         for weight in self.weights.iter_mut().filter(|weight| weight.is_variable()) {
-            let (name, Data { ty, bytes }) = (&self.model.graph().initializers[weight.index].name, &weight.data);
+            let name = &self.model.graph().initializers[weight.index].name;
+            let Data { ty, bytes } = &weight.data;
             scope.add_weight(name, &mut weight.handle, ty, || Initial::Bytes(Contents::new(bytes.clone())));
         }
         let mut names = self.model.stored_names();
@@ -299,7 +303,8 @@ impl Call<'_> {
             .chain(network.variables().map(|(_, weight)| weight.handle))
             .collect();
         interop::record(what, &handles, |graph, values, count| {
-            let (names, (given, weights)) = (names(count)?, values.split_at(self.given.len()));
+            let names = names(count)?;
+            let (given, weights) = values.split_at(self.given.len());
             let mut offered = HashMap::new();
             for ((tensor, _), &weight) in network.variables().zip(weights) {
                 if let Origin::Variable(Initial::Bytes(contents)) = &graph.values()[weight.0].origin {

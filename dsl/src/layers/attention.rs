@@ -8,7 +8,7 @@ use tilewright_runtime::{DType, Float, fail};
 
 use super::plain_value;
 use crate::layers::module::{ParameterList, Scope};
-use crate::shape::{AnyDim, AnyShape, Const, Dim, Shape, Times};
+use crate::shape::{AnyDim, AnyShape, Const, Dim, Shape, Times, dim::Sizes};
 use crate::tensor::handle::Handle;
 use crate::tensor::product::Product;
 use crate::{Module, Tensor};
@@ -97,35 +97,43 @@ pub type MultiHeadAttention<const D: usize, const HEADS: usize> = MultiHeadAtten
 
 /// Projects sequences of `[batch, positions, D]` to `HEADS` heads, attends, and projects back.
 pub struct MultiHeadAttentionOf<D, const HEADS: usize> {
-    /// The weight and the bias on the way in, and those on the way out.
-    variables: [Handle; 4],
+    input_weight: Handle,
+    input_bias: Handle,
+    output_weight: Handle,
+    output_bias: Handle,
     width: PhantomData<fn() -> D>,
 }
 
 impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
     /// A layer that is not yet in any graph.
     pub fn new() -> Self {
-        Self { variables: [Handle::UNATTACHED; 4], width: PhantomData }
+        Self {
+            input_weight: Handle::UNATTACHED,
+            input_bias: Handle::UNATTACHED,
+            output_weight: Handle::UNATTACHED,
+            output_bias: Handle::UNATTACHED,
+            width: PhantomData,
+        }
     }
 
     /// The weights of the queries, the keys and the values, one under the other.
     pub fn weight(&self) -> Tensor<f32, (Times<3, D>, D)> {
-        Tensor::new(self.variables[0])
+        Tensor::new(self.input_weight)
     }
 
     /// Their biases.
     pub fn bias(&self) -> Tensor<f32, (Times<3, D>,)> {
-        Tensor::new(self.variables[1])
+        Tensor::new(self.input_bias)
     }
 
     /// The weight of the last projection.
     pub fn output_weight(&self) -> Tensor<f32, (D, D)> {
-        Tensor::new(self.variables[2])
+        Tensor::new(self.output_weight)
     }
 
     /// Its bias.
     pub fn output_bias(&self) -> Tensor<f32, (D,)> {
-        Tensor::new(self.variables[3])
+        Tensor::new(self.output_bias)
     }
 
     /// Lets a sequence attend to itself.
@@ -153,12 +161,12 @@ impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
         memory: Tensor<T, (B, K, D)>,
         attention: &Attention,
     ) -> Tensor<T, (B, Q, D)> {
-        let (width, mut heads) =
-            (self.output_bias().shape().iter().product::<usize>(), [x.handle, memory.handle, memory.handle]);
+        let width = self.output_bias().shape().iter().product::<usize>();
+        let mut heads = [x.handle, memory.handle, memory.handle];
         for (index, source) in heads.iter_mut().enumerate() {
             let part = index * width..(index + 1) * width;
-            let (weight, bias) =
-                (self.weight().slice_range(0, part.clone()).transpose(), self.bias().slice_range(0, part));
+            let weight = self.weight().slice_range(0, part.clone()).transpose();
+            let bias = self.bias().slice_range(0, part);
             let projected = Product::new(Tensor::<T, AnyShape>::new(*source), weight)
                 .plus(Some(bias.handle))
                 .matmul::<T, AnyShape>("attention");
@@ -169,32 +177,38 @@ impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
             });
         }
         let merged = attention.untyped::<T, AnyShape>(heads).swap_axes::<1, 2>().reshape_to(&x.shape());
-        Product::new(merged, self.output_weight().transpose()).plus(Some(self.variables[3])).matmul("attention")
+        Product::new(merged, self.output_weight().transpose()).plus(Some(self.output_bias)).matmul("attention")
     }
 }
 
 impl<D: Dim, const HEADS: usize> Module for MultiHeadAttentionOf<D, HEADS> {
     fn __register(&mut self, scope: &Scope<'_>) {
-        let names = ["in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias"];
-        for (index, (handle, name)) in self.variables.iter_mut().zip(names).enumerate() {
-            scope.variable(name, handle, |sizes| {
-                let width = sizes.required::<(D,)>()?[0];
-                if HEADS == 0 || width == 0 || !width.is_multiple_of(HEADS) {
-                    fail!(Graph, "a width of {width} does not make {HEADS} equal heads");
-                }
-                let within = |spread: f32| Initial::Uniform { bound: (spread / width as f32).sqrt() };
-                Ok(match index {
-                    0 => (vec![width.saturating_mul(3), width], within(1.5)),
-                    1 => (vec![width.saturating_mul(3)], Initial::Zeros),
-                    2 => (vec![width, width], within(1.0)),
-                    _ => (vec![width], Initial::Zeros),
-                })
-            });
-        }
+        let width = |sizes: &Sizes| {
+            let width = sizes.required::<(D,)>()?[0];
+            if HEADS == 0 || width == 0 || !width.is_multiple_of(HEADS) {
+                fail!(Graph, "a width of {width} does not make {HEADS} equal heads");
+            }
+            Ok(width)
+        };
+        let uniform = |gain: f32, width: usize| Initial::Uniform { bound: (gain / width as f32).sqrt() };
+        scope.variable("in_proj_weight", &mut self.input_weight, |sizes| {
+            width(sizes).map(|width| (vec![width.saturating_mul(3), width], uniform(1.5, width)))
+        });
+        scope.variable("in_proj_bias", &mut self.input_bias, |sizes| {
+            width(sizes).map(|width| (vec![width.saturating_mul(3)], Initial::Zeros))
+        });
+        scope.variable("out_proj.weight", &mut self.output_weight, |sizes| {
+            width(sizes).map(|width| (vec![width, width], uniform(1.0, width)))
+        });
+        scope.variable("out_proj.bias", &mut self.output_bias, |sizes| {
+            width(sizes).map(|width| (vec![width], Initial::Zeros))
+        });
     }
 
     fn __parameters(&self, list: &mut ParameterList) {
-        self.variables.iter().for_each(|&handle| list.push(handle));
+        for handle in [self.input_weight, self.input_bias, self.output_weight, self.output_bias] {
+            list.push(handle);
+        }
     }
 }
 

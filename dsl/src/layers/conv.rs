@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use tilewright_compiler::ops::conv::{self, Pass};
 use tilewright_runtime::{Float, Result, fail};
 
-use super::{Affine, Padding, Same, Striding, Unit, plain_value};
+use super::{Affine, AffineShape, Padding, Same, Striding, Unit, plain_value};
 use crate::layers::module::{ParameterList, Scope};
 use crate::plan::Constraints;
 use crate::shape::{AnyDim, AnyShape, Const, Dim, dim::Sizes};
@@ -94,7 +94,8 @@ macro_rules! layers {
         {
             fn __register(&mut self, scope: &Scope<'_>) {
                 self.affine.register(scope, |sizes| {
-                    Ok((weight_shape::<$first, $second>(sizes, &[K; R], G)?, sizes.required::<(O,)>()?[0]))
+                    let weight = weight_shape::<$first, $second>(sizes, &[K; R], G)?;
+                    Ok(AffineShape { weight, outputs: sizes.required::<(O,)>()?[0] })
                 });
             }
 
@@ -157,10 +158,10 @@ macro_rules! forward {
                 &self,
                 x: Tensor<T, (B, I, $($field),*)>,
             ) -> Tensor<T, (B, O, $(P::Up<K, L, S, $field>),*)> {
-                let size = |(axis, (own, weight)): (usize, (usize, usize))| match axis {
-                    0 => own,
+                let size = |(axis, (input, weight)): (usize, (usize, usize))| match axis {
+                    0 => input,
                     1 => weight * G,
-                    _ => P::spread(own, Self::OVERHANG, S::STEP),
+                    _ => P::transposed_size(input, Self::OVERHANG, S::STEP),
                 };
                 let shape: Vec<usize> = x.shape().into_iter().zip(self.weight().shape()).enumerate().map(size).collect();
                 self.convolution().apply(Pass::Input, Product::new(x, self.weight()).plus(self.affine.bias), &shape)

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use tilewright_runtime::Float;
 
-use super::{Affine, plain_value};
+use super::{Affine, AffineShape, plain_value};
 use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{Const, Dim, EndsWith};
 use crate::tensor::product::Product;
@@ -51,7 +51,9 @@ impl<I: Dim, O: Dim> LinearOf<I, O> {
 
 impl<I: Dim, O: Dim> Module for LinearOf<I, O> {
     fn __register(&mut self, scope: &Scope<'_>) {
-        self.affine.register(scope, |sizes| sizes.required::<(O, I)>().map(|shape| (shape.clone(), shape[0])));
+        self.affine.register(scope, |sizes| {
+            sizes.required::<(O, I)>().map(|weight| AffineShape { outputs: weight[0], weight })
+        });
     }
 
     fn __parameters(&self, list: &mut ParameterList) {

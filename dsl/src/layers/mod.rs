@@ -42,28 +42,40 @@ struct Affine {
 impl Affine {
     const NEW: Self = Self { weight: Handle::UNATTACHED, bias: Some(Handle::UNATTACHED) };
 
-    /// Both start within `1 / sqrt(fan in)` of zero. `describe` gives the weight's shape and the bias's size.
-    fn register(&mut self, scope: &Scope<'_>, describe: impl Fn(&Sizes) -> Result<(Vec<usize>, usize)>) {
-        let initial = |shape: &[usize]| {
-            let fan_in: f32 = shape[1..].iter().map(|&size| size as f32).product();
-            Initial::Uniform { bound: if fan_in == 0.0 { 0.0 } else { fan_in.sqrt().recip() } }
-        };
+    /// Makes the variables. Both start within `1 / sqrt(fan in)` of zero.
+    fn register(&mut self, scope: &Scope<'_>, describe: impl Fn(&Sizes) -> Result<AffineShape>) {
         scope.variable("weight", &mut self.weight, |sizes| {
-            describe(sizes).map(|(shape, _)| (shape.clone(), initial(&shape)))
+            let shape = describe(sizes)?;
+            let initial = shape.initial();
+            Ok((shape.weight, initial))
         });
         if let Some(bias) = &mut self.bias {
-            scope.variable("bias", bias, |sizes| {
-                describe(sizes).map(|(shape, outputs)| (vec![outputs], initial(&shape)))
-            });
+            scope.variable("bias", bias, |sizes| describe(sizes).map(|shape| (vec![shape.outputs], shape.initial())));
         }
     }
 
     fn parameters(self, list: &mut ParameterList) {
-        [self.weight].into_iter().chain(self.bias).for_each(|handle| list.push(handle));
+        list.push(self.weight);
+        if let Some(bias) = self.bias {
+            list.push(bias);
+        }
     }
 }
 
-/// Implements the traits that a derive would bound by the layer's dimensions.
+struct AffineShape {
+    weight: Vec<usize>,
+    /// The size of the bias.
+    outputs: usize,
+}
+
+impl AffineShape {
+    fn initial(&self) -> Initial {
+        let fan_in: f32 = self.weight[1..].iter().map(|&size| size as f32).product();
+        Initial::Uniform { bound: if fan_in == 0.0 { 0.0 } else { fan_in.sqrt().recip() } }
+    }
+}
+
+/// Implements `Clone`, `Debug` and the defaults for a layer. A derive would require them of its dimensions too.
 macro_rules! plain_value {
     ($name:ident [$($generics:tt)*] [$($arguments:tt)*]) => {
         impl<$($generics)*> Clone for $name<$($arguments)*> {

@@ -3,7 +3,7 @@
 use std::{fmt, marker::PhantomData};
 
 use tilewright_compiler::{Initial, Place, Role, StoredNames, Type};
-use tilewright_runtime::{DType, Element, Error, Result};
+use tilewright_runtime::{DType, Element, Result};
 
 use crate::shape::{Shape, dim::Sizes};
 use crate::tensor::handle::Handle;
@@ -39,13 +39,13 @@ pub trait DefaultModule: Module {
 pub struct Scope<'a> {
     graph: &'a Graph,
     name: String,
-    place: Place,
+    location: Place,
 }
 
 impl<'a> Scope<'a> {
     #[track_caller]
     pub(crate) fn new(graph: &'a Graph, name: &str) -> Self {
-        Self { graph, name: name.into(), place: Place::caller() }
+        Self { graph, name: name.into(), location: Place::caller() }
     }
 
     fn path(&self, name: &str) -> String {
@@ -77,14 +77,18 @@ impl<'a> Scope<'a> {
         if *handle != Handle::UNATTACHED {
             return self.add_alias(name, *handle);
         }
-        let (name, place) = (self.path(name), self.place);
+        let name = self.path(name);
         let value = self.graph.id.with(|state| {
-            state.graph.place = place;
+            state.graph.place = self.location;
             let made = describe(&state.sizes)
                 .and_then(|(shape, initial)| state.graph.variable(&name, Type { dtype, shape }, initial, Role::Weight));
-
-            let located = |error: Error| error.about(format_args!("`{name}` at {place}"));
-            made.map_err(|error| _ = state.error.get_or_insert(located(error))).ok()
+            match made {
+                Ok(value) => Some(value),
+                Err(error) => {
+                    state.error.get_or_insert(error.about(format_args!("`{name}` at {}", self.location)));
+                    None
+                }
+            }
         });
         *handle = self.graph.id.handle(value.flatten());
     }
@@ -92,9 +96,9 @@ impl<'a> Scope<'a> {
     /// Remembers that a shared layer's variable also goes by `name`, for the weights files.
     fn add_alias(&self, name: &str, handle: Handle) {
         let alias = self.path(name);
-        let own = handle.inspect(|graph, value| graph.name(value).to_string());
-        if let Some(own) = own.filter(|own| handle.graph == self.graph.id && *own != alias) {
-            self.graph.id.with(|state| _ = state.graph.stored_names.aliases.entry(alias).or_insert(own));
+        let target = handle.inspect(|graph, value| graph.name(value).to_string());
+        if let Some(target) = target.filter(|target| handle.graph == self.graph.id && *target != alias) {
+            self.graph.id.with(|state| _ = state.graph.stored_names.aliases.entry(alias).or_insert(target));
         }
     }
 
@@ -263,11 +267,15 @@ impl<M: DefaultModule> DefaultModule for Box<M> {
 
 impl<M: Module> Module for Option<M> {
     fn __register(&mut self, scope: &Scope<'_>) {
-        self.iter_mut().for_each(|module| module.__register(scope));
+        if let Some(module) = self {
+            module.__register(scope);
+        }
     }
 
     fn __parameters(&self, list: &mut ParameterList) {
-        self.iter().for_each(|module| list.add(module));
+        if let Some(module) = self {
+            list.add(module);
+        }
     }
 }
 

@@ -56,7 +56,7 @@ pub trait Padding: sealed::Sealed + 'static {
     fn ends(overhang: usize) -> [usize; 2];
     /// The size that a transposed convolution makes of `size`.
     #[doc(hidden)]
-    fn spread(size: usize, overhang: usize, stride: usize) -> usize;
+    fn transposed_size(size: usize, overhang: usize, stride: usize) -> usize;
 }
 
 /// Padding that keeps the size, before any stride. If it is odd, the extra zero goes at the end.
@@ -87,7 +87,7 @@ macro_rules! size_keeping {
                 [$before, $overhang - $before]
             }
 
-            fn spread(size: usize, _: usize, stride: usize) -> usize {
+            fn transposed_size(size: usize, _: usize, stride: usize) -> usize {
                 size.saturating_mul(stride)
             }
         }
@@ -105,8 +105,8 @@ impl Padding for Valid {
         [0, 0]
     }
 
-    fn spread(size: usize, overhang: usize, stride: usize) -> usize {
-        Pad::<0, 0>::spread(size, overhang, stride)
+    fn transposed_size(size: usize, overhang: usize, stride: usize) -> usize {
+        Pad::<0, 0>::transposed_size(size, overhang, stride)
     }
 }
 
@@ -120,7 +120,7 @@ impl<const BEFORE: usize, const AFTER: usize> Padding for Pad<BEFORE, AFTER> {
         [BEFORE, AFTER]
     }
 
-    fn spread(size: usize, overhang: usize, stride: usize) -> usize {
+    fn transposed_size(size: usize, overhang: usize, stride: usize) -> usize {
         let last = size.saturating_sub(1).saturating_mul(stride).saturating_add(overhang);
         last.saturating_add(1).saturating_sub(BEFORE).saturating_sub(AFTER)
     }

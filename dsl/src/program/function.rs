@@ -6,6 +6,7 @@ use tilewright_compiler::{Initial, Role, Value};
 use tilewright_runtime::Result;
 
 use crate::tensor::handle::{GraphId, Handle};
+use crate::tensor::nested::Declared;
 use crate::{Graph, Step, Tensors};
 
 /// A body that is compiled once, whatever the number of its call sites. No gradient passes through a call.
@@ -28,7 +29,7 @@ impl Graph {
     ) -> Function<In, Out> {
         let arguments = self.id.record(name, &[], |state, _| {
             let owner = state.graph.unused_name(name, "argument.0");
-            let argument = |(index, declared): (usize, &crate::tensor::nested::Declared)| {
+            let argument = |(index, declared): (usize, &Declared)| {
                 state.graph.variable(
                     &format!("{owner}.argument.{index}"),
                     declared.ty(&state.sizes)?,
@@ -49,7 +50,9 @@ impl<In: Tensors, Out: Tensors> Function<In, Out> {
     /// The results for `arguments`, and the step that computes them. Later calls leave them as they are.
     #[track_caller]
     pub fn call(&self, arguments: In) -> (Out, Step) {
-        let (graph, given) = (self.graph, arguments.handles());
+        let graph = self.graph;
+        let given = arguments.handles();
+        // A call is three steps: one assigns the arguments, the shared body runs, and one copies the results out.
         let (open, passing) = graph.open("call");
         let given = graph.record("call", &[&self.arguments[..], &given].concat(), |state, values| {
             let (targets, given) = values.split_at(self.arguments.len());

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use tilewright_compiler::{Origin, Role, Type};
+use tilewright_compiler::{self as compiler, Initial, Origin, Role, Type, Value};
 use tilewright_runtime::{DefaultFloatMode, Element, Result};
 
 use crate::layers::module::Scope;
@@ -62,31 +62,31 @@ impl Graph {
     /// A tensor that programs [`upload`](crate::upload).
     #[track_caller]
     pub fn input<T: Element, S: Shape>(&self, name: &str) -> Tensor<T, S> {
-        self.leaf("input", Some(name), None, Origin::Input)
+        self.leaf(Leaf::Input(name), None)
     }
 
     /// A tensor that keeps its contents between runs. Programs can [`assign`](Tensor::assign) it.
     #[track_caller]
     pub fn variable<T: Element, S: Shape>(&self, name: &str, init: impl Into<Init<T>>) -> Tensor<T, S> {
-        self.leaf("variable", Some(name), None, Origin::Variable(init.into().0))
+        self.leaf(Leaf::Weight(name, init.into().0), None)
     }
 
     /// As [`variable`](Self::variable), for what is not a weight, such as the state of a stream. Weights files leave it out.
     #[track_caller]
     pub fn state<T: Element, S: Shape>(&self, name: &str, init: impl Into<Init<T>>) -> Tensor<T, S> {
-        self.leaf("state", Some(name), None, Origin::Variable(init.into().0))
+        self.leaf(Leaf::State(name, init.into().0), None)
     }
 
     /// A tensor that never changes.
     #[track_caller]
     pub fn constant<T: Element, S: Shape>(&self, init: impl Into<Init<T>>) -> Tensor<T, S> {
-        self.leaf("constant", None, None, Origin::Constant(init.into().0))
+        self.leaf(Leaf::Constant(init.into().0), None)
     }
 
     /// As [`input`](Self::input), with a shape that is known only at run time.
     #[track_caller]
     pub fn input_with_shape<T: Element>(&self, name: &str, shape: &[usize]) -> Tensor<T, AnyShape> {
-        self.leaf("input", Some(name), Some(shape), Origin::Input)
+        self.leaf(Leaf::Input(name), Some(shape))
     }
 
     /// As [`variable`](Self::variable), with a shape that is known only at run time.
@@ -97,35 +97,26 @@ impl Graph {
         shape: &[usize],
         init: impl Into<Init<T>>,
     ) -> Tensor<T, AnyShape> {
-        self.leaf("variable", Some(name), Some(shape), Origin::Variable(init.into().0))
+        self.leaf(Leaf::Weight(name, init.into().0), Some(shape))
     }
 
     /// As [`constant`](Self::constant), with a shape that is known only at run time.
     #[track_caller]
     pub fn constant_with_shape<T: Element>(&self, shape: &[usize], init: impl Into<Init<T>>) -> Tensor<T, AnyShape> {
-        self.leaf("constant", None, Some(shape), Origin::Constant(init.into().0))
+        self.leaf(Leaf::Constant(init.into().0), Some(shape))
     }
 
+    /// The tensor has the sizes of `S`, unless `shape` gives them.
     #[track_caller]
-    fn leaf<T: Element, S: Shape>(
-        &self,
-        what: &str,
-        name: Option<&str>,
-        shape: Option<&[usize]>,
-        origin: Origin,
-    ) -> Tensor<T, S> {
-        Tensor::new(self.id.handle(self.id.record(what, &[], |state, _| {
-            let shape = shape.map_or_else(|| state.sizes.required::<S>(), |shape| Ok(shape.to_vec()))?;
-            match origin {
-                Origin::Variable(initial) if what == "variable" => state.graph.variable(
-                    name.unwrap_or_default(),
-                    Type { dtype: T::DTYPE, shape },
-                    initial,
-                    Role::Weight,
-                ),
-                origin => state.graph.leaf(name, Type { dtype: T::DTYPE, shape }, origin),
-            }
-        })))
+    fn leaf<T: Element, S: Shape>(&self, leaf: Leaf<'_>, shape: Option<&[usize]>) -> Tensor<T, S> {
+        let value = self.id.record(leaf.method(), &[], |state, _| {
+            let shape = match shape {
+                Some(shape) => shape.to_vec(),
+                None => state.sizes.required::<S>()?,
+            };
+            leaf.add_to(&mut state.graph, Type { dtype: T::DTYPE, shape })
+        });
+        Tensor::new(self.id.handle(value))
     }
 
     /// Compiles every program with the default options, and starts a session.
@@ -145,5 +136,34 @@ impl Graph {
             state.error.clone().map_or_else(|| Ok(state.graph.clone()), Err)?
         };
         Ok(Compiled { id: self.id, untyped: tilewright_session::Compiled::new(graph, options.clone())? })
+    }
+}
+
+/// A tensor that no operation computes, with its name and its first contents.
+enum Leaf<'a> {
+    Input(&'a str),
+    Weight(&'a str, Initial),
+    State(&'a str, Initial),
+    Constant(Initial),
+}
+
+impl Leaf<'_> {
+    /// The method of [`Graph`] that makes it, for messages.
+    fn method(&self) -> &'static str {
+        match self {
+            Self::Input(_) => "input",
+            Self::Weight(..) => "variable",
+            Self::State(..) => "state",
+            Self::Constant(_) => "constant",
+        }
+    }
+
+    fn add_to(self, graph: &mut compiler::Graph, ty: Type) -> Result<Value> {
+        match self {
+            Self::Input(name) => graph.leaf(Some(name), ty, Origin::Input),
+            Self::Weight(name, initial) => graph.variable(name, ty, initial, Role::Weight),
+            Self::State(name, initial) => graph.leaf(Some(name), ty, Origin::Variable(initial)),
+            Self::Constant(initial) => graph.leaf(None, ty, Origin::Constant(initial)),
+        }
     }
 }

@@ -19,25 +19,31 @@ pub struct RemoteBuffer<T, S> {
 }
 
 mod sealed {
+    pub enum Index {
+        Constant(usize),
+        Tensor(super::Handle),
+    }
+
     pub trait Sealed {
-        fn parts(self) -> Result<crate::tensor::handle::Handle, usize>;
+        fn into_index(self) -> Index;
     }
 }
+use sealed::Index;
 
 /// The index of an entry: a `usize`, or a tensor with one integer. One out of range makes the run fail.
 pub trait Offset: sealed::Sealed {}
 
 impl Offset for usize {}
 impl sealed::Sealed for usize {
-    fn parts(self) -> Result<Handle, usize> {
-        Err(self)
+    fn into_index(self) -> Index {
+        Index::Constant(self)
     }
 }
 
 impl<T: Integer, S: Shape> Offset for Tensor<T, S> {}
 impl<T, S> sealed::Sealed for Tensor<T, S> {
-    fn parts(self) -> Result<Handle, usize> {
-        Ok(self.handle)
+    fn into_index(self) -> Index {
+        Index::Tensor(self.handle)
     }
 }
 
@@ -66,36 +72,41 @@ impl<T: Element, S: Shape> RemoteBuffer<T, S> {
     #[track_caller]
     pub fn remote_load(self, offset: impl Offset) -> Tensor<T, S> {
         Tensor::new(
-            self.transfer("remote_load", offset.parts(), &[], |graph, x, offset| graph.remote_load(x[0], offset)),
+            self.transfer("remote_load", offset.into_index(), &[], |graph, x, offset| graph.remote_load(x[0], offset)),
         )
     }
 
     /// Replaces an entry.
     #[track_caller]
     pub fn remote_store(self, offset: impl Offset, value: Tensor<T, S>) {
-        self.transfer("remote_store", offset.parts(), &[value.handle], |graph, x, offset| {
+        self.transfer("remote_store", offset.into_index(), &[value.handle], |graph, x, offset| {
             graph.remote_store(x[0], offset, x[1]).map(|()| x[1])
         });
     }
 
+    /// Records a load or a store. `work` takes the values of the buffer and of `others`, and the offset as a tensor.
     #[track_caller]
     fn transfer(
         self,
         name: &str,
-        offset: Result<Handle, usize>,
+        offset: Index,
         others: &[Handle],
         work: impl FnOnce(&mut compiler::Graph, &[Value], Value) -> Result<Value>,
     ) -> Handle {
-        let handles = [&[self.handle], others, offset.ok().as_slice()].concat();
+        let mut handles = [&[self.handle], others].concat();
+        if let Index::Tensor(offset) = offset {
+            handles.push(offset);
+        }
         let graph = GraphId::of(&handles);
         graph.handle(graph.record(name, &handles, |state, values| {
-            let (entries, graph) = (state.graph.shape(values[0])[0], &mut state.graph);
+            let entries = state.graph.shape(values[0])[0];
+            let graph = &mut state.graph;
             let offset = match offset {
-                Ok(_) => values[values.len() - 1],
-                Err(offset) if offset < entries => {
+                Index::Tensor(_) => values[values.len() - 1],
+                Index::Constant(offset) if offset < entries => {
                     graph.fill(Op::Integer(IntegerOp::Constant(offset as i64)), DType::I64, &[])?
                 }
-                Err(offset) => {
+                Index::Constant(offset) => {
                     fail!(Graph, "the offset is {offset}, but {} has {entries} entries", graph.describe(values[0]))
                 }
             };

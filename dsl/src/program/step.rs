@@ -22,7 +22,7 @@ enum Kind {
     Block(GraphId, usize),
     Upload(Handle),
     Download(Handle),
-    If(Handle, Box<[Step; 2]>),
+    If { condition: Handle, then: Box<Step>, otherwise: Box<Step> },
     While(Handle, Box<Step>),
     Labelled(String, Box<Step>),
     Program(GraphId, usize),
@@ -45,7 +45,7 @@ pub fn repeat(count: usize, step: Step) -> Step {
 
 /// Runs `then` if `condition`, which has one element, is true, and else `otherwise`.
 pub fn if_else(condition: Tensor<bool, impl Shape>, then: Step, otherwise: Step) -> Step {
-    Step(Kind::If(condition.handle, Box::new([then, otherwise])))
+    Step(Kind::If { condition: condition.handle, then: Box::new(then), otherwise: Box::new(otherwise) })
 }
 
 /// Runs `body` for as long as `condition`, which has one element, is true.
@@ -71,26 +71,24 @@ impl Step {
         Self(Kind::Labelled(label.into(), Box::new(self)))
     }
 
-    /// `programs` are the graph's so far.
+    /// Replaces handles by values of `graph`, and calls by the bodies of `programs`, which are the graph's so far.
     fn resolve(
         &self,
         graph: GraphId,
         programs: &[(String, compiler::Step)],
     ) -> tilewright_runtime::Result<compiler::Step> {
-        let (inner, test) = (
-            |step: &Self| step.resolve(graph, programs),
-            |test: Handle| test.value_in(graph).map(compiler::Step::Test),
-        );
+        let inner = |step: &Self| step.resolve(graph, programs);
+        let test = |test: Handle| test.value_in(graph).map(compiler::Step::Test);
         Ok(match self.0 {
             Kind::Sequence(ref steps) => compiler::Step::Sequence(steps.iter().map(inner).collect::<Result<_, _>>()?),
             Kind::Repeat(count, ref body) => compiler::Step::Repeat(count, Box::new(inner(body)?)),
-            Kind::If(condition, ref steps) => {
-                compiler::Step::If(Box::new([test(condition)?, inner(&steps[0])?, inner(&steps[1])?]))
+            Kind::If { condition, ref then, ref otherwise } => {
+                compiler::Step::If(Box::new([test(condition)?, inner(then)?, inner(otherwise)?]))
             }
             Kind::While(condition, ref body) => compiler::Step::While(Box::new([test(condition)?, inner(body)?])),
             Kind::Labelled(ref label, ref body) => compiler::Step::Labelled(label.clone(), Box::new(inner(body)?)),
-            Kind::Program(own, index) if own == graph && index < programs.len() => programs[index].1.clone(),
-            Kind::Block(own, block) if own == graph => compiler::Step::Block(block),
+            Kind::Program(owner, index) if owner == graph && index < programs.len() => programs[index].1.clone(),
+            Kind::Block(owner, block) if owner == graph => compiler::Step::Block(block),
             Kind::Block(..) | Kind::Program(..) => fail!(Graph, "one of its steps belongs to another graph"),
             Kind::Upload(handle) => compiler::Step::Upload(handle.value_in(graph)?),
             Kind::Download(handle) => compiler::Step::Download(handle.value_in(graph)?, handle.value_in(graph)?),
@@ -135,11 +133,19 @@ impl<In, Out> fmt::Debug for Program<In, Out> {
     }
 }
 
-/// Ends a step, even if the user's closure panics.
+/// A step that is being built. Dropping it ends the step, even if the user's closure panics.
 pub(crate) struct OpenStep {
     graph: GraphId,
+    /// The graph whose step this thread was building before.
     outer_scope: GraphId,
-    outer: Option<(Sizes, &'static str)>,
+    /// `None` if the graph has failed, so that no block was opened.
+    outer: Option<OuterState>,
+}
+
+/// What a step may change in its graph, to be restored when it ends.
+struct OuterState {
+    sizes: Sizes,
+    label: &'static str,
 }
 
 impl Drop for OpenStep {
@@ -148,18 +154,22 @@ impl Drop for OpenStep {
         if let Some(outer) = self.outer.take() {
             self.graph.with(|state| {
                 state.graph.close_block();
-                (state.sizes, state.graph.step) = outer;
+                state.sizes = outer.sizes;
+                state.graph.step = outer.label;
             });
         }
     }
 }
 
 impl GraphId {
+    /// Starts a step. It collects the operations that are recorded until the [`OpenStep`] is dropped.
     #[track_caller]
     pub(crate) fn open(self, label: &'static str) -> (OpenStep, Step) {
         let opened = self.record(label, &[], |state, _| {
             let block = state.graph.open_block()?;
-            Ok((block, (state.sizes.clone(), std::mem::replace(&mut state.graph.step, label))))
+            let outer = OuterState { sizes: state.sizes.clone(), label: state.graph.step };
+            state.graph.step = label;
+            Ok((block, outer))
         });
         let (block, outer) = opened.unzip();
         (OpenStep { graph: self, outer_scope: self.enter(), outer }, Step(Kind::Block(self, block.unwrap_or(0))))
@@ -215,7 +225,7 @@ impl Graph {
     }
 }
 
-/// What the body of a `#[program]` makes its arguments with.
+/// Makes the arguments of a `#[program]`, for the code that the macro writes.
 #[derive(Clone, Copy)]
 pub struct Tracer<'a>(&'a Graph);
 
@@ -227,7 +237,7 @@ impl Tracer<'_> {
     }
 }
 
-/// Adds the program that uploads the first tensors of `body`, runs it, and downloads the second.
+/// Adds the program of a `#[program]` function. `body` returns the inputs to upload and the outputs to download.
 #[track_caller]
 pub fn program<In: Fetch, Out: Fetch>(
     graph: &Graph,
@@ -235,7 +245,8 @@ pub fn program<In: Fetch, Out: Fetch>(
     body: impl FnOnce(Tracer<'_>) -> (In, Out),
 ) -> Program<In, Out> {
     let ((inputs, outputs), block) = graph.step("fwd", || body(Tracer(graph)));
-    let (inputs, outputs) = (inputs.handles(), outputs.handles());
+    let inputs = inputs.handles();
+    let outputs = outputs.handles();
     let uploads = inputs.iter().map(|&input| Step(Kind::Upload(input)));
     let downloads = outputs.iter().map(|&output| Step(Kind::Download(output)));
     let body = Step::sequence(uploads.chain([block]).chain(downloads));
@@ -254,7 +265,7 @@ impl<D: NamedDim> BindDim for Probe<'_, D> {
     }
 }
 
-/// What method resolution finds for any other argument.
+/// The fallback that method resolution finds for an argument that is not a dimension.
 pub trait BindNothing {
     /// Does nothing.
     fn bind_if_dim(&self, _: Tracer<'_>) {}

@@ -15,6 +15,7 @@ use crate::{Graph, Step, Tensor};
 #[derive(Clone, Copy, Debug)]
 pub struct Elements<T>(Part, PhantomData<T>);
 
+/// [`Elements`] without their type. An `end` of `None` is the end of the tensor.
 #[derive(Clone, Copy, Debug)]
 pub struct Part {
     tensor: Handle,

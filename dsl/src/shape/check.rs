@@ -119,12 +119,14 @@ impl<const AXIS: usize, First: Shape, Second: Shape, To: Shape> Check for Concat
 }
 
 const fn concat_fault(axis: usize, first: &[Term], second: &[Term], to: &[Term]) -> Option<Message> {
-    let (start, mut index) = (Message::EMPTY.text("concat: "), 0);
+    let start = Message::EMPTY.text("concat: ");
+    let mut index = 0;
     if first.len() != second.len() {
         return Some(start.text("the ranks are ").number(first.len()).text(" and ").number(second.len()));
     }
     while index < first.len() {
-        let (a, b) = (first[index], second[index]);
+        let a = first[index];
+        let b = second[index];
         if index != axis && differ(a, b) {
             return Some(
                 start.text("axis ").number(index).text(" has the sizes ").product(&[a]).text(" and ").product(&[b]),
@@ -158,7 +160,7 @@ impl<C: Check> Marker<C> {
         Self(PhantomData)
     }
 
-    /// Stops the compiler if the check fails.
+    /// Panics if the check fails. In a const context, that is a compile error with the check's message.
     #[track_caller]
     pub const fn verify(self) {
         if let Some(Message { bytes, length }) = &C::FAULT

@@ -69,7 +69,7 @@ impl Sizes {
 #[derive(Clone, Copy, Debug)]
 pub struct Term {
     pub(super) factor: usize,
-    /// The product of a hash of each unknown; 1 if there is none.
+    /// The product of a hash of each unknown. It is 1 for a constant, and 0 for a term that cannot be compared.
     pub(super) unknowns: u64,
     pub(super) name: &'static str,
 }
@@ -79,9 +79,10 @@ impl Term {
         Self { factor, unknowns: 1, name: "" }
     }
 
-    /// An unknown.
+    /// The term of a named dimension. Its hash is FNV-1a, made odd so that no product of hashes is 0.
     pub const fn named(name: &'static str) -> Self {
-        let (mut hash, mut index) = (0xCBF2_9CE4_8422_2325_u64, 0);
+        let mut hash = 0xCBF2_9CE4_8422_2325_u64;
+        let mut index = 0;
         while index < name.len() {
             hash = (hash ^ name.as_bytes()[index] as u64).wrapping_mul(0x100_0000_01B3);
             index += 1;
@@ -97,7 +98,8 @@ impl Term {
         }
     }
 
-    /// `size` if this is a constant and that exists, and otherwise something that equals no other term.
+    /// The term of an expression of this one, whose value is `size` if this is a constant. For any other, or without a
+    /// value, the result cannot be compared.
     const fn derived(self, size: Option<usize>) -> Self {
         match size {
             Some(size) if self.unknowns == 1 => Self::constant(size),

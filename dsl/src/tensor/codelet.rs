@@ -15,7 +15,8 @@ impl<T: Float, S: Shape> element::Value for Tensor<T, S> {
     fn apply<C: Codelet<I, O>, const I: usize, const O: usize>(arguments: [Argument<Handle>; I]) -> [Self; O] {
         let tensor =
             |argument: &Argument<Handle>| if let Argument::Varying(handle) = argument { Some(*handle) } else { None };
-        let (handles, function): (Vec<Handle>, _) = (arguments.iter().filter_map(tensor).collect(), trace::<C, I, O>());
+        let handles: Vec<Handle> = arguments.iter().filter_map(tensor).collect();
+        let function = trace::<C, I, O>();
         let graph = GraphId::of(&handles);
         let outputs = graph.record(C::NAME, &handles, |state, values| {
             check_broadcast::<S>(&state.graph, values)?;

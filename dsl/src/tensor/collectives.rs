@@ -35,7 +35,8 @@ impl Reduce {
             return graph.collective(collective(reduction), x);
         }
         // The sum may not fit the type, though the mean does.
-        let (dtype, wide) = (graph.dtype(x), if graph.dtype(x).is_float() { DType::F32 } else { DType::I64 });
+        let dtype = graph.dtype(x);
+        let wide = if graph.dtype(x).is_float() { DType::F32 } else { DType::I64 };
         let terms = graph.cast(x, wide)?;
         let inputs = [graph.collective(collective(reduction), terms)?, graph.replica_count(false)?];
         graph.map_one(&inputs, dtype, |builder, x| {

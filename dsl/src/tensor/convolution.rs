@@ -164,7 +164,7 @@ impl Convolution {
         Ok(conv)
     }
 
-    /// `result` is the shape of a gradient.
+    /// Records one pass. `result` is the shape of the gradient that it computes, and is unused in the forward pass.
     #[track_caller]
     pub(crate) fn apply<U: Float, S: Shape>(&self, pass: Pass, product: Product, result: &[usize]) -> Tensor<U, S> {
         product.build("convolution", along_channels, |graph, operands, round, dtype| {
@@ -181,11 +181,12 @@ impl Convolution {
 
 /// Shapes a vector so that it broadcasts along axis 1 of `tensor`.
 pub(crate) fn along_channels(graph: &mut compiler::Graph, vector: Value, tensor: Value) -> Result<Value> {
-    let (own, shape) = (graph.shape(vector), graph.shape(tensor));
-    if shape.get(1..2) != Some(own) {
+    let channels = graph.shape(vector);
+    let shape = graph.shape(tensor);
+    if shape.get(1..2) != Some(channels) {
         fail!(
             Graph,
-            "{} is {own:?}, but there must be one value for each channel of {shape:?}",
+            "{} is {channels:?}, but there must be one value for each channel of {shape:?}",
             graph.describe(vector)
         );
     }

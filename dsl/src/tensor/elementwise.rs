@@ -117,7 +117,8 @@ macro_rules! number_branches {
 }
 number_branches!([T: Float] T => f32, [] i32 => i32, [] u32 => u32, [] i64 => i64, [] u8 => u8);
 
-/// A named dimension that happens to be 1 must not be repeated, as NumPy's rule would have it.
+/// Typed shapes broadcast only along new leading axes. NumPy's rule, which the graph follows, would also repeat a named
+/// dimension that happens to be 1, so that is refused here.
 pub(super) fn check_broadcast<S: Shape>(graph: &compiler::Graph, values: &[Value]) -> Result {
     let common = graph.common_shape(values)?;
     match values.iter().map(|&value| graph.shape(value)).find(|shape| !common.ends_with(shape)) {

@@ -21,6 +21,7 @@ pub(crate) struct State {
 
 type Work<'a, R> = Box<dyn FnOnce(&mut State, &[Value]) -> Result<R> + 'a>;
 
+/// Every live graph. A handle holds only an id, so that it can be `Copy` and need no lifetime.
 static GRAPHS: Lazy<Mutex<HashMap<GraphId, Weak<Mutex<State>>>>> = Lazy::new(Mutex::default);
 
 thread_local! {
@@ -38,7 +39,7 @@ pub(crate) struct GraphId(u64);
 impl GraphId {
     pub const NONE: Self = Self(0);
 
-    /// One that no graph has had.
+    /// An id that no graph has had.
     pub fn new() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
@@ -60,11 +61,12 @@ impl GraphId {
         candidates.find(|&id| id != Self::NONE).unwrap_or(Self::NONE)
     }
 
-    /// Makes this the thread's scope, and gives the one before.
+    /// Makes this the graph whose step the thread is building, and returns the previous one.
     pub fn enter(self) -> Self {
         SCOPE.replace(self)
     }
 
+    /// Calls `work` with the locked graph, unless that has been dropped.
     pub fn with<R>(self, work: impl FnOnce(&mut State) -> R) -> Option<R> {
         self.state().map(|state| work(&mut lock(&state)))
     }
@@ -82,27 +84,27 @@ impl GraphId {
         work: impl FnOnce(&mut State, &[Value]) -> Result<R>,
     ) -> Option<R> {
         let mut result = None;
-        self.attempt(name, handles, Box::new(|state, values| work(state, values).map(|own| result = Some(own))));
+        self.attempt(name, handles, Box::new(|state, values| work(state, values).map(|made| result = Some(made))));
         result
     }
 
-    /// Not generic, since every operation of a user's graph would compile it again.
+    /// The body of `record`. It is not generic, since every operation of a user's graph would compile it again.
     #[track_caller]
     fn attempt(self, name: &str, handles: &[Handle], work: Work<'_, ()>) {
-        let place = Place::caller();
+        let location = Place::caller();
         let _mode = DefaultFloatMode::enter();
         // A foreign handle is described before this graph is locked, so that no thread holds two locks.
         let values: Result<Vec<Value>> = handles.iter().map(|handle| handle.value_in(self)).collect();
         self.with(|state| {
             if state.error.is_none() {
-                state.graph.place = place;
+                state.graph.place = location;
                 let outcome = values.and_then(|values| work(state, &values));
-                state.error = outcome.err().map(|error| error.about(format_args!("{name} at {place}")));
+                state.error = outcome.err().map(|error| error.about(format_args!("{name} at {location}")));
             }
         });
     }
 
-    /// As [`Self::handle`], for several.
+    /// Typed tensors for `values`. After an error there are none, and the tensors stand for nothing.
     pub fn tensors<X: crate::Tensors>(self, values: impl IntoIterator<Item = Value>) -> X {
         let mut values = values.into_iter();
         X::from_handles(&mut || self.handle(values.next()))
@@ -146,6 +148,7 @@ impl Handle {
         )
     }
 
+    /// Its value, or an error if it does not belong to `graph`.
     pub(crate) fn value_in(self, graph: GraphId) -> Result<Value> {
         if self.graph == GraphId::NONE {
             fail!(

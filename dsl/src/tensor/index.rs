@@ -9,7 +9,7 @@ use super::layout::axis_size;
 use crate::shape::{Append, Const, Dim, HasAxis, Rows, Shape};
 use crate::tensor::handle::{GraphId, Handle};
 
-/// A table of positions is made on the host, at once.
+/// A table of positions is computed on the host while the graph is built, so its size is limited.
 const MAX_POSITIONS: usize = 1 << 28;
 
 /// The constant vector of `position(0)` to `position(count - 1)`.
@@ -26,18 +26,19 @@ fn checked(graph: &mut compiler::Graph, indices: Value, limit: usize) -> Result<
     table(graph, limit, |index| index).and_then(|all| graph.gather(all, 0, indices))
 }
 
-/// The elements that the rows of `columns`, which are `u32` and in range, name in the rows of `x`.
+/// Gathers along the last axis: `result[…, j] = x[…, columns[…, j]]`. `columns` must be `u32` and in range.
 fn within_rows(graph: &mut compiler::Graph, x: Value, columns: Value) -> Result<Value> {
-    let (mut shape, elements) = (graph.shape(x).to_vec(), graph.ty(x).elements());
+    let mut shape = graph.shape(x).to_vec();
+    let elements = graph.ty(x).elements();
     let width = shape.pop().unwrap_or(1);
     if elements > u32::MAX as usize {
         fail!(Graph, "{} has more elements than a u32 can count", graph.ty(x));
     }
     let starts = table(graph, shape.iter().product(), |row| row * width)?;
     let starts = graph.reshape(starts, &[&shape[..], &[1]].concat())?;
-    let places = graph
+    let positions = graph
         .map_one(&[starts, columns], DType::U32, |builder, x| builder.binary_of(DType::U32, Binary::Add, x[0], x[1]))?;
-    graph.reshape(x, &[elements]).and_then(|flat| graph.gather(flat, 0, places))
+    graph.reshape(x, &[elements]).and_then(|flat| graph.gather(flat, 0, positions))
 }
 
 impl<T: Element, S: Shape> Tensor<T, S> {
@@ -49,7 +50,8 @@ impl<T: Element, S: Shape> Tensor<T, S> {
         S: HasAxis<AXIS>,
     {
         self.then("positions", |graph, x| {
-            let (size, shape) = (axis_size(graph, x, AXIS)?, graph.shape(x).to_vec());
+            let size = axis_size(graph, x, AXIS)?;
+            let shape = graph.shape(x).to_vec();
             let vector = table(graph, size, |index| index)?;
             let column = graph.unsqueeze(vector, &(1..shape.len() - AXIS).collect::<Vec<_>>())?;
             graph.broadcast(column, &shape)
@@ -75,7 +77,8 @@ impl<T: Element, S: Shape> Tensor<T, S> {
         S: Rows,
     {
         Tensor::build("pick", &[self.handle, indices.handle], |graph, x| {
-            let (shape, rows) = (graph.shape(x[0]).to_vec(), graph.shape(x[1]).to_vec());
+            let shape = graph.shape(x[0]).to_vec();
+            let rows = graph.shape(x[1]).to_vec();
             let Some((&width, _)) = shape.split_last().filter(|(_, leading)| *leading == rows) else {
                 fail!(Graph, "{shape:?} needs an index for each row of its last axis, but the indices are {rows:?}");
             };
@@ -123,7 +126,8 @@ impl<T: Number, S: Shape> Tensor<T, S> {
     {
         let graph = GraphId::of(&[self.handle]);
         let results = graph.record("top_k", &[self.handle], |state, x| {
-            let (last, graph) = (state.graph.shape(x[0]).len().saturating_sub(1), &mut state.graph);
+            let last = state.graph.shape(x[0]).len().saturating_sub(1);
+            let graph = &mut state.graph;
             let rows = graph.move_axis(x[0], AXIS, last)?;
             let columns = graph.top_k(rows, K, false)?;
             let largest = within_rows(graph, rows, columns)?;
@@ -138,8 +142,10 @@ impl<T: Integer, S: Append> Tensor<T, S> {
     #[track_caller]
     pub fn one_hot<U: Float, D: Dim>(self) -> Tensor<U, S::With<D>> {
         Tensor::new(Handle::build("one_hot", &[self.handle], |state, x| {
-            let (count, graph) = (state.sizes.required::<(D,)>()?[0], &mut state.graph);
-            let (indices, all) = (checked(graph, x[0], count)?, table(graph, count, |index| index)?);
+            let count = state.sizes.required::<(D,)>()?[0];
+            let graph = &mut state.graph;
+            let indices = checked(graph, x[0], count)?;
+            let all = table(graph, count, |index| index)?;
             let column = graph.unsqueeze(indices, &[graph.shape(indices).len()])?;
             let is_hot = graph.map_one(&[column, all], DType::Bool, |builder, x| {
                 builder.compare_of(DType::U32, Comparison::Equal, x[0], x[1])

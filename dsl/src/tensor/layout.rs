@@ -232,7 +232,8 @@ impl<T: Element, S: Shape> Tensor<T, S> {
         S: HasAxis<AXIS>,
     {
         Tensor::build("with_slice", &[self.handle, part.handle], |graph, x| {
-            let (size, length) = (axis_size(graph, x[0], AXIS)?, axis_size(graph, x[1], AXIS)?);
+            let size = axis_size(graph, x[0], AXIS)?;
+            let length = axis_size(graph, x[1], AXIS)?;
             let Some(end) = start.checked_add(length).filter(|&end| end <= size) else {
                 fail!(Graph, "{length} positions from {start} on do not fit axis {AXIS} of {:?}", graph.shape(x[0]));
             };

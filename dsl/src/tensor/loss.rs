@@ -64,7 +64,7 @@ impl<T: Float, S: Shape> Tensor<T, S> {
         squares.mean_all()
     }
 
-    /// A target does not broadcast, since that would hide a mistake.
+    /// Applies `loss` to each element and its target. A target does not broadcast, since that would hide a mistake.
     #[track_caller]
     fn against<U>(self, name: &str, target: Tensor<U, S>, loss: fn(&mut Builder, Id, Id) -> Id) -> Tensor<f32, S> {
         Tensor::build(name, &[self.handle, target.handle], |graph, x| {

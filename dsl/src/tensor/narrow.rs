@@ -102,18 +102,23 @@ fn limit<F: Fp8>(overflow: Overflow) -> Option<f32> {
     (overflow == Overflow::Saturate).then_some(F::MAX)
 }
 
-/// `handles` are the values, and perhaps a scale.
+/// Rounds to `U`, after clamping to any `limit`. `handles` are the values, and perhaps the exponent of a scale.
 #[track_caller]
 fn narrow<U: Element, S>(handles: &[Handle], limit: Option<f32>, is_stochastic: bool) -> Tensor<U, S> {
     Tensor::build("rounding", handles, |graph, values| {
         let mut inputs = vec![values[0]];
-        inputs.extend((values.len() > 1).then(|| scale_factor(graph, &values[1..])).transpose()?);
-        // Replicas round alike, so that rounded weights stay the same on all.
-        inputs.extend(is_stochastic.then(|| graph.uniform(&graph.ty(values[0]).shape.clone(), true)).transpose()?);
+        let has_scale = values.len() > 1;
+        if has_scale {
+            inputs.push(scale_factor(graph, &values[1..])?);
+        }
+        if is_stochastic {
+            // Replicas round alike, so that rounded weights stay the same on all.
+            inputs.push(graph.uniform(&graph.ty(values[0]).shape.clone(), true)?);
+        }
         graph.map_one(&inputs, U::DTYPE, |builder, x| {
-            let scaled = if values.len() > 1 { builder.binary(Binary::Div, x[0], x[1]) } else { x[0] };
-            let held = limit.map_or(scaled, |limit| builder.clamp(scaled, -limit, limit));
-            if is_stochastic { builder.push(Op::RoundAtRandom(U::DTYPE), &[held, x[x.len() - 1]]) } else { held }
+            let scaled = if has_scale { builder.binary(Binary::Div, x[0], x[1]) } else { x[0] };
+            let clamped = limit.map_or(scaled, |limit| builder.clamp(scaled, -limit, limit));
+            if is_stochastic { builder.push(Op::RoundAtRandom(U::DTYPE), &[clamped, x[x.len() - 1]]) } else { clamped }
         })
     })
 }

@@ -1,4 +1,4 @@
-//! Tensors in tuples and arrays, as the state, the sequences and the outputs of loops.
+//! Tensors in tuples and arrays, as programs, functions and scans take and give them.
 
 use tilewright_compiler::Type;
 use tilewright_runtime::{DType, Element, Result, fail};
@@ -12,10 +12,11 @@ mod sealed {
     pub trait Sealed {}
 }
 
-/// What the type of a tensor says.
+/// A tensor's Rust type as a value, against which its type in a graph can be checked.
 #[derive(Clone, Copy, Debug)]
 pub struct Declared {
     dtype: DType,
+    /// `None` for `AnyShape`.
     terms: Option<&'static [Term]>,
     sizes: fn(&Sizes) -> Result<Vec<usize>>,
 }
@@ -25,6 +26,7 @@ impl Declared {
         Self { dtype: T::DTYPE, terms: S::TERMS, sizes: Sizes::required::<S> }
     }
 
+    /// The type in a graph whose named dimensions have these sizes.
     pub(crate) fn ty(&self, sizes: &Sizes) -> Result<Type> {
         Ok(Type { dtype: self.dtype, shape: (self.sizes)(sizes)? })
     }

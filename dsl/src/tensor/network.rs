@@ -54,7 +54,8 @@ impl<T: Float, S: Shape> Tensor<T, S> {
             else {
                 fail!(Graph, "it needs positions, an even width and a base above 0, not {shape:?} and {base}");
             };
-            let (half, axis) = (width / 2, shape.len() - 1);
+            let half = width / 2;
+            let axis = shape.len() - 1;
             let angle = |at: usize| {
                 (start as f64 + (at / width) as f64) * f64::from(base).powf(-((at % half) as f64) / half as f64)
             };
@@ -66,10 +67,8 @@ impl<T: Float, S: Shape> Tensor<T, S> {
                     Origin::Constant(Initial::Bytes(Vec::into(bytes))),
                 )
             };
-            let (cosines, sines) = (
-                table(&|at| angle(at).cos())?,
-                table(&|at| angle(at).sin() * if at % width < half { -1.0 } else { 1.0 })?,
-            );
+            let cosines = table(&|at| angle(at).cos())?;
+            let sines = table(&|at| angle(at).sin() * if at % width < half { -1.0 } else { 1.0 })?;
             let halves = [graph.slice(x, axis, half..width)?, graph.slice(x, axis, 0..half)?];
             let partners = graph.concat(&halves, axis)?;
             graph.map_one(&[x, cosines, partners, sines], T::DTYPE, |builder, x| {
@@ -93,7 +92,7 @@ impl<T: Float, S: Image> Tensor<T, S> {
     pub fn max_pool_with<const K: usize, const STRIDE: usize, const PADDING: usize>(
         self,
     ) -> Tensor<T, S::Pooled<K, STRIDE, PADDING>> {
-        self.pool("max_pool", compiler::Graph::max_pool, [K, STRIDE, PADDING])
+        self.pool("max_pool", compiler::Graph::max_pool, K, STRIDE, PADDING)
     }
 
     /// The mean of each window of `K` along every spatial axis, with a stride of `K`.
@@ -107,7 +106,7 @@ impl<T: Float, S: Image> Tensor<T, S> {
     pub fn mean_pool_with<const K: usize, const STRIDE: usize, const PADDING: usize>(
         self,
     ) -> Tensor<T, S::Pooled<K, STRIDE, PADDING>> {
-        self.pool("mean_pool", compiler::Graph::mean_pool, [K, STRIDE, PADDING])
+        self.pool("mean_pool", compiler::Graph::mean_pool, K, STRIDE, PADDING)
     }
 
     /// Repeats each element `N` times along every spatial axis: upsampling by the nearest neighbour.
@@ -132,12 +131,10 @@ impl<T: Float, S: Image> Tensor<T, S> {
     }
 
     #[track_caller]
-    fn pool<R>(self, name: &str, pooling: Pooling, [kernel, stride, padding]: [usize; 3]) -> Tensor<T, R> {
+    fn pool<R>(self, name: &str, pooling: Pooling, kernel: usize, stride: usize, padding: usize) -> Tensor<T, R> {
         self.then(name, |graph, x| {
-            let (axes, window) = (
-                graph.shape(x).len().saturating_sub(2),
-                crate::Window::new().stride(stride).input_padding(padding, padding),
-            );
+            let axes = graph.shape(x).len().saturating_sub(2);
+            let window = crate::Window::new().stride(stride).input_padding(padding, padding);
             pooling(graph, x, &vec![kernel; axes], &vec![window.0; axes])
         })
     }

@@ -12,11 +12,17 @@ use crate::{Scaled, Tensor};
 mod sealed {
     use super::Handle;
 
+    pub struct Parts {
+        pub elements: Handle,
+        /// The exponent of their scale.
+        pub scale: Option<Handle>,
+    }
+
     pub trait Sealed {
-        /// The elements, and the exponent of their scale.
-        fn parts(self) -> (Handle, Option<Handle>);
+        fn parts(self) -> Parts;
     }
 }
+use sealed::Parts;
 
 /// An operand of a matrix product or a convolution: a tensor of any float type, or a [`Scaled`] one.
 pub trait Factor: sealed::Sealed + Copy {
@@ -36,8 +42,8 @@ pub trait Factor: sealed::Sealed + Copy {
 }
 
 impl<T, S> sealed::Sealed for Tensor<T, S> {
-    fn parts(self) -> (Handle, Option<Handle>) {
-        (self.handle, None)
+    fn parts(self) -> Parts {
+        Parts { elements: self.handle, scale: None }
     }
 }
 
@@ -49,8 +55,8 @@ where
 }
 
 impl<F: Fp8, S: Shape> sealed::Sealed for Scaled<F, S> {
-    fn parts(self) -> (Handle, Option<Handle>) {
-        (self.codes().handle, Some(self.scale().handle))
+    fn parts(self) -> Parts {
+        Parts { elements: self.codes().handle, scale: Some(self.scale().handle) }
     }
 }
 
@@ -64,16 +70,12 @@ pub(crate) fn rounding(types: [DType; 2]) -> DType {
         [a, b] if [a, b].iter().all(|&dtype| dtype.is_fp8() || dtype == DType::Bf16) => DType::Bf16,
         [a, b] if a.is_fp8() || b.is_fp8() => DType::F32,
         [DType::F32, other] | [other, DType::F32] => other,
-        [a, b] => {
-            if a == b {
-                a
-            } else {
-                DType::F32
-            }
-        }
+        [a, b] if a == b => a,
+        _ => DType::F32,
     }
 }
 
+/// `left × right × scales + bias`, before it is recorded as a matrix product or a convolution.
 pub(crate) struct Product {
     operands: [Handle; 2],
     scales: Vec<Handle>,
@@ -82,14 +84,18 @@ pub(crate) struct Product {
 
 impl Product {
     pub fn new(left: impl Factor, right: impl Factor) -> Self {
-        let ((left, left_scale), (right, right_scale)) = (left.parts(), right.parts());
-        Self { operands: [left, right], scales: left_scale.into_iter().chain(right_scale).collect(), bias: None }
+        let left = left.parts();
+        let right = right.parts();
+        let scales = left.scale.into_iter().chain(right.scale).collect();
+        Self { operands: [left.elements, right.elements], scales, bias: None }
     }
 
     pub fn plus(self, bias: Option<Handle>) -> Self {
         Self { bias, ..self }
     }
 
+    /// Records the product.
+    ///
     /// `multiply` takes the operands, the type that they are rounded to, and the result's type. `align` shapes the
     /// bias for the sums.
     #[track_caller]
@@ -101,7 +107,8 @@ impl Product {
     ) -> Tensor<U, S> {
         let handles: Vec<Handle> = self.operands.iter().chain(&self.scales).chain(&self.bias).copied().collect();
         Tensor::build(name, &handles, |graph, values| {
-            let (operands, (scales, bias)) = ([values[0], values[1]], values[2..].split_at(self.scales.len()));
+            let operands = [values[0], values[1]];
+            let (scales, bias) = values[2..].split_at(self.scales.len());
             let round = rounding(operands.map(|operand| graph.dtype(operand)));
             if values.len() == 2 {
                 return multiply(graph, operands, round, U::DTYPE);
@@ -122,7 +129,7 @@ impl Product {
         })
     }
 
-    /// The left side may be a vector.
+    /// Records it as a matrix product. The left side may be a vector.
     #[track_caller]
     pub fn matmul<U: Float, S>(self, name: &str) -> Tensor<U, S> {
         self.build(

@@ -76,7 +76,8 @@ impl Scan {
         sequences: X,
         body: impl FnOnce(S, X::Step) -> (S, Y),
     ) -> (S, Y::Stacked<X::Shape>) {
-        let (initial, sequences) = (initial.handles(), sequences.handles());
+        let initial = initial.handles();
+        let sequences = sequences.handles();
         let handles = [&initial[..], &sequences, self.lengths.as_slice()].concat();
         let graph = GraphId::of(&handles);
         let opened = graph.record("scan", &handles, |state, values| {

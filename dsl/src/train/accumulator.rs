@@ -29,7 +29,7 @@ pub struct Accumulator {
 }
 
 impl Accumulator {
-    /// An empty one.
+    /// An accumulator whose sums are zero.
     #[track_caller]
     pub fn new(graph: &Graph) -> Self {
         let made =
@@ -100,7 +100,7 @@ impl Accumulator {
     }
 }
 
-/// Assigns `target` what `rule` makes of it and of `others`, unless `condition` is false.
+/// Assigns `target` the result of `rule`, unless `condition` is false. `rule` takes the target, and then `others`.
 fn update_if(
     graph: &mut compiler::Graph,
     target: Value,
@@ -132,7 +132,7 @@ fn has_terms(graph: &mut compiler::Graph, sum: Value) -> Result<Value> {
     graph.cast(total, DType::Bool)
 }
 
-/// An element of a sum over the count, with neither's sign as a mark.
+/// Divides an element of a sum by the count, after removing the signs that only record what has been added.
 fn mean(builder: &mut Builder, x: &[Id]) -> Id {
     let [zero, one] = [0.0, 1.0].map(|number| builder.constant(number));
     let sum = builder.binary(Binary::Add, x[0], zero);

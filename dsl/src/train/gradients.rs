@@ -16,7 +16,7 @@ use crate::{Module, Tensor};
 #[must_use = "gradients change nothing until an optimiser applies them"]
 pub struct Gradients {
     pub(crate) graph: GraphId,
-    /// Each parameter, with its gradient unless the result does not depend on it.
+    /// Each parameter, with its gradient. That is `None` if the loss does not depend on the parameter.
     pub(crate) pairs: Vec<(Value, Option<Value>)>,
     /// A scalar that is false when the optimiser should skip the step.
     pub(crate) is_usable: Option<Value>,

@@ -15,7 +15,7 @@ use crate::{Gradients, Graph, Module, Tensor};
 #[derive(Clone, Debug)]
 pub struct LossScale {
     scale: Handle,
-    /// The steps since the scale changed, if it does.
+    /// The number of good steps since the scale last changed. A fixed scale has none.
     streak: Option<Handle>,
     growth_interval: u32,
 }
@@ -72,6 +72,7 @@ impl LossScale {
         gradients
     }
 
+    /// Halves the scale after a skipped step, and doubles it when the streak reaches the growth interval.
     fn adapt(&self, graph: &mut compiler::Graph, scale: Value, streak: Value, is_usable: Value) -> Result {
         graph.update(&[scale, streak], &[scale, streak, is_usable], |builder, x| {
             let [zero, one, interval] = [0, 1, self.growth_interval.into()]
@@ -106,7 +107,8 @@ fn unscale(graph: &mut compiler::Graph, gradients: &mut Gradients, scale: Value)
     }
     gradients.multiply(graph, &[inverse])?;
     graph.map_one(&[total], DType::Bool, |builder, x| {
-        let (size, infinity) = (builder.unary(Unary::Abs, x[0]), builder.constant(f32::INFINITY));
+        let size = builder.unary(Unary::Abs, x[0]);
+        let infinity = builder.constant(f32::INFINITY);
         builder.compare(Comparison::Less, size, infinity)
     })
 }

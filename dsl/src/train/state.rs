@@ -3,18 +3,20 @@
 use tilewright_compiler::{Graph, Initial, Origin, Type, Value};
 use tilewright_runtime::{DType, Result};
 
+/// A scalar variable that starts as `value`.
 pub(crate) fn scalar(graph: &mut Graph, name: &str, dtype: DType, value: f32) -> Result<Value> {
     let initial = if value == 0.0 { Initial::Zeros } else { Initial::Fill(value) };
     graph.leaf(Some(name), Type::new(dtype, &[]), Origin::Variable(initial))
 }
 
-/// Claims a name for a new owner, starting from `base`, by making its `f32` scalar `field`. Gives both.
+/// Finds an unused name, starting from `base`, for a new *owner* of variables, such as an optimiser. It reserves the
+/// name by making the `f32` scalar `name.field`, and returns that scalar and the name.
 pub(crate) fn new_owner(graph: &mut Graph, base: &str, field: &str, value: f32) -> Result<(Value, String)> {
     let name = graph.unused_name(base, field);
     Ok((scalar(graph, &format!("{name}.{field}"), DType::F32, value)?, name))
 }
 
-/// An owner's variable for one parameter. It starts as zeros, and programs share it.
+/// The variable `owner.parameter.field`. It starts as zeros, and programs share it.
 pub(crate) fn for_parameter(graph: &mut Graph, owner: &str, parameter: Value, field: &str, ty: Type) -> Result<Value> {
     let name = format!("{owner}.{}.{field}", graph.values()[parameter.0].name.as_deref().unwrap_or_default());
     match graph.variable_named(&name) {

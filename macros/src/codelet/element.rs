@@ -46,7 +46,8 @@ pub fn expand(function: &ItemFn, derivative: Option<&Path>) -> Result<TokenStrea
     if !(1..=MAX_INPUTS).contains(&inputs) {
         return Err(Error::new(sig.paren_token.span.join(), "an element codelet takes from 1 to 16 arguments"));
     }
-    let (mut patterns, mut names) = (Vec::new(), Vec::new());
+    let mut patterns = Vec::new();
+    let mut names = Vec::new();
     for argument in &sig.inputs {
         let FnArg::Typed(argument) = argument else { continue };
         if !is_named(&argument.ty, |name| floats.contains(name)) {
@@ -83,9 +84,11 @@ pub fn expand(function: &ItemFn, derivative: Option<&Path>) -> Result<TokenStrea
     let types: Vec<Ident> = (0..inputs).map(|index| format_ident!("__Input{index}")).collect();
     let type_list = types.iter().rev().fold(quote!(()), |rest, first| quote!((#first, #rest)));
     let derivative = derivative.map(|path| derivative_item(path, &real, inputs, outputs));
-    let (name, text) = (&sig.ident, sig.ident.to_string());
+    let name = &sig.ident;
+    let text = sig.ident.to_string();
     // Uses the bounds, so that their imports do not look unused.
-    let (generics, bounds) = (&sig.generics, &sig.generics.where_clause);
+    let generics = &sig.generics;
+    let bounds = &sig.generics.where_clause;
     Ok(quote! {
         #(#attrs)*
         #[inline(always)]
@@ -140,7 +143,8 @@ fn derivative_item(path: &Path, real: &Ident, inputs: usize, outputs: usize) -> 
     let names = |prefix: &str, count| {
         (0..count).map(|index| format_ident!("{prefix}_{index}", span = Span::mixed_site())).collect::<Vec<_>>()
     };
-    let (arguments, gradients) = (names("argument", arity), names("gradient", inputs));
+    let arguments = names("argument", arity);
+    let gradients = names("gradient", inputs);
     let call = quote_spanned!(path.span()=> #path(#(#arguments),*));
     let text = quote!(#path).to_string();
     quote! {

@@ -139,7 +139,8 @@ impl<'a> Lifter<'a> {
 
     /// `expr` as a varying value, even if it is a constant.
     fn lifted(&mut self, expr: &Expr) -> Result<TokenStream> {
-        let (real, value) = (self.real, self.expr(expr)?);
+        let real = self.real;
+        let value = self.expr(expr)?;
         Ok(quote_spanned!(expr.span()=> ::tilewright::__private::Lift::lift(#value, #real)))
     }
 
@@ -220,7 +221,8 @@ impl<'a> Lifter<'a> {
                 quote_spanned!(span=> #receiver.#method(#(#arguments),*))
             }
             Expr::Call(call) => {
-                let (callee, arguments) = (&call.func, self.list(&call.args)?);
+                let callee = &call.func;
+                let arguments = self.list(&call.args)?;
                 // The user's own span puts an error at the call.
                 let names = |prefix: &str| {
                     (0..arguments.len()).map(|index| format_ident!("__{prefix}_{index}", span = span)).collect()
@@ -264,7 +266,9 @@ impl<'a> Lifter<'a> {
     }
 
     fn binary(&mut self, ExprBinary { left, op, right, .. }: &ExprBinary) -> Result<TokenStream> {
-        let (a, b, span) = (self.lifted(left)?, self.lifted(right)?, op.span());
+        let a = self.lifted(left)?;
+        let b = self.lifted(right)?;
+        let span = op.span();
         let plain = without_assignment(*op);
         let value = match plain.unwrap_or(*op) {
             op @ (BinOp::Add(_)
@@ -315,7 +319,8 @@ impl<'a> Lifter<'a> {
             None => Ok(quote!({})),
         };
         if !self.varies(condition) {
-            let (then, otherwise) = (self.block(&branch.then_branch)?, otherwise(self)?);
+            let then = self.block(&branch.then_branch)?;
+            let otherwise = otherwise(self)?;
             return Ok(quote!((if #condition #then else #otherwise)));
         }
         if let Some(jump) = first_jump(branch) {

@@ -19,7 +19,8 @@ pub fn expand(options: TokenStream, function: ItemFn) -> TokenStream {
     });
     // The plain function stays, so that its callers give no errors of their own.
     expansion.unwrap_or_else(|error| {
-        let (error, ItemFn { vis, sig, .. }) = (error.into_compile_error(), &function);
+        let error = error.into_compile_error();
+        let ItemFn { vis, sig, .. } = &function;
         quote::quote!(#error #[allow(warnings)] #vis #sig { loop {} })
     })
 }

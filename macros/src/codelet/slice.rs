@@ -41,7 +41,8 @@ impl<'a> Codelet<'a> {
         if let ReturnType::Type(_, result) = &signature.output {
             return Err(Error::new_spanned(result, "a slice codelet returns nothing: give it a `&mut [T]` to write"));
         }
-        let (mut generics, mut handles) = (signature.generics.clone(), Vec::new());
+        let mut generics = signature.generics.clone();
+        let mut handles = Vec::new();
         for parameter in std::mem::take(&mut generics.params) {
             match parameter {
                 GenericParam::Type(handle) if has_simd_bound(&handle.bounds) => handles.push(handle.ident),
@@ -108,12 +109,13 @@ impl<'a> Codelet<'a> {
 
     /// The function that makes the codelet as a value.
     fn constructor(&self, derivative: Option<&Path>) -> TokenStream {
-        let (private, name) = (quote!(::tilewright::__private), &self.function.sig.ident);
+        let private = quote!(::tilewright::__private);
+        let name = &self.function.sig.ident;
         let [cpu, simd, slices] = ["cpu", "simd", "slices"].map(|name| Ident::new(name, Span::mixed_site()));
         let (scalars, scalar_types) = self.scalars();
         let parameters = self.slices().map(|(name, element, writes)| {
-            let (name, dtype) =
-                (name.to_string(), quote_spanned!(element.span()=> <#element as ::tilewright::Element>::DTYPE));
+            let name = name.to_string();
+            let dtype = quote_spanned!(element.span()=> <#element as ::tilewright::Element>::DTYPE);
             quote!(#private::SliceParameter { name: #name, dtype: #dtype, writes: #writes })
         });
         let takes = self.slices().enumerate().map(|(index, (name, element, writes))| {
@@ -194,7 +196,8 @@ impl<'a> Codelet<'a> {
             }
             Role::Scalar(scalar) => Some(quote!(#name: #scalar)),
         });
-        let (slices, scalars) = (self.slices().map(|(name, ..)| name), self.scalars().0);
+        let slices = self.slices().map(|(name, ..)| name);
+        let scalars = self.scalars().0;
         quote! {
             /// One call of the codelet, for a compute set. Its `&mut` arguments must be variables.
             pub fn vertex(#(#parameters),*) -> ::tilewright::Vertex {
@@ -226,7 +229,8 @@ impl<'a> Codelet<'a> {
             ),
             false => (quote!(rows_as), "As `rows`, with results whose rows have another length."),
         };
-        let (private, scalars) = (quote!(::tilewright::__private), self.scalars().0);
+        let private = quote!(::tilewright::__private);
+        let scalars = self.scalars().0;
         Some(quote! {
             #[doc = #doc]
             #[track_caller]
@@ -241,7 +245,8 @@ impl<'a> Codelet<'a> {
 
 pub fn expand(function: &ItemFn, derivative: Option<&Path>) -> Result<TokenStream> {
     let codelet = Codelet::parse(function)?;
-    let (visibility, name) = (&function.vis, &function.sig.ident);
+    let visibility = &function.vis;
+    let name = &function.sig.ident;
     let (parameters, arguments, bounds) = codelet.generics.split_for_impl();
     let type_names = codelet.generics.type_params().map(|parameter| &parameter.ident);
     let methods =

@@ -16,9 +16,9 @@ use crate::{Gradients, Graph, Tensor};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Setting {
-    /// That of any optimiser.
+    /// The weight decay of any optimiser.
     WeightDecay,
-    /// That of an [`Sgd`] that was given one.
+    /// The momentum of an [`Sgd`] that was given one.
     Momentum,
     /// Adam's first beta.
     Beta1,
@@ -29,14 +29,23 @@ pub enum Setting {
 }
 
 impl Setting {
-    /// Its name in checkpoints and in messages, and what it must stay below.
-    fn description(self) -> (&'static str, &'static str, f32) {
+    /// The last part of its variable's name, which checkpoints hold.
+    fn field(self) -> &'static str {
         match self {
-            Self::WeightDecay => ("weight_decay", "the weight decay", f32::INFINITY),
-            Self::Momentum => ("momentum", "the momentum", f32::INFINITY),
-            Self::Beta1 => ("beta1", "a beta", 1.0),
-            Self::Beta2 => ("beta2", "a beta", 1.0),
-            Self::Epsilon => ("epsilon", "epsilon", f32::INFINITY),
+            Self::WeightDecay => "weight_decay",
+            Self::Momentum => "momentum",
+            Self::Beta1 => "beta1",
+            Self::Beta2 => "beta2",
+            Self::Epsilon => "epsilon",
+        }
+    }
+
+    fn check(self, value: f32) -> Result {
+        match self {
+            Self::WeightDecay => check_setting("the weight decay", value, f32::INFINITY),
+            Self::Momentum => check_setting("the momentum", value, f32::INFINITY),
+            Self::Beta1 | Self::Beta2 => check_setting("a beta", value, 1.0),
+            Self::Epsilon => check_setting("epsilon", value, f32::INFINITY),
         }
     }
 }
@@ -48,13 +57,13 @@ fn check_setting(name: &str, value: f32, limit: f32) -> Result {
     Ok(())
 }
 
-/// What all optimisers have.
+/// The variables and settings that all optimisers have.
 #[derive(Clone, Debug)]
 struct Common {
     name: String,
     rate: Handle,
     steps: Handle,
-    /// Their first values. A later entry replaces an earlier one.
+    /// The first value of each setting. A later entry replaces an earlier one.
     settings: Vec<(Setting, f32)>,
     schedule: Option<Schedule>,
 }
@@ -66,6 +75,7 @@ struct Update<'a> {
     parameter: Value,
     gradient: Value,
     rate: Value,
+    /// A scalar that is false in the runs that must skip the update.
     is_usable: Option<Value>,
 }
 
@@ -89,15 +99,14 @@ impl Common {
     }
 
     fn first_value(&self, setting: Setting) -> Option<f32> {
-        self.settings.iter().rfind(|(own, _)| *own == setting).map(|(_, value)| *value)
+        self.settings.iter().rfind(|(listed, _)| *listed == setting).map(|(_, value)| *value)
     }
 
     /// The variable of a setting. Clones of an optimiser share it if they have the same first value.
     fn variable(&self, graph: &mut compiler::Graph, setting: Setting) -> Result<Value> {
-        let (field, what, limit) = setting.description();
         let Some(value) = self.first_value(setting) else { fail!(Graph, "`{}` has no setting {setting:?}", self.name) };
-        check_setting(what, value, limit)?;
-        let mut name = format!("{}.{field}", self.name);
+        setting.check(value)?;
+        let mut name = format!("{}.{}", self.name, setting.field());
         while let Some(known) = graph.variable_named(&name) {
             if matches!(graph.values()[known.0].origin, Origin::Variable(Initial::Fill(first)) if first == value) {
                 return Ok(known);
@@ -140,20 +149,22 @@ impl Update<'_> {
         self.common.variable(self.graph, setting)
     }
 
-    /// Counts this step of the parameter. Gives the count, and the learning rate for the step.
-    fn count(&mut self) -> Result<[Value; 2]> {
+    /// Counts this step of the parameter, and returns the variable that holds the count.
+    fn count_step(&mut self) -> Result<Value> {
         let step = self.state("step", Type::new(DType::I64, &[]))?;
         self.assign(&[step], &[], |builder, x| vec![builder.successor(x[0])])?;
-        Ok([
-            step,
-            self.common
-                .schedule
-                .as_ref()
-                .map_or(Ok(self.rate), |schedule| schedule.apply(self.graph, self.rate, step))?,
-        ])
+        Ok(step)
     }
 
-    /// Assigns `targets` what `rule` makes of them and of `others`, unless the step is skipped.
+    /// The learning rate at `step`, after any schedule.
+    fn rate_at(&mut self, step: Value) -> Result<Value> {
+        match &self.common.schedule {
+            Some(schedule) => schedule.apply(self.graph, self.rate, step),
+            None => Ok(self.rate),
+        }
+    }
+
+    /// Assigns `targets` the results of `rule`, unless the step is skipped. `rule` takes the targets, and then `others`.
     fn assign(
         &mut self,
         targets: &[Value],
@@ -241,23 +252,31 @@ impl Sgd {
     #[track_caller]
     pub fn update(&self, gradients: Gradients) {
         self.common.update(&gradients, |update| {
-            let rate = if self.common.schedule.is_some() { update.count()?[1] } else { update.rate };
-            let (mut targets, mut others) =
-                (vec![update.parameter], vec![update.gradient, rate, update.setting(Setting::WeightDecay)?]);
+            let mut rate = update.rate;
+            if self.common.schedule.is_some() {
+                let step = update.count_step()?;
+                rate = update.rate_at(step)?;
+            }
+            let mut targets = vec![update.parameter];
+            let mut others = vec![update.gradient, rate, update.setting(Setting::WeightDecay)?];
             if self.common.first_value(Setting::Momentum).is_some() {
                 targets.push(update.moment("momentum_buffer")?);
                 others.push(update.setting(Setting::Momentum)?);
             }
             update.assign(&targets, &others, |builder, x| {
-                let [velocity, momentum] = if targets.len() == 2 { [x[1], x[5]] } else { [builder.constant(0.0); 2] };
-                let (gradient, rate, decay) = (x[targets.len()], x[targets.len() + 1], x[targets.len() + 2]);
-                let mut results = Traced::run(
-                    builder,
-                    [x[0], velocity, gradient, rate, momentum, decay],
-                    |[x, v, g, rate, momentum, decay]| {
-                        <[_; 2]>::from(library::momentum_sgd(x, v, g, rate, momentum, decay))
-                    },
-                );
+                let inputs = match *x {
+                    [parameter, gradient, rate, decay, ..] if targets.len() == 1 => {
+                        let zero = builder.constant(0.0);
+                        [parameter, zero, gradient, rate, zero, decay]
+                    }
+                    [parameter, velocity, gradient, rate, decay, momentum, ..] => {
+                        [parameter, velocity, gradient, rate, momentum, decay]
+                    }
+                    _ => unreachable!("the rule takes the targets and the others"),
+                };
+                let mut results = Traced::run(builder, inputs, |[x, v, g, rate, momentum, decay]| {
+                    <[_; 2]>::from(library::momentum_sgd(x, v, g, rate, momentum, decay))
+                });
                 results.truncate(targets.len());
                 results
             })
@@ -267,35 +286,57 @@ impl Sgd {
 
 /// A decoupled weight decay shrinks the parameter, and any other is added to its gradient.
 fn adam_step(update: &mut Update<'_>, is_decoupled: bool) -> Result {
-    let [step, rate] = update.count()?;
-    let [first, second, decay, epsilon] =
-        [Setting::Beta1, Setting::Beta2, Setting::WeightDecay, Setting::Epsilon].map(|setting| update.setting(setting));
-    let factors = update.graph.map(&[step, rate, first?, second?, decay?], &[DType::F32; 6], |builder, x| {
-        let (step, [zero, one]) = (builder.cast(x[0], DType::F32), [0.0, 1.0].map(|number| builder.constant(number)));
-        let [first, second] = [x[2], x[3]].map(|beta| one_less_power(builder, beta, step));
-        let [decay, pull] = if is_decoupled { [x[4], zero] } else { [zero, x[4]] };
-        let (root, shrinkage) = (builder.unary(Unary::Sqrt, second), builder.binary(Binary::Mul, x[1], decay));
-        let [size, correction] = [[x[1], first], [one, root]].map(|[a, b]| builder.binary(Binary::Div, a, b));
+    let step = update.count_step()?;
+    let rate = update.rate_at(step)?;
+    let beta1 = update.setting(Setting::Beta1)?;
+    let beta2 = update.setting(Setting::Beta2)?;
+    let decay = update.setting(Setting::WeightDecay)?;
+    let epsilon = update.setting(Setting::Epsilon)?;
+    // The scalars that every element needs are computed once, in the order of `library::adam`'s arguments.
+    let factors = update.graph.map(&[step, rate, beta1, beta2, decay], &[DType::F32; 6], |builder, x| {
+        let [step, rate, beta1, beta2, decay] = std::array::from_fn(|index| x[index]);
+        let step = builder.cast(step, DType::F32);
+        let [zero, one] = [0.0, 1.0].map(|number| builder.constant(number));
+        let mean_bias = one_minus_power(builder, beta1, step);
+        let square_bias = one_minus_power(builder, beta2, step);
+        let decoupled_decay = if is_decoupled { decay } else { zero };
+        let coupled_decay = if is_decoupled { zero } else { decay };
+        let root_bias = builder.unary(Unary::Sqrt, square_bias);
+        let shrinkage = builder.binary(Binary::Mul, rate, decoupled_decay);
+        let step_size = builder.binary(Binary::Div, rate, mean_bias);
+        let correction = builder.binary(Binary::Div, one, root_bias);
         let [shrink, mean_rate, square_rate] =
-            [shrinkage, x[2], x[3]].map(|part| builder.binary(Binary::Sub, one, part));
-        vec![size, correction, shrink, pull, mean_rate, square_rate]
+            [shrinkage, beta1, beta2].map(|part| builder.binary(Binary::Sub, one, part));
+        vec![step_size, correction, shrink, coupled_decay, mean_rate, square_rate]
     })?;
     let targets = [update.parameter, update.moment("exp_avg")?, update.moment("exp_avg_sq")?];
-    update.assign(&targets, &[&[update.gradient], &factors[..], &[epsilon?]].concat(), |builder, x| {
+    update.assign(&targets, &[&[update.gradient], &factors[..], &[epsilon]].concat(), |builder, x| {
         Traced::run(
             builder,
             std::array::from_fn(|index| x[index]),
-            |[x, m, v, g, size, correction, shrink, pull, first, second, epsilon]| {
-                <[_; 3]>::from(library::adam(x, m, v, g, size, correction, shrink, pull, first, second, epsilon))
+            |[x, m, v, g, size, correction, shrink, decay, mean_rate, square_rate, epsilon]| {
+                <[_; 3]>::from(library::adam(
+                    x,
+                    m,
+                    v,
+                    g,
+                    size,
+                    correction,
+                    shrink,
+                    decay,
+                    mean_rate,
+                    square_rate,
+                    epsilon,
+                ))
             },
         )
     })
 }
 
-/// `1 - beta^step`, as `2t / (1 + t)` with `t = tanh(-step ln(beta) / 2)`, in which nothing cancels.
-fn one_less_power(builder: &mut Builder, beta: Id, step: Id) -> Id {
-    let (logarithm, [factor, one]) =
-        (builder.unary(Unary::Ln, beta), [-0.5, 1.0].map(|number| builder.constant(number)));
+/// `1 - beta^step`, as `2t / (1 + t)` with `t = tanh(-step ln(beta) / 2)`, which avoids cancellation for a beta near 1.
+fn one_minus_power(builder: &mut Builder, beta: Id, step: Id) -> Id {
+    let logarithm = builder.unary(Unary::Ln, beta);
+    let [factor, one] = [-0.5, 1.0].map(|number| builder.constant(number));
     let half_log = builder.binary(Binary::Mul, logarithm, factor);
     let angle = builder.binary(Binary::Mul, step, half_log);
     let tangent = builder.unary(Unary::Tanh, angle);
