@@ -15,6 +15,10 @@ use crate::inputs::Inputs;
 enum View {
     Summary,
     Tensors,
+    /// The graph as text, after the last pass
+    Graph,
+    /// The rules of the simplify pass that have fired
+    Rewrites,
     Phases,
     GraphJson,
     GraphDot,
@@ -30,23 +34,29 @@ pub struct Flags {
     /// What to print
     #[arg(long, value_enum, default_value_t = View::Summary)]
     show: View,
+    /// Print the graph after this pass: prune, simplify, expand, defer, layouts or fuse
+    #[arg(long, value_name = "PASS", conflicts_with = "show")]
+    after: Option<String>,
 }
 
 pub fn run(flags: &Flags) -> Outcome {
-    if flags.source.is_onnx() && matches!(flags.show, View::Summary | View::Tensors) {
-        return describe(&flags.source.model()?, flags.show);
+    let view = if flags.after.is_some() { View::Graph } else { flags.show };
+    if flags.source.is_onnx() && matches!(view, View::Summary | View::Tensors) {
+        return describe(&flags.source.model()?, view);
     }
     let compiled = flags.source.compile(&Options::new(), &mut Inputs::default())?;
-    match flags.show {
+    match view {
         View::Summary => {}
         View::Tensors => compiled.tensors().iter().for_each(|tensor| say!("{tensor}")),
+        View::Graph => say!("{}", compiled.graph_after(flags.after.as_deref().unwrap_or("fuse"))?.trim_end()),
+        View::Rewrites => compiled.rewrites().for_each(|(rule, count)| say!("{count:6} {rule}")),
         View::Phases => say!("{compiled}"),
         View::GraphJson => say!("{}", compiled.graph_json()),
         View::GraphDot => say!("{}", compiled.graph_dot()),
         View::ExecutableJson => say!("{}", compiled.executable_json()),
         View::ExecutableDot => say!("{}", compiled.executable_dot()),
     }
-    if !matches!(flags.show, View::Summary) {
+    if !matches!(view, View::Summary) {
         return Ok(());
     }
     let source = if compiled.passes().is_empty() { "saved" } else { "compiled again" };

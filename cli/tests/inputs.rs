@@ -167,6 +167,11 @@ fn rewrites_can_be_switched_off() {
     let folder = Folder::with_model(&[]);
     folder.write("m.onnx", include_bytes!("../../tests/pytorch/text.onnx"));
     folder.expect("inspect m.onnx --show phases", 0, &["layer_norm"]);
+    folder.expect("inspect m.onnx --show rewrites", 0, &["layer norm"]);
+    assert!(!folder.expect("inspect m.onnx --after prune", 0, &["block 0, in main"]).contains("layer_norm"));
+    folder.expect("inspect m.onnx --after simplify", 0, &["layer_norm("]);
+    folder.expect("inspect m.onnx --show graph", 0, &["layer_norm("]);
+    folder.expect("inspect m.onnx --after simple", 2, &["`simple`", "simplify"]);
     assert!(!folder.expect("inspect m.onnx --show phases --no-rewrites", 0, &[]).contains("layer_norm"));
     folder.expect("run m.tw --no-rewrites", 2, &["for ONNX"]);
 }

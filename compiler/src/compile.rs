@@ -1,26 +1,34 @@
 //! The pipeline from a graph to an executable.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{DefaultFloatMode, Executable, Result, fail};
 
 use crate::Machine;
 use crate::backend::{Units, assemble};
-use crate::graph::{Graph, Value};
+use crate::graph::{Contents, Graph, Initial, Origin, Value};
 use crate::lower::{Lowering, Planned, Strided};
-use crate::memory::{Memory, check_sizes};
-use crate::ops::replica::{Replication, expand_collectives};
-use crate::ops::{conv::Plan, scan::expand_scans};
-use crate::passes::prune::{Blocks, prune};
-use crate::passes::{defer::defer_assignments, fuse::fuse, layout};
-use crate::survey::{ProgramInfo, survey};
+use crate::memory::Memory;
+use crate::ops::conv::Plan;
+use crate::ops::replica::Replication;
+use crate::passes::simplify::Fired;
+use crate::passes::{self, State};
+use crate::survey::ProgramInfo;
 
-/// The passes, in order.
-pub const PASSES: [&str; 6] = ["prune", "expand", "layouts", "fuse", "lower", "schedule and allocate"];
+/// The stages of a compilation, in order: the passes over the graph, and the two that make an executable of it.
+pub const PASSES: [&str; passes::PASSES.len() + 2] = {
+    let mut names = ["schedule and allocate"; passes::PASSES.len() + 2];
+    let mut index = 0;
+    while index < passes::PASSES.len() {
+        names[index] = passes::PASSES[index].name;
+        index += 1;
+    }
+    names[index] = "lower";
+    names
+};
 
 /// Something that the compiler does only for speed or memory, and that can be switched off to find a fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,8 +44,8 @@ pub enum Optimisation {
     BarrierRemoval,
     /// Giving the same memory to the tensors of a step whose lives do not overlap.
     MemoryReuse,
-    /// Replacing the pieces of a norm, an activation or attention in an ONNX model by the one operation. A `Network` is
-    /// imported before there are options, so it has `without_rewrites`.
+    /// The rules of the simplify pass, such as computing a repeated operation once, folding a batch norm into weights,
+    /// and putting together the pieces of an attention. Without it, results may round differently.
     Rewrites,
 }
 
@@ -66,6 +74,10 @@ pub struct Compiled {
     pub programs: Vec<ProgramInfo>,
     /// For each leaf that has memory, where that is.
     pub places: Vec<Option<Strided>>,
+    /// The constants that the compiler has computed, each after its place.
+    pub folded: Vec<(Strided, Contents)>,
+    /// How often each rule of the simplify pass has fired.
+    pub fired: Fired,
     /// One for each pass of a convolution.
     pub plans: Vec<PlanUse>,
     /// What it takes.
@@ -95,13 +107,15 @@ const MAX_AUTOMATIC_SHARDS: usize = 64;
 /// Compiles every program of `graph`. To fit `bytes_per_tile`, it splits work serially ever more.
 pub fn compile(graph: &Graph, settings: &Settings, observer: Observer<'_>) -> Result<Compiled> {
     let _mode = DefaultFloatMode::enter();
-    let (mut machine, limit, mut smallest) =
-        (settings.machine, settings.bytes_per_tile.unwrap_or(usize::MAX), None::<Memory>);
+    let limit = settings.bytes_per_tile.unwrap_or(usize::MAX);
+    let mut attempt = settings.clone();
+    let mut smallest = None::<Memory>;
     loop {
-        let compiled = compile_for(graph, machine, settings, observer)?;
+        let compiled = compile_once(graph, &attempt, observer)?;
         if compiled.memory.bytes_per_tile() <= limit {
-            return Ok(compiled);
+            return Ok(Compiled { settings: settings.clone(), ..compiled });
         }
+        let machine = &mut attempt.machine;
         if machine.shards < MAX_AUTOMATIC_SHARDS && graph.has_scans() {
             machine.shards *= 2;
         } else {
@@ -117,63 +131,62 @@ pub fn compile(graph: &Graph, settings: &Settings, observer: Observer<'_>) -> Re
     }
 }
 
-fn compile_for(traced: &Graph, machine: Machine, settings: &Settings, observer: Observer<'_>) -> Result<Compiled> {
-    let (skipped, mut pass, mut start) = (&settings.skipped[..], 0, Instant::now());
-    let mut end_pass = || {
-        observer(pass, start.elapsed());
-        (pass, start) = (pass + 1, Instant::now());
+/// The graph as text, as it is after the pass of this name.
+pub fn graph_after(graph: &Graph, settings: &Settings, pass: &str) -> Result<String> {
+    let Some(last) = passes::PASSES.iter().position(|own| own.name == pass) else {
+        let names = PASSES[..passes::PASSES.len()].join(", ");
+        fail!(Options, "there is no pass `{}` over the graph; there are {names}", pass.escape_debug());
+    };
+    let _mode = DefaultFloatMode::enter();
+    let mut state = State::new(graph);
+    passes::PASSES[..=last].iter().try_for_each(|pass| (pass.run)(&mut state, settings))?;
+    Ok(state.to_string())
+}
+
+fn compile_once(traced: &Graph, settings: &Settings, observer: Observer<'_>) -> Result<Compiled> {
+    let mut stage = 0;
+    let mut start = Instant::now();
+    let mut end_stage = || {
+        observer(stage, start.elapsed());
+        stage += 1;
+        start = Instant::now();
     };
 
-    let blocks = live_nodes(traced)?;
-    let mut programs = survey_programs(traced, &blocks);
-    end_pass();
-    let (graph, blocks) = expand(traced, blocks, &machine, settings.replication)?;
-    end_pass();
-    let orders = layout::choose(&graph, &blocks, skipped);
-    end_pass();
-    let blocks = fuse(&graph, blocks, skipped);
-    end_pass();
-    let mut lowering = Lowering::new(&graph, machine, &blocks, orders, skipped);
-    let units = Units::lower(&mut lowering, &blocks, &programs)?;
-    end_pass();
+    let mut state = State::new(traced);
+    for pass in &passes::PASSES {
+        (pass.run)(&mut state, settings)?;
+        end_stage();
+    }
+
+    let layouts = std::mem::take(&mut state.layouts);
+    let mut lowering = Lowering::new(&state.graph, settings.machine, &state.blocks, layouts, &settings.skipped);
+    let units = Units::lower(&mut lowering, &state)?;
+    end_stage();
+
+    let mut programs = std::mem::take(&mut state.programs);
     let (executable, planned_sets) = assemble(&lowering, units, &mut programs);
-    let plans = plan_uses(&lowering, &executable, &planned_sets);
-    let places = leaf_places(&lowering, traced.values().len());
-    end_pass();
-
-    let memory = Memory::of(&executable);
-    Ok(Compiled { executable: executable.into(), programs, places, plans, memory, settings: settings.clone() })
+    let compiled = Compiled {
+        programs,
+        places: leaf_places(&lowering, traced.values().len()),
+        folded: folded_constants(&lowering, traced.values().len()),
+        fired: state.graph.fired.clone(),
+        plans: plan_uses(&lowering, &executable, &planned_sets),
+        memory: Memory::of(&executable),
+        executable: executable.into(),
+        settings: settings.clone(),
+    };
+    end_stage();
+    Ok(compiled)
 }
 
-fn live_nodes(graph: &Graph) -> Result<Blocks> {
-    let mut blocks = prune(graph)?;
-    blocks.nodes.iter_mut().for_each(|nodes| defer_assignments(graph, nodes));
-    check_sizes(graph, &blocks).map(|()| blocks)
-}
-
-fn survey_programs(graph: &Graph, blocks: &Blocks) -> Vec<ProgramInfo> {
-    let mut programs: Vec<ProgramInfo> =
-        graph.programs.iter().map(|(_, body)| survey(graph, &blocks.nodes, body)).collect();
-    let needed: FxHashSet<Value> = programs.iter().flat_map(|info| &info.needs).copied().collect();
-    programs.iter_mut().for_each(|info| info.leaves.retain(|value| needed.contains(value)));
-    programs
-}
-
-/// Replaces scans and collectives by what carries them out.
-fn expand<'a>(
-    graph: &'a Graph,
-    mut blocks: Blocks,
-    machine: &Machine,
-    replication: Replication,
-) -> Result<(Cow<'a, Graph>, Blocks)> {
-    let mut graph = Cow::Borrowed(graph);
-    if let Some(expanded) = expand_scans(&graph, &blocks.live, machine)? {
-        (blocks, graph) = (live_nodes(&expanded)?, Cow::Owned(expanded));
-    }
-    if let Some(expanded) = expand_collectives(&graph, &blocks.live, replication)? {
-        (blocks, graph) = (live_nodes(&expanded)?, Cow::Owned(expanded));
-    }
-    Ok((graph, blocks))
+/// The constants from value `first` on, which the traced graph lacks.
+fn folded_constants(lowering: &Lowering<'_>, first: usize) -> Vec<(Strided, Contents)> {
+    let added = lowering.graph.values().iter().zip(&lowering.places).skip(first);
+    let constants = added.filter_map(|(info, place)| match &info.origin {
+        Origin::Constant(Initial::Bytes(contents)) => Some((place.clone()?, contents.clone())),
+        _ => None,
+    });
+    constants.collect()
 }
 
 fn plan_uses(lowering: &Lowering<'_>, executable: &Executable, sets: &FxHashMap<usize, usize>) -> Vec<PlanUse> {

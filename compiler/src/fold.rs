@@ -1,13 +1,14 @@
 //! Constant folding: part of a graph is compiled and run like any other.
 
-use rustc_hash::FxHashMap;
+use half::{bf16, f16};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::ops::replica::Replication;
 use std::collections::BTreeSet;
 
-use tilewright_runtime::{Engine, Host, Isa, Result, Target, fail, zeroed_vec};
+use tilewright_runtime::{DType, Engine, Host, Isa, Result, Target, fail, zeroed_vec};
 
-use crate::{Contents, Graph, Initial, Machine, Origin, Settings, Step, Value, compile};
+use crate::{Contents, Graph, Initial, Machine, Optimisation, Origin, Settings, Step, Value, compile};
 
 /// No tensor on the way to a folded one may have more.
 const MAX_ELEMENTS: usize = 1 << 24;
@@ -15,20 +16,45 @@ const MAX_ELEMENTS: usize = 1 << 24;
 /// What is known of the constants of one graph, which may grow.
 #[derive(Debug, Default)]
 pub struct Folder {
-    is_constant: Vec<bool>,
+    /// How many of the graph's nodes have been looked at.
+    visited: usize,
+    /// Their results that are computed from constants alone.
+    computed: FxHashSet<Value>,
     folded: FxHashMap<Value, Contents>,
 }
 
 impl Folder {
     /// Whether `value` is computed from constants alone.
     pub fn is_constant(&mut self, graph: &Graph, value: Value) -> bool {
-        for index in self.is_constant.len()..=value.0 {
-            self.is_constant.push(match graph.producer(Value(index)) {
-                Some(node) => node.inputs.iter().all(|input| self.is_constant[input.0]) && !node.has_effect(),
-                None => matches!(&graph.values()[index].origin, Origin::Constant(initial) if !matches!(initial, Initial::Replica)),
-            });
+        let is_known = |computed: &FxHashSet<Value>, value: Value| match &graph.values()[value.0].origin {
+            Origin::Constant(initial) => !matches!(initial, Initial::Replica),
+            _ => computed.contains(&value),
+        };
+        for node in &graph.nodes[self.visited..] {
+            let is_pure = !node.has_effect() && !node.op.communicates();
+            if is_pure && node.inputs.iter().all(|&input| is_known(&self.computed, input)) {
+                self.computed.extend(&node.outputs);
+            }
         }
-        self.is_constant[value.0]
+        self.visited = graph.nodes.len();
+        is_known(&self.computed, value)
+    }
+
+    /// The elements of `value`, if it is a constant and computing it does not fail.
+    pub(crate) fn try_fold(&mut self, graph: &Graph, value: Value) -> Option<Contents> {
+        self.is_constant(graph, value).then(|| self.fold(graph, value).ok())?
+    }
+
+    /// The one element of `value`, if it is a constant float of 16 or 32 bits.
+    pub(crate) fn number(&mut self, graph: &Graph, value: Value) -> Option<f64> {
+        let read: fn(&[u8]) -> Option<f64> = match graph.dtype(value) {
+            _ if graph.ty(value).elements() != 1 => return None,
+            DType::F32 => |bytes| Some(f32::from_ne_bytes(bytes.try_into().ok()?).into()),
+            DType::F16 => |bytes| Some(f16::from_ne_bytes(bytes.try_into().ok()?).into()),
+            DType::Bf16 => |bytes| Some(bf16::from_ne_bytes(bytes.try_into().ok()?).into()),
+            _ => return None,
+        };
+        read(&self.try_fold(graph, value)?)
     }
 
     /// The leaves that keep `value` from being a constant.
@@ -42,7 +68,7 @@ impl Folder {
 
     /// As [`Graph::fix`].
     pub fn fix(&mut self, graph: &mut Graph, leaf: Value, contents: Contents) -> Result {
-        self.is_constant.truncate(leaf.0);
+        self.visited = 0;
         graph.fix(leaf, contents)
     }
 
@@ -98,9 +124,15 @@ impl Folder {
 /// Between architectures, floats may differ: aarch64 fuses multiply-add, and plain x86 does not.
 fn run(graph: &Graph) -> Result<Vec<u8>> {
     let machine = Machine::new(Target { isa: Isa::Portable, bf16_pairs: false }, 1, 1, false);
+    // Rules fold constants, so they would come back here.
     let code = compile(
         graph,
-        &Settings { machine, bytes_per_tile: None, skipped: Vec::new(), replication: Replication::ALONE },
+        &Settings {
+            machine,
+            bytes_per_tile: None,
+            skipped: vec![Optimisation::Rewrites],
+            replication: Replication::ALONE,
+        },
         &mut |_, _| {},
     )?;
     let (mut engine, mut result) = (Engine::new(code.executable.clone(), 1, false, |_| None)?, Download(Vec::new()));

@@ -1,17 +1,30 @@
 //! Reverse-mode differentiation.
 
+use std::cell::RefCell;
 use std::iter;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-
-use crate::ops::replica::Averaged;
-use crate::ops::scan::Padding;
-
 use serde::{Deserialize, Serialize};
-use tilewright_codelets::expr::Binary;
-use tilewright_runtime::{DType, Result, fail};
+use tilewright_runtime::{Result, fail};
 
 use crate::graph::{Graph, Node, Origin, Value};
+use crate::passes::simplify::SUM_OF_PADDED;
+
+/// Keeps some rows of a graph out of its gradients, as a scan does with the rows that have ended.
+pub(crate) trait RowMask {
+    /// Changes what the gradient rule of node `index` reads.
+    fn mask_operands(
+        &self,
+        graph: &mut Graph,
+        index: usize,
+        node: &mut Node,
+        seeds: &mut [Option<Value>],
+        wanted: &[bool],
+    ) -> Result;
+
+    /// Changes what it has given.
+    fn mask_gradients(&self, graph: &mut Graph, index: usize, gradients: &mut [Option<Value>]) -> Result;
+}
 
 /// A variable, an input or another block's result that must not change between two blocks, since the second has the gradient of the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -93,7 +106,7 @@ impl Graph {
         let gradients: Result<Vec<_>> = gradients.and_then(|sums| leaves.iter().zip(sums).map(typed).collect());
         self.step = step;
         let shared = |(&leaf, own): (&Value, Option<Value>)| match own {
-            Some(own) if self.is_variable(leaf) => self.averaged(own, Averaged::Gradient).map(Some),
+            Some(own) if self.is_variable(leaf) => self.averaged_gradient(own).map(Some),
             own => Ok(own),
         };
         let gradients: Vec<_> = leaves.iter().zip(gradients?).map(shared).collect::<Result<_>>()?;
@@ -111,7 +124,7 @@ impl Graph {
         &mut self,
         seeds: &[(Value, Value)],
         leaves: &[Value],
-        padding: Option<&Padding>,
+        padding: Option<&dyn RowMask>,
     ) -> Result<Vec<Option<Value>>> {
         let flow = Flow::new(self, leaves);
         let place = self.place;
@@ -181,12 +194,9 @@ impl Graph {
     }
 
     fn accumulate(&mut self, sums: &mut FxHashMap<Value, Value>, value: Value, mut gradient: Value) -> Result {
-        if let Some(&sum) = sums.get(&value) {
-            let dtype = if self.dtype(sum) == self.dtype(gradient) { self.dtype(sum) } else { DType::F32 };
-            gradient = match self.interlocked([sum, gradient])? {
-                Some(joined) => joined,
-                None => self.map_one(&[sum, gradient], dtype, |builder, x| builder.binary(Binary::Add, x[0], x[1]))?,
-            };
+        if let Some(&earlier) = sums.get(&value) {
+            let sum = self.add_gradients(earlier, gradient)?;
+            gradient = self.simplify_now(sum, &[SUM_OF_PADDED], &RefCell::default());
         }
         sums.insert(value, gradient);
         Ok(())

@@ -18,11 +18,12 @@ pub mod report;
 mod stored;
 mod survey;
 
-pub use compile::{Compiled, Optimisation, PASSES, PlanUse, Settings, compile};
+pub use compile::{Compiled, Optimisation, PASSES, PlanUse, Settings, compile, graph_after};
 pub use fold::Folder;
 pub use graph::{Contents, Graph, Info, Initial, Origin, Place, Role, Step, StoredNames, Type, Value};
 pub use lower::{Limits, Strided, Tiling};
 pub use machine::Machine;
 pub use memory::Memory;
+pub use passes::simplify;
 pub use stored::BUILD;
 pub use survey::{CallInfo, ProgramInfo, Use};

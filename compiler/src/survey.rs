@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::gradient::Reread;
 use crate::graph::{Graph, Node, Origin, Step, Value};
-use crate::ops::HostCall;
 use serde::{Deserialize, Serialize};
 
 /// What running a program involves.
@@ -143,9 +142,9 @@ impl ProgramInfo {
                     node.inputs.iter().for_each(|&input| self.read(graph, input));
                     self.leaves.extend(&node.outputs);
                     self.assigns.extend(&node.writes);
-                    if let Some(HostCall(name)) = node.op() {
+                    if let Some(name) = node.op.host_function() {
                         let call = CallInfo {
-                            name: name.clone(),
+                            name: name.into(),
                             arguments: node.inputs.clone(),
                             results: node.outputs.clone(),
                         };

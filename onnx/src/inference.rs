@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use tilewright_compiler::{Contents, Graph, Initial, Optimisation, Origin, Place, Role, Step, Type};
+use tilewright_compiler::{Contents, Graph, Initial, Origin, Place, Role, Step, Type};
 use tilewright_dsl::{Compiled, HostData, interop};
 use tilewright_runtime::{DType, Element, Float, Result, fail};
-use tilewright_session::{Options, options};
+use tilewright_session::Options;
 
 use crate::import::{self, Item, Settings, listed};
 use crate::tensor::Data;
@@ -104,8 +104,7 @@ impl Inference {
         }
 
         let block = graph.open_block()?;
-        let rewrites = options::allows(options, Optimisation::Rewrites);
-        let settings = Settings { precision: self.precision, offered, rewrites, has_gradients: false };
+        let settings = Settings { precision: self.precision, offered, rules: Vec::new(), has_gradients: false };
         let results = import::import(&mut graph, &self.model, settings, &mut known, &outputs)?;
         inputs.retain(|input| matches!(graph.values()[input.0].origin, Origin::Input));
         let mut steps: Vec<Step> =

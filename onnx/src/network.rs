@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
-use tilewright_compiler::{self as compiler, Contents, Initial, Origin, Type, Value};
+use tilewright_compiler::{self as compiler, Contents, Initial, Origin, Type, Value, simplify};
 use tilewright_dsl::interop::{self, Handle, ParameterList, Scope};
 use tilewright_dsl::shape::Shape;
 use tilewright_dsl::{Module, Session, Tensor, Tensors};
@@ -124,8 +124,8 @@ impl Network {
         Self { checks_sizes: false, ..self }
     }
 
-    /// Leaves the pieces of norms, activations and attention as they are, as `Optimisation::Rewrites` switched off does
-    /// for an [`Inference`](crate::Inference).
+    /// Takes gradients of the pieces that an exporter has made of norms, activations and attention, and not of the whole
+    /// operations. That is slower, but has second derivatives. `Optimisation::Rewrites` decides about all other nodes.
     #[must_use]
     pub fn without_rewrites(self) -> Self {
         Self { rewrites: false, ..self }
@@ -318,8 +318,9 @@ impl Call<'_> {
                 }
             }
             self.bind(graph, given)?;
-            let settings =
-                Settings { precision: network.precision, offered, rewrites: network.rewrites, has_gradients: true };
+            let rules =
+                [&[simplify::SAFE_SOFTMAX][..], if network.rewrites { simplify::FOR_TRAINING } else { &[] }].concat();
+            let settings = Settings { precision: network.precision, offered, rules, has_gradients: true };
             let results = import::import(graph, &network.model, settings, &mut self.known, &names)?;
             names.into_iter().zip(results).map(|(name, value)| Ok((name.into(), graph.snapshot(value)?))).collect()
         })

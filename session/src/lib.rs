@@ -19,7 +19,7 @@
 
 mod compiled;
 mod files;
-pub mod options;
+mod options;
 pub mod plan;
 mod profile;
 mod replica;

@@ -228,11 +228,6 @@ impl Options {
     }
 }
 
-/// Whether `options` leave an optimisation on. It is no method, since those of [`Options`] are all released to users.
-pub fn allows(options: &Options, optimisation: Optimisation) -> bool {
-    !options.skipped.contains(&optimisation)
-}
-
 /// Parses an environment variable. An empty one counts as unset.
 fn from_environment<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
     let parsed = match env::var(name) {

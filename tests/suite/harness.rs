@@ -34,6 +34,18 @@ pub fn assert_close(what: &str, got: &[f64], expected: &[f64], tolerance: f64) {
     }
 }
 
+/// NaN and infinities must be the same, and numbers close.
+#[track_caller]
+pub fn assert_alike(what: &str, got: &[f32], expected: &[f32]) {
+    let kinds =
+        |all: &[f32]| Vec::from_iter(all.iter().map(|x| if x.is_finite() { "number".into() } else { x.to_string() }));
+    let differs = kinds(got).into_iter().zip(kinds(expected)).position(|(got, expected)| got != expected);
+    assert_eq!(differs.map(|at| (at, got[at], expected[at])), None, "{what}");
+    // A sum that cancels is as far off as its terms, which are about 1.
+    let numbers = |all: &[f32]| Vec::from_iter(widen(all).into_iter().filter(|x| x.is_finite()).map(|x| x + 1.0));
+    assert_close(what, &numbers(got), &numbers(expected), 2e-5);
+}
+
 /// The elements of what `build` makes, which must be the same on every instruction set.
 #[track_caller]
 pub fn evaluate<T: Element, S: Shape>(build: impl FnOnce(&Graph) -> Tensor<T, S>) -> Vec<T> {

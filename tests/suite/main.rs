@@ -39,6 +39,7 @@ mod resources;
 mod saved;
 mod scan;
 mod second_derivatives;
+mod simplify;
 mod state_dicts;
 mod stateful;
 mod training;

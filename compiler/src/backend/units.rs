@@ -3,10 +3,9 @@
 use rustc_hash::FxHashMap;
 use tilewright_runtime::{BufferId, Result, sorting};
 
-use crate::graph::{Node, Origin, Step, Value};
+use crate::graph::{Node, Step, Value};
 use crate::lower::{Lowering, Work};
-use crate::passes::prune::Blocks;
-use crate::survey::ProgramInfo;
+use crate::passes::State;
 
 /// Phases whose temporary buffers die with them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -25,18 +24,12 @@ pub struct Units {
 
 impl Units {
     /// Lowers every block and every transfer.
-    pub fn lower(lowering: &mut Lowering<'_>, blocks: &Blocks, programs: &[ProgramInfo]) -> Result<Self> {
+    pub fn lower(lowering: &mut Lowering<'_>, state: &State<'_>) -> Result<Self> {
         let graph = lowering.graph;
         let mut work = Vec::new();
-        for (block, nodes) in blocks.nodes.iter().enumerate() {
-            let is_steady = |leaf: &Value| match graph.values()[leaf.0].origin {
-                Origin::Variable(_) => {
-                    !programs.iter().any(|info| info.blocks.contains(&block) && info.assigns.contains(leaf))
-                }
-                Origin::Constant(_) => true,
-                _ => false,
-            };
-            let tasks = lowering.block(nodes, nodes.iter().flat_map(Node::reads).filter(is_steady))?;
+        for (block, nodes) in state.blocks.nodes.iter().enumerate() {
+            let invariant = nodes.iter().flat_map(Node::reads).filter(|&leaf| state.is_invariant(block, leaf));
+            let tasks = lowering.block(nodes, invariant)?;
             work.extend([
                 (Unit::Ahead(block), tasks.ahead.into_iter().map(Work::Task).collect()),
                 (Unit::Block(block), tasks.each_run),

@@ -44,6 +44,17 @@ impl Step {
     }
 }
 
+/// A scan whose body is being traced into the graph around it.
+#[derive(Clone, Debug)]
+pub(crate) struct OpenScan {
+    pub steps: usize,
+    /// Each first state or sequence, with what stands for it in a step.
+    pub states: Vec<[Value; 2]>,
+    pub sequences: Vec<[Value; 2]>,
+    /// Which rows of a step are within their lengths.
+    pub live: Option<Value>,
+}
+
 impl Graph {
     /// Starts a block, which takes the nodes that are added until it is closed.
     pub fn open_block(&mut self) -> Result<usize> {

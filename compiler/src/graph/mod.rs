@@ -2,16 +2,19 @@
 
 mod block;
 mod initial;
+mod operator;
 mod rewrite;
 mod stored;
 mod stored_names;
 mod value;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::{any::Any, sync::Arc};
 
+pub(crate) use block::OpenScan;
 pub use block::Step;
 pub use initial::{Contents, Initial};
+pub(crate) use operator::{InnerGraph, Operator, Stacked, is_equal};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 pub use stored_names::StoredNames;
@@ -20,7 +23,6 @@ use tilewright_runtime::{DType, Result, fail};
 pub use value::{Info, Origin, Place, Role, Type, Value};
 
 use crate::gradient::Reread;
-use crate::ops::{Operator, scan::OpenScan};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Node {
@@ -82,6 +84,9 @@ pub struct Graph {
     /// The [root](Self::root) of each view, so that a long chain of views is not walked again for each of them.
     #[serde(skip)]
     roots: FxHashMap<Value, Value>,
+    /// How often each rule of the simplify pass has fired, by its name.
+    #[serde(skip)]
+    pub(crate) fired: BTreeMap<String, usize>,
     /// Given to the nodes that are added next.
     #[serde(skip)]
     pub place: Place,
@@ -104,6 +109,7 @@ impl Default for Graph {
             adopted: FxHashMap::default(),
             names: FxHashMap::default(),
             roots: FxHashMap::default(),
+            fired: BTreeMap::new(),
             place: Place::caller(),
             step: "fwd",
         }
@@ -200,11 +206,9 @@ impl Graph {
         Ok(())
     }
 
-    /// A view of `value` that has a name.
-    pub fn named(&mut self, value: Value, name: &str) -> Result<Value> {
-        let view = self.add(crate::ops::identity(), &[value], vec![self.ty(value).clone()], &[])?[0];
-        self.values[view.0].name = Some(name.into());
-        Ok(view)
+    /// Gives a computed value a name.
+    pub(crate) fn set_name(&mut self, value: Value, name: &str) {
+        self.values[value.0].name = Some(name.into());
     }
 
     /// The variables that have one of these roles.
@@ -270,10 +274,13 @@ impl Graph {
         if !writes.is_empty() {
             self.adopted.clear();
         }
-        let (block, step, place) = (self.open_block, self.step, self.place);
-        let node =
-            Node { op, inputs, outputs: Vec::new(), writes: writes.to_vec(), block, step, place, epilogue: None };
-        Ok(self.push(node, outputs))
+        Ok(self.push(Node { writes: writes.to_vec(), ..self.new_node(op, inputs) }, outputs))
+    }
+
+    /// A node without results, for the block, the step and the source line that nodes are being added for.
+    pub(crate) fn new_node(&self, op: Arc<dyn Operator>, inputs: Vec<Value>) -> Node {
+        let Self { open_block: block, step, place, .. } = *self;
+        Node { op, inputs, outputs: Vec::new(), writes: Vec::new(), block, step, place, epilogue: None }
     }
 
     fn push(&mut self, node: Node, outputs: Vec<Type>) -> Vec<Value> {

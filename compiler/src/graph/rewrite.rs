@@ -1,12 +1,11 @@
-//! Copying nodes between graphs, and replacing them.
+//! Copying nodes between graphs, for the passes that build a new graph from an old one.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tilewright_runtime::Result;
 
-use super::{Graph, Node, Origin, Type, Value};
-use crate::ops::Operator;
+use super::{Graph, Node, Operator, Origin, Type, Value};
 
 impl Graph {
     /// The nodes that compute `values` from those that are `given`.
@@ -40,29 +39,51 @@ impl Graph {
         outputs
     }
 
-    /// The graph in which `replace` has added other nodes for some, and has given the values that stand for theirs.
-    pub(crate) fn rewritten(
-        &self,
-        mut replace: impl FnMut(&mut Self, &Node) -> Result<Option<Vec<Option<Value>>>>,
-    ) -> Result<Self> {
-        let mut graph = Self { nodes: Vec::new(), roots: Default::default(), ..self.clone() };
-        for node in &self.nodes {
-            (graph.open_block, graph.step, graph.place) = (node.block, node.step, node.place);
-            let alias = |(&output, value): (_, Option<Value>)| {
-                Some(Node { op: crate::ops::identity(), inputs: vec![value?], outputs: vec![output], ..node.clone() })
-            };
-            let kept = match replace(&mut graph, node)? {
-                Some(values) => node.outputs.iter().zip(values).filter_map(alias).collect(),
-                None => vec![node.clone()],
-            };
-            // A result that nothing replaces is dead, and has no node.
-            node.outputs.iter().for_each(|output| graph.values[output.0].origin = Origin::Step);
-            for node in kept {
-                node.outputs.iter().for_each(|output| graph.values[output.0].origin = Origin::Node(graph.nodes.len()));
-                graph.nodes.push(node);
-                graph.note_root(graph.nodes.len() - 1);
-            }
+    /// The same values and programs, for a pass to add nodes to. A computed value has no producer until it is pushed.
+    pub(crate) fn without_nodes(&self) -> Self {
+        let mut values = self.values.clone();
+        values
+            .iter_mut()
+            .filter(|info| matches!(info.origin, Origin::Node(_)))
+            .for_each(|info| info.origin = Origin::Step);
+        Self {
+            values,
+            programs: self.programs.clone(),
+            blocks: self.blocks,
+            rereads: self.rereads.clone(),
+            open_block: self.open_block,
+            names: self.names.clone(),
+            stored_names: self.stored_names.clone(),
+            fired: self.fired.clone(),
+            place: self.place,
+            ..Self::default()
         }
-        Ok(graph)
+    }
+
+    /// Gives the nodes that are added next the block, the step and the source line of `node`.
+    pub(crate) fn continue_as(&mut self, node: &Node) {
+        self.open_block = node.block;
+        self.step = node.step;
+        self.place = node.place;
+    }
+
+    /// Adds a node whose results have their numbers already.
+    pub(crate) fn push_as_it_is(&mut self, node: Node) {
+        node.outputs.iter().for_each(|&output| self.set_origin(output, Origin::Node(self.nodes.len())));
+        self.nodes.push(node);
+        self.note_root(self.nodes.len() - 1);
+    }
+
+    /// Takes `result` from its producer, if it has one. That gets a new result in its place, which nothing reads.
+    pub(crate) fn disown(&mut self, result: Value) {
+        let Some(producer) = self.producer_index(result) else { return };
+        let unread = Value(self.values.len());
+        self.values.push(self.values[result.0].clone());
+        self.nodes[producer].outputs.iter_mut().filter(|output| **output == result).for_each(|output| *output = unread);
+        self.set_origin(result, Origin::Step);
+    }
+
+    pub(crate) fn set_origin(&mut self, value: Value, origin: Origin) {
+        self.values[value.0].origin = origin;
     }
 }

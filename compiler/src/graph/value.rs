@@ -56,7 +56,7 @@ pub enum Role {
 pub struct Value(pub usize);
 
 /// An element type and a logical shape.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Type {
     /// The element type.
     pub dtype: DType,

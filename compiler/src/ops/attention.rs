@@ -11,14 +11,14 @@ use tilewright_runtime::{DType, Region, Result, SetKind, fail};
 
 use super::Operator;
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::{Lowering, Strided, read, row_major, write};
 
 /// Heads lie side by side in memory, so that merging them is free.
 const ORDER: [usize; 4] = [0, 2, 1, 3];
 
 /// Takes the queries, keys and values, then the result's gradient if it is one, and then perhaps a mask and a condition.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Attention {
     scale: f32,
     is_causal: bool,
@@ -130,6 +130,10 @@ impl Attention {
 impl Operator for Attention {
     fn name(&self) -> String {
         if self.is_gradient { "attention gradient" } else { "attention" }.into()
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

@@ -11,7 +11,7 @@ use crate::lower::Lowering;
 
 /// The function of this name. Its inputs are views of its own, whose numbers are its streams.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct HostCall(pub String);
+pub(super) struct HostCall(String);
 
 /// A copy of its first input. The others are the call's arguments, so that a gradient cannot stop here unnoticed.
 #[derive(Debug, Serialize, Deserialize)]
@@ -46,6 +46,10 @@ impl Operator for HostCall {
 
     fn has_effect(&self) -> bool {
         true
+    }
+
+    fn host_function(&self) -> Option<&str> {
+        Some(&self.0)
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {

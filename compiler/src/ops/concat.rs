@@ -3,15 +3,15 @@
 use crate::ops::Primitive;
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::index;
-use tilewright_runtime::{MAX_OPERANDS, Result, SetKind, fail, sorting};
+use tilewright_runtime::{MAX_OPERANDS, Result, SetKind, fail};
 
 use super::{Operator, Stacked, replaced};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::{Lowering, Strided, read, write};
 use crate::passes::layout::Layouts;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Concat {
     axis: usize,
 }
@@ -40,33 +40,6 @@ impl Graph {
         }
     }
 
-    /// The sum of two padded tensors, if each is zero wherever the other is not. The gradients of slices are such.
-    pub(crate) fn interlocked(&mut self, pair: [Value; 2]) -> Result<Option<Value>> {
-        let nodes = pair.map(|value| self.producer(value).filter(|node| node.block == self.current_block()));
-        let ([Some(first), Some(second)], Type { dtype, shape }) = (nodes, self.ty(pair[0]).clone()) else {
-            return Ok(None);
-        };
-        let is_alike = |axis: &usize| second.op.joins() == Some(*axis) && dtype == self.dtype(pair[1]);
-        let Some(axis) = first.op.joins().filter(is_alike) else { return Ok(None) };
-        let mut pieces = Vec::new();
-        for node in [first, second] {
-            let mut start = 0;
-            for &part in &node.inputs {
-                pieces.extend((!self.is_zeros(part)).then_some((start, part)));
-                start += self.shape(part)[axis];
-            }
-        }
-        sorting::sort(&mut pieces);
-        let (mut parts, mut end) = (Vec::new(), 0);
-        for (start, part) in pieces {
-            let Some(gap) = start.checked_sub(end).filter(|_| !self.is_variable(part)) else { return Ok(None) };
-            parts.extend([self.zeros(dtype, &replaced(&shape, axis, gap))?, part]);
-            end = start + self.shape(part)[axis];
-        }
-        parts.push(self.zeros(dtype, &replaced(&shape, axis, shape[axis] - end))?);
-        self.concat(&parts, axis).map(Some)
-    }
-
     /// Adds so many zeros before and after along `axis`.
     pub fn pad(&mut self, value: Value, axis: usize, [before, after]: [usize; 2]) -> Result<Value> {
         self.check_axis(value, axis)?;
@@ -80,6 +53,10 @@ impl Graph {
 impl Operator for Concat {
     fn name(&self) -> String {
         "concat".into()
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

@@ -1,7 +1,7 @@
 //! Gathering and scattering rows by indices that come from data.
 
 use crate::ops::Primitive;
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::expr::{Binary, IntegerOp, Op};
@@ -124,6 +124,10 @@ impl Graph {
 impl Operator for Gather {
     fn name(&self) -> String {
         "gather".into()
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        (other as &dyn Any).downcast_ref().is_some_and(|Self(check)| check.wraps == self.0.wraps)
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

@@ -82,16 +82,14 @@ impl Graph {
         }
     }
 
-    /// The open block's value of which `value` is only `op`, or only a cast if there is no `op`.
-    pub(super) fn argument_of(&self, value: Value, op: Option<Op>) -> Option<Value> {
-        let node = self.producer(value).filter(|node| node.block == self.current_block())?;
-        let (Map(expr), &[input]) = (node.op()?, &node.inputs[..]) else { return None };
-        let is_all = expr.nodes[1..].iter().map(|node| &node.op).eq(&op) && expr.outputs == [Id(expr.nodes.len() - 1)];
-        (is_all && !self.is_variable(self.root(input))).then_some(input)
+    /// The sum of two parts of a gradient, in the type that both have, or else in `f32`.
+    pub(crate) fn add_gradients(&mut self, a: Value, b: Value) -> Result<Value> {
+        let dtype = if self.dtype(a) == self.dtype(b) { self.dtype(a) } else { DType::F32 };
+        self.map_one(&[a, b], dtype, |builder, x| builder.binary(Binary::Add, x[0], x[1]))
     }
 
     /// Whether `value` is a view of the constant zero.
-    pub(super) fn is_zeros(&self, value: Value) -> bool {
+    pub(crate) fn is_zeros(&self, value: Value) -> bool {
         let map = self.producer(self.root(value)).and_then(Node::op);
         map.is_some_and(|Map(expr)| expr.nodes.iter().all(|node| node.op == Op::Constant(0)))
     }
@@ -186,9 +184,25 @@ pub(crate) fn compact(graph: &Graph, expr: &Expr, inputs: &[Value]) -> (Expr, Ve
     (builder.finish(&outputs), kept)
 }
 
+/// Whether two expressions have the same nodes. Each call of a codelet has its own copy of that, so bodies are compared.
+fn compute_alike(a: &Expr, b: &Expr) -> bool {
+    let are_alike = |(a, b): (&expr::Node, &expr::Node)| {
+        a.arguments == b.arguments
+            && match (&a.op, &b.op) {
+                (Op::Call(a), Op::Call(b)) => a.0.name == b.0.name && compute_alike(&a.0.body, &b.0.body),
+                (a, b) => a == b,
+            }
+    };
+    a.outputs == b.outputs && a.nodes.len() == b.nodes.len() && a.nodes.iter().zip(&b.nodes).all(are_alike)
+}
+
 impl Operator for Map {
     fn name(&self) -> String {
         self.0.to_string()
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        matches!(other.primitive(), Some(Primitive::Map(expr)) if compute_alike(&self.0, expr))
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

@@ -22,88 +22,15 @@ mod rows;
 pub mod scan;
 mod softmax;
 pub(crate) mod stored;
-mod view;
+pub(crate) mod view;
 
-use std::{any::Any, fmt, sync::Arc};
+use std::sync::Arc;
 
-pub(crate) use call::HostCall;
 pub use compute_set::{PlacedVertex, Span};
 pub use primitive::{Operation, Primitive};
 use tilewright_runtime::{DType, Result, fail};
 
-use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Value};
-use crate::lower::Lowering;
-use crate::passes::layout::Layouts;
-
-pub(crate) trait Operator: stored::StoredOperator + Any + fmt::Debug + Send + Sync {
-    fn name(&self) -> String;
-
-    /// What it computes, for those who write graphs in other formats.
-    fn primitive(&self) -> Option<Primitive<'_>> {
-        None
-    }
-
-    /// Whether its one result shares the memory of its one input.
-    fn is_view(&self) -> bool {
-        false
-    }
-
-    /// Whether it is lowered through a `Sink`, which can apply a map to its one result.
-    fn takes_epilogue(&self) -> bool {
-        false
-    }
-
-    /// The axis along which its one result is its inputs side by side.
-    fn joins(&self) -> Option<usize> {
-        None
-    }
-
-    /// What does its work for all steps of a loop at once, with the same bits. The marked inputs differ between steps.
-    fn for_all_steps(&self, _node: &Node, _graph: &Graph, _differs: &[bool]) -> Option<Stacked> {
-        None
-    }
-
-    /// Whether bad data or a user's code can make it fail.
-    fn is_fallible(&self) -> bool {
-        false
-    }
-
-    /// Whether it does more than give results and assign variables.
-    fn has_effect(&self) -> bool {
-        false
-    }
-
-    /// Which of its results change smoothly with the marked inputs.
-    fn varies(&self, inputs: &[bool], results: usize) -> Vec<bool> {
-        vec![inputs.contains(&true); results]
-    }
-
-    /// The gradient of each input, or `None` where it is unwanted or zero.
-    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
-        let place = backward.node.place;
-        fail!(Graph, "{} at {} has no derivative", self.name(), place);
-    }
-
-    /// States the layouts that would spare it a copy.
-    fn prefer(&self, _node: &Node, _layouts: &mut Layouts<'_>) {}
-
-    /// Adds its tasks, and gives each result a place.
-    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result;
-}
-
-/// An operator whose inputs and results have a leading axis of steps.
-pub(crate) struct Stacked {
-    op: Arc<dyn Operator>,
-    /// The input that has no such axis, and serves every step.
-    shared: Option<usize>,
-}
-
-impl Stacked {
-    fn new(op: impl Operator, shared: Option<usize>) -> Option<Self> {
-        Some(Self { op: Arc::new(op), shared })
-    }
-}
+use crate::graph::{Graph, Operator, Stacked, Value};
 
 impl Graph {
     fn check_axis(&self, value: Value, axis: usize) -> Result<usize> {
@@ -137,7 +64,7 @@ fn without<T: Clone>(items: &[T], index: usize) -> Vec<T> {
 }
 
 /// `items` with another one at `index`.
-fn replaced<T: Clone>(items: &[T], index: usize, item: T) -> Vec<T> {
+pub(crate) fn replaced<T: Clone>(items: &[T], index: usize, item: T) -> Vec<T> {
     [&items[..index], &[item], &items[index + 1..]].concat()
 }
 

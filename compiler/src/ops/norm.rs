@@ -11,11 +11,11 @@ use tilewright_runtime::{DType, Operand, Result, SetKind, fail};
 
 use super::Operator;
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::{Lowering, read, row_major};
 
 /// The operands are those of the kernel, in its order.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Norm {
     centres: bool,
     epsilon: f32,
@@ -23,6 +23,20 @@ pub(super) struct Norm {
 }
 
 impl Graph {
+    /// As [`Self::norm`], with a weight and a bias of any float type that broadcast to one row of `value`.
+    pub fn norm_with_rows(&mut self, value: Value, weight: Value, bias: Option<Value>, epsilon: f32) -> Result<Value> {
+        let Some((&columns, leading)) = self.shape(value).split_last() else { fail!(Graph, "a scalar has no rows") };
+        let shape = [vec![1; leading.len()], vec![columns]].concat();
+        let mut as_row = |parameter: Value| {
+            let wide = self.cast(parameter, DType::F32)?;
+            let row = self.broadcast(wide, &shape)?;
+            self.reshape(row, &[columns])
+        };
+        let weight = as_row(weight)?;
+        let bias = bias.map(as_row).transpose()?;
+        self.norm(value, weight, bias, epsilon)
+    }
+
     /// Normalises each row of the last axis, then scales and shifts each column. Without a bias, it is RMS norm.
     pub fn norm(&mut self, value: Value, weight: Value, bias: Option<Value>, epsilon: f32) -> Result<Value> {
         self.check_float(value)?;
@@ -52,6 +66,10 @@ impl Operator for Norm {
             if self.centres { "layer_norm" } else { "rms_norm" },
             if self.is_gradient { " gradient" } else { "" }
         )
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

@@ -4,7 +4,7 @@ use crate::ops::Primitive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tilewright_codelets::expr::{Op, Unary};
+use tilewright_codelets::expr::Op;
 use tilewright_codelets::max_pool::{self, PoolPass};
 use tilewright_codelets::rows::Class;
 use tilewright_runtime::{DType, Result, SetKind, fail};
@@ -12,12 +12,12 @@ use tilewright_runtime::{DType, Result, SetKind, fail};
 use super::Operator;
 use super::conv::{Axis, Conv, ConvShape, Geometry, Pass, Window, channels_last};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::{Lowering, read, write};
 use crate::passes::layout::Layouts;
 
 /// Gives the maxima and the winning taps; or takes the maxima's gradient and those taps, and gives the input's.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct MaxPool {
     axes: Vec<Axis>,
     is_gradient: bool,
@@ -43,11 +43,6 @@ impl Graph {
 
     /// The largest element of each window. Padding never wins.
     pub fn max_pool(&mut self, value: Value, kernel: &[usize], windows: &[Window]) -> Result<Value> {
-        // A ReLU commutes with the maximum, and is cheaper on the smaller tensor, in both directions.
-        if let Some(input) = self.argument_of(value, Some(Op::Unary(Unary::Relu))) {
-            let pooled = self.max_pool(input, kernel, windows)?;
-            return self.map_one(&[pooled], self.dtype(value), |builder, x| builder.unary(Unary::Relu, x[0]));
-        }
         let (shape, dtype) = (self.pool_shape(value, kernel, windows)?, self.dtype(value));
         if let Some(axis) =
             shape.axes.iter().find(|axis| axis.window.input.padding.iter().any(|&padding| padding >= axis.kernel))
@@ -72,6 +67,10 @@ impl Graph {
 impl Operator for MaxPool {
     fn name(&self) -> String {
         if self.is_gradient { "max_pool gradient" } else { "max_pool" }.into()
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

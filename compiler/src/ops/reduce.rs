@@ -8,17 +8,17 @@ use tilewright_runtime::{DType, Result, SetKind, fail, sorting};
 
 use super::{Operator, without};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::{Lowering, read, write};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Reduce {
     reduction: Reduction,
     /// In rising order.
     axes: Vec<usize>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct ArgExtreme {
     smallest: bool,
     axis: usize,
@@ -27,14 +27,8 @@ pub(super) struct ArgExtreme {
 impl Graph {
     /// Reduces and drops `axes`. The result is `i64` for integers and `f32` for floats, unless they have 64 bits.
     pub fn reduce(&mut self, reduction: Reduction, value: Value, axes: &[usize]) -> Result<Value> {
-        // The kernels widen 16-bit floats as they read them.
-        let is_narrow =
-            |narrow: &Value| self.dtype(value) == DType::F32 && matches!(self.dtype(*narrow), DType::F16 | DType::Bf16);
-        let value = match self.argument_of(value, None).filter(is_narrow) {
-            Some(narrow) => narrow,
-            None if self.dtype(value) == DType::Bool => self.cast(value, DType::F32)?,
-            None => self.without_fp8(value)?,
-        };
+        let value =
+            if self.dtype(value) == DType::Bool { self.cast(value, DType::F32)? } else { self.without_fp8(value)? };
         let mut sorted = axes.to_vec();
         sorting::sort(&mut sorted);
         for (position, &axis) in sorted.iter().enumerate() {
@@ -96,6 +90,10 @@ impl Operator for Reduce {
         format!("{:?}", self.reduction).to_lowercase()
     }
 
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
+    }
+
     fn primitive(&self) -> Option<Primitive<'_>> {
         Some(Primitive::Reduce(self.reduction, &self.axes))
     }
@@ -145,6 +143,10 @@ impl Operator for Reduce {
 impl Operator for ArgExtreme {
     fn name(&self) -> String {
         if self.smallest { "argmin" } else { "argmax" }.into()
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

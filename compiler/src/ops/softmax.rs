@@ -12,7 +12,7 @@ use tilewright_runtime::{DType, Region, Result, SetKind, fail, sorting};
 use super::index::IndexCheck;
 use super::{Operator, Stacked};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Initial, Node, Origin, Type, Value};
+use crate::graph::{Graph, Initial, Node, Origin, Type, Value, is_equal};
 use crate::lower::{Lowering, read, row_major, write};
 
 /// The classes that an `f32` can count exactly.
@@ -20,7 +20,7 @@ const MAX_CLASSES: usize = 1 << f32::MANTISSA_DIGITS;
 /// Roughly the cycles that one vector of logits takes.
 const CYCLES_PER_VECTOR: usize = 16;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Softmax {
     axis: usize,
     logarithm: bool,
@@ -86,6 +86,10 @@ impl Graph {
 impl Operator for Softmax {
     fn name(&self) -> String {
         if self.logarithm { "log_softmax" } else { "softmax" }.into()
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

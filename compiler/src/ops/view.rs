@@ -11,12 +11,12 @@ use tilewright_runtime::{Result, fail, sorting};
 
 use super::{Operator, Stacked, replaced};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Origin, Type, Value};
+use crate::graph::{Graph, Node, Origin, Type, Value, is_equal};
 use crate::lower::{Lowering, Strided, row_major};
 use crate::passes::layout::Layouts;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum View {
+pub(crate) enum View {
     Reshape,
     /// Axis `i` of the result is axis `order[i]` of the input.
     Permute(Vec<usize>),
@@ -59,6 +59,13 @@ impl Graph {
             source = node.inputs[0];
         }
         if matches!(self.values()[source.0].origin, Origin::Input) { source } else { value }
+    }
+
+    /// A view of `value` that has a name.
+    pub fn named(&mut self, value: Value, name: &str) -> Result<Value> {
+        let view = self.apply(View::Reshape, &[value], self.ty(value).clone())?;
+        self.set_name(view, name);
+        Ok(view)
     }
 
     /// The same elements in row-major order, with another shape.
@@ -154,6 +161,10 @@ impl Operator for View {
         name.into()
     }
 
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
+    }
+
     fn primitive(&self) -> Option<Primitive<'_>> {
         Some(match *self {
             Self::Reshape | Self::Averaged(_) => Primitive::Reshape,
@@ -162,6 +173,10 @@ impl Operator for View {
             Self::Broadcast => Primitive::Broadcast,
             Self::Reinterpret => return None,
         })
+    }
+
+    fn communicates(&self) -> bool {
+        matches!(self, Self::Averaged(_))
     }
 
     fn is_view(&self) -> bool {

@@ -11,7 +11,7 @@ use crate::graph::{Contents, Graph, Node, Origin, Step, Value};
 use crate::ops::map::{Map, compact};
 
 /// The live nodes of each block.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Blocks {
     pub nodes: Vec<Vec<Node>>,
     /// The computed values that are used outside their block.

@@ -56,6 +56,17 @@ impl Compiled {
         self.untyped.memory()
     }
 
+    /// The rules of the simplify pass that have fired, each with how often. Their names may change between releases.
+    pub fn rewrites(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.untyped.rewrites()
+    }
+
+    /// The graph as text, with its shapes, layouts and fused groups as they are after a pass: `prune`, `simplify`,
+    /// `expand`, `defer`, `layouts` or `fuse`. The text and the passes may change between releases.
+    pub fn graph_after(&self, pass: &str) -> Result<String> {
+        self.untyped.graph_after(pass)
+    }
+
     /// The graph's tensors, operations and programs as JSON. The keys may change between releases.
     pub fn graph_json(&self) -> String {
         self.untyped.graph_json()

@@ -92,7 +92,11 @@ impl<T: Float, S: Image> Tensor<T, S> {
     pub fn max_pool_with<const K: usize, const STRIDE: usize, const PADDING: usize>(
         self,
     ) -> Tensor<T, S::Pooled<K, STRIDE, PADDING>> {
-        self.pool("max_pool", compiler::Graph::max_pool, K, STRIDE, PADDING)
+        let pool = |graph: &mut compiler::Graph, x, kernel: &[usize], windows: &[_]| {
+            let pooled = graph.max_pool(x, kernel, windows)?;
+            Ok(graph.simplify_now(pooled, &[compiler::simplify::RELU_AFTER_POOL], &Default::default()))
+        };
+        self.pool("max_pool", pool, K, STRIDE, PADDING)
     }
 
     /// The mean of each window of `K` along every spatial axis, with a stride of `K`.

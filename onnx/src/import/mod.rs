@@ -5,7 +5,6 @@ mod data_sizes;
 mod narrow;
 mod node;
 mod ops;
-mod rewrites;
 mod signature;
 mod support;
 mod tensor;
@@ -16,6 +15,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 pub use support::{check_supported, unsupported};
+use tilewright_compiler::simplify::Rule;
 use tilewright_compiler::{Contents, Folder, Graph, Place, Value};
 use tilewright_runtime::{DType, Result, fail};
 
@@ -39,8 +39,8 @@ pub struct Settings {
     pub precision: DType,
     /// The leaves that may become constants, if they decide a shape or a setting.
     pub offered: HashMap<Value, Contents>,
-    /// Whether the pieces of norms, activations and attention are put together again.
-    pub rewrites: bool,
+    /// The rules that are applied to each node at once. All others wait for the compiler's pass.
+    pub rules: Vec<Rule>,
     /// Whether gradients may be taken of the results.
     pub has_gradients: bool,
 }
@@ -60,7 +60,6 @@ pub fn import(
         graph: RefCell::new(std::mem::take(graph)),
         settings,
         folder: RefCell::default(),
-        made: RefCell::default(),
         narrow_bits: RefCell::default(),
         lacks_elements: Cell::new(false),
         depth: Cell::new(0),
@@ -159,8 +158,6 @@ struct Importer {
     graph: RefCell<Graph>,
     settings: Settings,
     folder: RefCell<Folder>,
-    /// The operator and the inputs that some values come from, for the rewrites.
-    made: RefCell<HashMap<Value, (&'static str, Vec<Value>)>>,
     /// The integers of less than a byte, with their bits.
     narrow_bits: RefCell<HashMap<Value, usize>>,
     /// Whether the latest node has asked for elements that are not known at compile time.
@@ -178,6 +175,13 @@ impl Importer {
         };
         // A copy does not keep the whole file in memory.
         Ok(self.constant(ty, bytes.to_vec())?.with_bits(packed.map(|(bits, _)| bits)))
+    }
+
+    /// Gradients are taken before the compiler's passes run, so the rules that change them are applied here.
+    fn prepare_for_gradients(&self, results: &mut [Item]) {
+        if let [Item::Tensor(value), ..] = results {
+            *value = self.graph.borrow_mut().simplify_now(*value, &self.settings.rules, &self.folder);
+        }
     }
 
     /// Counts work that a small file could ask for without end.
@@ -229,7 +233,7 @@ impl Importer {
                 signature::check_operator(proto, node.opset)?;
                 let mut results = lower(&node)?;
                 narrow::follow(&node, &results);
-                rewrites::improve(&node, &mut results)?;
+                self.prepare_for_gradients(&mut results);
                 results
             }
             (_, Some(function)) => self.call(function, proto, inputs, frame)?,

@@ -116,6 +116,17 @@ impl Compiled {
         Memory(self.code.memory.clone())
     }
 
+    /// The rules of the simplify pass that have fired, each with how often. Their names may change between releases.
+    pub fn rewrites(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.code.fired.iter().map(|(rule, count)| (&**rule, *count))
+    }
+
+    /// The graph as text, with its shapes, layouts and fused groups as they are after a pass: `prune`, `simplify`,
+    /// `expand`, `defer`, `layouts` or `fuse`. The text and the passes may change between releases.
+    pub fn graph_after(&self, pass: &str) -> Result<String> {
+        compiler::graph_after(&self.graph, &self.code.settings, pass)
+    }
+
     /// The graph's tensors, operations and programs as JSON. The keys may change between releases.
     pub fn graph_json(&self) -> String {
         report::graph_json(&self.graph)

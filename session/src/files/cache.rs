@@ -45,8 +45,11 @@ impl Cache {
 #[inline]
 fn fetch(cache: &Cache, graph: &Graph, settings: &Settings, compile: Compile<'_>) -> Result<compiler::Compiled> {
     let Cache { folder, max_bytes, .. } = cache;
-    let key = match serde_json::to_vec(&(BUILD, settings, graph.portable()?.0)) {
-        Ok(text) => blake3::hash(&text),
+    let (portable, contents) = graph.portable()?;
+    // Rules read constants, so an executable depends on those. It never depends on the contents of a variable.
+    let constants = contents.iter().filter(|(value, _)| !graph.is_variable(**value));
+    let key = match serde_json::to_vec(&(BUILD, settings, portable)) {
+        Ok(text) => constants.fold(blake3::Hasher::new().update(&text), |key, (_, bytes)| key.update(bytes)).finalize(),
         Err(error) => {
             warn(Error::new(ErrorKind::Graph, format!("the graph is not cached, since {error}")));
             return compile();

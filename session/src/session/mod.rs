@@ -97,6 +97,9 @@ impl Session {
                 self.initialise(Value(index))?;
             }
         }
+        for (view, contents) in &code.folded {
+            view.store(contents, self.engine.buffer(view.buffer));
+        }
         Ok(())
     }
 

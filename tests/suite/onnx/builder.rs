@@ -40,6 +40,10 @@ pub fn ints(name: &str, values: &[i64]) -> Bytes {
     attribute(name, 7, values.iter().flat_map(|&value| number(8, value)).collect())
 }
 
+pub fn floats_attribute(name: &str, values: &[f32]) -> Bytes {
+    attribute(name, 6, field(7, Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()))))
+}
+
 pub fn text(name: &str, value: &str) -> Bytes {
     attribute(name, 3, field(4, value))
 }

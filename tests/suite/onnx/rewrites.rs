@@ -5,22 +5,10 @@ use tilewright::onnx::{self, Model};
 use tilewright::prelude::*;
 
 use super::builder::*;
-use crate::harness::{assert_close, every_isa, widen};
+use crate::harness::{assert_alike, assert_close, every_isa, widen};
 use crate::reference::Random;
 
 const EXTREMES: [f32; 3] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
-
-/// NaN and infinities must be the same, and numbers close.
-#[track_caller]
-fn assert_alike(what: &str, got: &[f32], expected: &[f32]) {
-    let kinds =
-        |all: &[f32]| Vec::from_iter(all.iter().map(|x| if x.is_finite() { "number".into() } else { x.to_string() }));
-    let differs = kinds(got).into_iter().zip(kinds(expected)).position(|(got, expected)| got != expected);
-    assert_eq!(differs.map(|at| (at, got[at], expected[at])), None, "{what}");
-    // A sum that cancels is as far off as its terms, which are about 1.
-    let numbers = |all: &[f32]| Vec::from_iter(widen(all).into_iter().filter(|x| x.is_finite()).map(|x| x + 1.0));
-    assert_close(what, &numbers(got), &numbers(expected), 2e-5);
-}
 
 /// Checks that the rewrite fires and can be switched off, by the operation that it makes.
 #[track_caller]
@@ -36,8 +24,9 @@ fn compare(what: &str, model: &Model, inputs: &[Given<'_>]) -> Vec<Vec<f32>> {
     let mut last = Vec::new();
     for options in every_isa() {
         let network = model.network().unwrap();
-        let [fused, pieces] = [network.clone(), network.without_rewrites()]
-            .map(|network| differentiate(network, inputs, inputs.len(), 0.01, &options));
+        let fused = differentiate(network.clone(), inputs, inputs.len(), 0.01, &options);
+        let without = options.without(Optimisation::Rewrites);
+        let pieces = differentiate(network.without_rewrites(), inputs, inputs.len(), 0.01, &without);
         for (index, (fused, pieces)) in fused.iter().zip(&pieces).enumerate() {
             assert_alike(&format!("result {index} of {what}"), fused, pieces);
         }

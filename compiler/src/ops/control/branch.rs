@@ -8,7 +8,7 @@ use tilewright_runtime::{DType, Result, SetKind, fail};
 
 use super::{Mark, Subgraph};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, InnerGraph, Node, Type, Value};
 use crate::lower::{Lowering, Strided, Work};
 use crate::ops::{Operator, Primitive};
 
@@ -80,6 +80,19 @@ impl Operator for Branch {
 
     fn is_fallible(&self) -> bool {
         self.arms.iter().any(|arm| arm.body().is_none_or(Subgraph::is_fallible))
+    }
+
+    fn inner_graphs(&self) -> Vec<InnerGraph<'_>> {
+        self.arms.iter().filter_map(Arm::body).map(|body| body.as_inner_graph(0)).collect()
+    }
+
+    fn with_inner_graphs(&self, graphs: Vec<Graph>) -> Option<Arc<dyn Operator>> {
+        let mut graphs = graphs.into_iter();
+        let [then, otherwise] = self.arms.each_ref().map(|arm| match arm {
+            Arm::Runs(body) => graphs.next().map(|graph| Arm::Runs(body.with_graph(graph))),
+            failing => Some(failing.clone()),
+        });
+        Some(Arc::new(Self { arms: [then?, otherwise?] }))
     }
 
     fn varies(&self, inputs: &[bool], results: usize) -> Vec<bool> {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tilewright_runtime::Result;
 
 use super::Mark;
-use crate::graph::{Graph, Origin, Role, Type, Value};
+use crate::graph::{Graph, InnerGraph, Origin, Role, Type, Value};
 use crate::lower::{Body, Deal, Lowering, Strided, Work};
 use crate::ops::scan::expand_scans;
 use crate::passes::{fuse::fuse, prune::prune_body};
@@ -80,6 +80,20 @@ impl Graph {
 impl Subgraph {
     pub(super) fn result_types(&self) -> Vec<Type> {
         self.results.iter().map(|&result| self.graph.ty(result).clone()).collect()
+    }
+
+    /// It captures all its parameters but the first `skipped`.
+    pub(super) fn as_inner_graph(&self, skipped: usize) -> InnerGraph<'_> {
+        InnerGraph {
+            graph: &self.graph,
+            results: self.results.clone(),
+            captured: &self.parameters[skipped..],
+            hoists: true,
+        }
+    }
+
+    pub(super) fn with_graph(&self, graph: Graph) -> Self {
+        Self { graph, parameters: self.parameters.clone(), results: self.results.clone() }
     }
 
     pub(super) fn is_fallible(&self) -> bool {

@@ -7,7 +7,7 @@ use tilewright_runtime::{DType, Result, fail};
 
 use super::{Mark, Subgraph};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Origin, Type, Value};
+use crate::graph::{Graph, InnerGraph, Node, Origin, Type, Value};
 use crate::lower::{Lowering, Strided, Work, row_major};
 use crate::ops::{Operator, Primitive};
 
@@ -60,6 +60,14 @@ impl Operator for While {
 
     fn is_fallible(&self) -> bool {
         self.body.is_fallible()
+    }
+
+    fn inner_graphs(&self) -> Vec<InnerGraph<'_>> {
+        vec![self.body.as_inner_graph(self.body.results.len())]
+    }
+
+    fn with_inner_graphs(&self, mut graphs: Vec<Graph>) -> Option<Arc<dyn Operator>> {
+        Some(Arc::new(Self { body: self.body.with_graph(graphs.pop()?) }))
     }
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {

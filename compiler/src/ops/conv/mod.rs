@@ -24,7 +24,7 @@ pub use window::{Axis, Transform, Window};
 
 use super::Operator;
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::{Lowering, Planned};
 use crate::passes::layout::Layouts;
 
@@ -126,7 +126,7 @@ impl ConvShape {
 }
 
 /// One pass of a convolution. Operands are rounded to `round`, and sums are `f32`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Conv {
     shape: Arc<ConvShape>,
     pass: Pass,
@@ -178,6 +178,10 @@ impl Operator for Conv {
             Pass::Weights => "conv weight gradient",
         };
         name.into()
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

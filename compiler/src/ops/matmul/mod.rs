@@ -15,7 +15,7 @@ use super::map::common_shape;
 use super::view::{View, last_two_swapped};
 use super::{Operator, Stacked};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::Lowering;
 
 /// For the gradient of a right side.
@@ -23,14 +23,14 @@ const MIN_CHUNK_ROWS: usize = 128;
 const MAX_CHUNKS: usize = 16;
 
 /// The right side has the left's batch axes, or none. Both are rounded to `round`, and sums are `f32`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Matmul {
     pub round: DType,
     pub over_steps: Option<Steps>,
 }
 
 /// A sum over the steps of a loop, which can be cut between any two. A third input holds the sum so far.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Steps {
     /// The terms of one step.
     pub terms: usize,
@@ -117,6 +117,10 @@ impl Matmul {
 impl Operator for Matmul {
     fn name(&self) -> String {
         "matmul".into()
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

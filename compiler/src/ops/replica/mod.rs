@@ -68,6 +68,11 @@ pub(super) struct Count {
 }
 
 impl Graph {
+    /// The gradient of a variable, which a data-parallel program averages over its replicas.
+    pub(crate) fn averaged_gradient(&mut self, gradient: Value) -> Result<Value> {
+        self.averaged(gradient, Averaged::Gradient)
+    }
+
     /// The index of the replica, as `u32`.
     pub fn replica_index(&mut self) -> Result<Value> {
         self.leaf(None, Type::new(DType::U32, &[]), Origin::Constant(Initial::Replica))
@@ -107,6 +112,10 @@ impl Graph {
 }
 
 impl Operator for Collective {
+    fn communicates(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> String {
         let name = match self {
             Self::AllReduce(_) => "all_reduce",
@@ -145,6 +154,10 @@ impl Operator for Collective {
 }
 
 impl Operator for Count {
+    fn communicates(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> String {
         "replica_count".into()
     }

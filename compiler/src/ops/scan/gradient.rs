@@ -72,7 +72,7 @@ pub(super) fn differentiate(scan: &Scan, outer: &mut Backward<'_>) -> Result<Vec
     }
     let leaves: Vec<Value> = positions.iter().map(|&index| own[index]).collect();
     let padding = scan.has_lengths.then(|| Padding::of(forward));
-    let gradients = body.graph.sweep(&seeds, &leaves, padding.as_ref())?;
+    let gradients = body.graph.sweep(&seeds, &leaves, padding.as_ref().map(|padding| padding as _))?;
 
     let (mut results, mut sums) = (Vec::new(), Vec::new());
     for (rank, (&index, gradient)) in positions.iter().zip(gradients).enumerate() {
@@ -167,6 +167,10 @@ impl ScanGradient {
 impl Operator for ScanGradient {
     fn name(&self) -> String {
         "the gradient of scan".into()
+    }
+
+    fn reads_inner_graph(&self) -> bool {
+        true
     }
 
     fn is_fallible(&self) -> bool {

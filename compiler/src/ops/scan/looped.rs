@@ -4,9 +4,8 @@ use rustc_hash::FxHashMap;
 use tilewright_runtime::{Motion, Result};
 
 use super::{Body, Settings, deal};
-use crate::graph::{Node, Value};
+use crate::graph::{InnerGraph, Node, Operator, Value};
 use crate::lower::{self, Lowering, Strided, Work, row_major};
-use crate::ops::Operator;
 use crate::ops::stored::StoredOperator;
 use crate::passes::{fuse::fuse, prune::prune_body};
 
@@ -28,6 +27,10 @@ impl Operator for Loop {
 
     fn is_fallible(&self) -> bool {
         self.body.is_fallible()
+    }
+
+    fn inner_graphs(&self) -> Vec<InnerGraph<'_>> {
+        vec![self.body.as_inner_graph()]
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {

@@ -18,14 +18,14 @@ use crate::ops::Primitive;
 use std::sync::Arc;
 
 pub(crate) use expand::expand_scans;
-pub(crate) use padding::Padding;
+use padding::Padding;
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{Result, fail};
 pub(super) use {gradient::ScanGradient, lengths::LiveSteps};
 
 use super::Operator;
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Origin, Type, Value};
+use crate::graph::{Graph, InnerGraph, Node, OpenScan, Origin, Type, Value};
 use crate::lower::Lowering;
 
 /// How the tiles share the steps of a scan. It never changes a result.
@@ -89,6 +89,12 @@ impl Body {
         states.chain(self.outputs.iter().map(|&output| stacked(steps, self.graph.ty(output)))).collect()
     }
 
+    /// The planner of a loop deals out its products as they are written, so rules leave their weights alone.
+    fn as_inner_graph(&self) -> InnerGraph<'_> {
+        let results = self.states.iter().map(|[_, next]| next).chain(&self.outputs).copied().collect();
+        InnerGraph { graph: &self.graph, results, captured: &self.captured, hoists: false }
+    }
+
     fn is_fallible(&self) -> bool {
         self.graph.nodes.iter().any(|node| node.op.is_fallible())
     }
@@ -107,17 +113,6 @@ pub(super) struct Scan {
     /// Whether the first sequence tells the live rows from the padding. Only taking a gradient needs to know.
     #[serde(skip)]
     has_lengths: bool,
-}
-
-/// A scan whose body is being traced into the graph around it.
-#[derive(Clone, Debug)]
-pub(crate) struct OpenScan {
-    pub steps: usize,
-    /// Each first state or sequence, with what stands for it in a step.
-    states: Vec<[Value; 2]>,
-    sequences: Vec<[Value; 2]>,
-    /// Which rows of a step are within their lengths.
-    live: Option<Value>,
 }
 
 impl Graph {
@@ -250,6 +245,15 @@ impl Operator for Scan {
 
     fn is_fallible(&self) -> bool {
         self.body.is_fallible()
+    }
+
+    fn inner_graphs(&self) -> Vec<InnerGraph<'_>> {
+        vec![self.body.as_inner_graph()]
+    }
+
+    fn with_inner_graphs(&self, mut graphs: Vec<Graph>) -> Option<Arc<dyn Operator>> {
+        let body = Body { graph: graphs.pop()?, ..(*self.body).clone() };
+        Some(Arc::new(Self { body: Arc::new(body), ..*self }))
     }
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {

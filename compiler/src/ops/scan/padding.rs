@@ -11,6 +11,7 @@ use tilewright_codelets::expr::{Binary, Builder, Expr, Id, IntegerOp, Op};
 use tilewright_runtime::Result;
 
 use super::Body;
+use crate::gradient::RowMask;
 use crate::graph::{Graph, Node, Value};
 use crate::ops::conv::Pass;
 use crate::ops::{Primitive, map::Map, rows::Rows};
@@ -23,7 +24,7 @@ struct BatchAxes {
 }
 
 /// The nodes of a body whose work on the padding nothing depends on.
-pub(crate) struct Padding {
+pub(super) struct Padding {
     /// For each row of a step, whether it is within its length.
     live: Value,
     /// The steps of the sequences, whose gradients the scan masks anyway.
@@ -81,8 +82,16 @@ impl Padding {
         })
     }
 
+    /// `value`, with zeros in the padding. Its batch is along `axis`.
+    fn masked(&self, graph: &mut Graph, value: Value, axis: usize) -> Result<Value> {
+        let live = graph.live_along(self.live, graph.shape(value).len(), axis)?;
+        graph.zero_unless(live, value)
+    }
+}
+
+impl RowMask for Padding {
     /// Zeroes the padding of all that a node's gradient rule reads, if the rule sums over the rows for a shared input.
-    pub fn mask_operands(
+    fn mask_operands(
         &self,
         graph: &mut Graph,
         index: usize,
@@ -106,7 +115,7 @@ impl Padding {
     }
 
     /// Zeroes the padding of a node's gradients, unless they go on to a node that keeps the rows apart too.
-    pub fn mask_gradients(&self, graph: &mut Graph, index: usize, gradients: &mut [Option<Value>]) -> Result {
+    fn mask_gradients(&self, graph: &mut Graph, index: usize, gradients: &mut [Option<Value>]) -> Result {
         let Some(axes) = self.nodes.get(&index) else { return Ok(()) };
         for (position, gradient) in gradients.iter_mut().enumerate() {
             let (Some(gradient), Some(axis)) = (gradient, axes.inputs[position]) else { continue };
@@ -120,12 +129,6 @@ impl Padding {
             }
         }
         Ok(())
-    }
-
-    /// `value`, with zeros in the padding. Its batch is along `axis`.
-    fn masked(&self, graph: &mut Graph, value: Value, axis: usize) -> Result<Value> {
-        let live = graph.live_along(self.live, graph.shape(value).len(), axis)?;
-        graph.zero_unless(live, value)
     }
 }
 

@@ -15,10 +15,6 @@ table! {
     "LinearAttention" => linear_attention(n),
 }
 
-pub(in crate::import) fn fused_attention(sides: [Tensor<'_>; 3], masking: Masking, scale: f64) -> Result<Tensor<'_>> {
-    sides[0].then(|graph, _| graph.attention(sides.map(|side| side.value), masking, Some(scale as f32)))
-}
-
 /// As `[batch, heads, positions, width]`.
 fn by_heads<'a>(n: &Node<'a>, x: Tensor<'a>, count: &str) -> Result<Tensor<'a>> {
     let x = if x.float()?.rank() == 3 { x.divide(2, n.count(count, None)?)?.move_axis(2, 1)? } else { x };
@@ -92,7 +88,9 @@ fn attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
     {
         let skips = is_causal && n.inputs.iter().skip(3).all(|input| *input == Item::Absent);
         let mask = bias(n, dtype, sizes, is_causal && !skips)?.map(|bias| bias.value);
-        let y = fused_attention([q, k, v], Masking { mask, is_causal: skips, ..Masking::default() }, scale)?;
+        let masking = Masking { mask, is_causal: skips, ..Masking::default() };
+        let y =
+            n.importer.build(|graph| graph.attention([q, k, v].map(|side| side.value), masking, Some(scale as f32)))?;
         return Ok(vec![merged(y, n.input(0)?)?, present_k, present_v]);
     }
     let scores = product(q, k.transpose()?)?.map(|score| score * scale)?;

@@ -47,10 +47,7 @@ mod prelude {
     pub(super) use crate::tensor::is_common_float;
 }
 
-pub(super) use attention::fused_attention;
-pub(super) use norm::fused_norm;
 use prelude::*;
-pub(super) use reduce::softmax;
 
 use crate::proto;
 

@@ -92,20 +92,6 @@ fn group_norm<'a>(n: &Node<'a>, groups: usize, has_all_channels: bool) -> Result
     normalised(n, x, [mean?, variance?], [scale?, bias?])
 }
 
-/// Layer norm over the last axis, or RMS norm without a bias. The weight and the bias must be one row.
-pub(in crate::import) fn fused_norm<'a>(
-    x: Tensor<'a>,
-    weight: Tensor<'a>,
-    bias: Option<Tensor<'a>>,
-    epsilon: f64,
-) -> Result<Tensor<'a>> {
-    let columns = x.at_least(1)?.size(x.rank() - 1);
-    let shape = [vec![1; x.rank() - 1], vec![columns]].concat();
-    let row = |own: Tensor<'a>| own.cast(DType::F32)?.broadcast(&shape)?.reshape(&[columns]).map(|row| row.value);
-    let (weight, bias) = (row(weight)?, bias.map(row).transpose()?);
-    x.then(|graph, x| graph.norm(x, weight, bias, epsilon as f32))
-}
-
 fn layer_norm<'a>(n: &Node<'a>, centres: bool) -> Result<Vec<Tensor<'a>>> {
     let (x, scale, epsilon, importer) =
         (n.input(0)?.float()?, n.input(1)?.float()?, n.float("epsilon", 1e-5)?, n.importer);
@@ -118,7 +104,9 @@ fn layer_norm<'a>(n: &Node<'a>, centres: bool) -> Result<Vec<Tensor<'a>>> {
     };
     let y = if is_common_float(x.dtype()) && scale.rank().max(bias.rank()) <= axes.len() {
         let [scale, bias] = [scale, bias].map(|own| own.broadcast(&x.shape()[axis..])?.merge(0..axes.len()));
-        fused_norm(x.merge(axis..x.rank())?, scale?, centres.then_some(bias?), epsilon)?.reshape(&x.shape())?
+        let (scale, bias) = (scale?.value, centres.then_some(bias?.value));
+        let rows = x.merge(axis..x.rank())?;
+        rows.then(|graph, rows| graph.norm_with_rows(rows, scale, bias, epsilon as f32))?.reshape(&x.shape())?
     } else {
         normalised(n, x, statistics, [scale, bias])?
     };

@@ -119,7 +119,7 @@ fn by_rows<'a>(n: &Node<'a>, work: impl FnOnce(Tensor<'a>, usize) -> Result<Tens
     work(if n.opset < 13 { x.merge(axis..x.rank())? } else { x }, axis)?.reshape(&x.shape())
 }
 
-pub(in crate::import) fn softmax(x: Tensor<'_>, axis: usize, logarithm: bool) -> Result<Tensor<'_>> {
+pub(super) fn softmax(x: Tensor<'_>, axis: usize, logarithm: bool) -> Result<Tensor<'_>> {
     if x.dtype() != DType::F64 {
         return if x.dtype().is_fp8() { x.widened()? } else { x }.then(|graph, x| graph.softmax(x, axis, logarithm));
     }
