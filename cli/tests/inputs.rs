@@ -141,6 +141,15 @@ fn inspect_agrees_with_run_on_a_computed_mask() {
 }
 
 #[test]
+fn only_an_unbound_dimension_brings_the_advice_to_bind_it() {
+    let folder = Folder::with_identity(FLOAT, "batch,3");
+    folder.expect("compile m.onnx -o m.tw", 2, &["`batch`", "give --dim NAME=N"]);
+    let misspelt = folder.expect("compile m.onnx -o m.tw --dim bacth=2", 2, &["no dimension `bacth`"]);
+    assert!(!misspelt.contains("give --dim"), "{misspelt}");
+    folder.expect("compile m.onnx -o m.tw --dim batch=2", 0, &[]);
+}
+
+#[test]
 fn winograd_can_be_switched_off() {
     let weights = floats("w", &[64, 64, 3, 3], &Vec::from_iter((0..64 * 64 * 9).map(|index| (index as f32).sin())));
     let convolution = node("Conv", "x,w", "y", &[ints("pads", &[1; 4])]);
