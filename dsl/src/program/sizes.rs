@@ -25,7 +25,9 @@ pub trait Runnable<In, Out>: sealed::Sealed {
 }
 
 /// Programs that differ in their sizes, from [`Graph::for_sizes`]. A run takes the one that its data fits.
-pub struct Programs<In, Out> {
+pub struct Programs<In, Out>(Candidates<In, Out>);
+
+struct Candidates<In, Out> {
     typed: Vec<Program<In, Out>>,
     /// The same programs, as the slice that a run chooses from.
     untyped: Vec<untyped::Program>,
@@ -67,26 +69,26 @@ impl Graph {
         }
         let typed: Vec<Program<In, Out>> = distinct.into_iter().map(build).collect();
         let untyped = typed.iter().map(|program| program.untyped.clone()).collect();
-        Programs { typed, untyped }
+        Programs(Candidates { typed, untyped })
     }
 }
 
 impl<In, Out> Programs<In, Out> {
     /// The programs, in the order in which their sizes first appeared.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Program<In, Out>> {
-        self.typed.iter()
+        self.0.typed.iter()
     }
 }
 
 impl<In, Out> Clone for Programs<In, Out> {
     fn clone(&self) -> Self {
-        Self { typed: self.typed.clone(), untyped: self.untyped.clone() }
+        Self(Candidates { typed: self.0.typed.clone(), untyped: self.0.untyped.clone() })
     }
 }
 
 impl<In, Out> fmt::Debug for Programs<In, Out> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(&self.typed).finish()
+        f.debug_list().entries(&self.0.typed).finish()
     }
 }
 
@@ -106,11 +108,11 @@ impl<In, Out> sealed::Sealed for Programs<In, Out> {}
 
 impl<In, Out> Runnable<In, Out> for Programs<In, Out> {
     fn __programs(&self) -> &[Program<In, Out>] {
-        &self.typed
+        &self.0.typed
     }
 
     fn __untyped(&self) -> &[untyped::Program] {
-        &self.untyped
+        &self.0.untyped
     }
 }
 
