@@ -5,12 +5,8 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 #[cfg_attr(feature = "simulate-avx512", path = "simulated.rs")]
 mod avx512;
-#[cfg(not(target_arch = "x86_64"))]
-mod four;
 pub mod math;
 mod portable;
-#[cfg(target_arch = "x86_64")]
-mod sse2;
 mod storage;
 mod twice;
 
@@ -25,7 +21,7 @@ pub use twice::Twice;
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
 
-/// Floats near this one are whole numbers, and their low bits are their distance from it.
+/// 1.5 × 2²³. Adding it rounds a small float to an integer, which then sits in the low bits of the sum.
 const WHOLE: f32 = 12_582_912.0;
 
 mod sealed {
@@ -168,8 +164,8 @@ pub trait Simd: sealed::Sealed + Copy + Send + Sync + 'static {
     }
 }
 
-/// Whether `S` is what some common CPU runs on. The portable code of x86-64 is not, so kernels spare users the time that
-/// its rarer variants take to compile.
+/// Whether `S` is the best instruction set of some common CPU. The portable code on x86-64 is not, so kernels leave out
+/// their specialised variants for it, which saves compile time. Those variants change no result.
 pub const fn is_common<S: Simd>() -> bool {
     S::LANES > 4 || !cfg!(target_arch = "x86_64")
 }
@@ -185,7 +181,7 @@ pub fn transpose<S: Simd>(simd: S, rows: &mut [S::Vector; MAX_LANES]) {
     }
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
 #[doc(hidden)]
 pub fn prefetch<T>(address: *const T) {
@@ -197,7 +193,7 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// The first `N` elements, with zeros behind a short slice.
+/// The first `N` elements, padded with zeros if the slice is shorter.
 #[inline(always)]
 fn padded<T: Copy + Default, const N: usize>(source: &[T]) -> [T; N] {
     #[cold]

@@ -1,4 +1,4 @@
-//! Two vectors as one, so that two long chains of dependent instructions take turns.
+//! Two vectors as one, which interleaves two chains of dependent instructions and hides their latency.
 
 use super::{Simd, sealed};
 
@@ -120,8 +120,11 @@ mod tests {
 
     #[test]
     fn lanes_keep_their_order() {
-        let (simd, ramp) = (Twice(Portable), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
-        let (mut bytes, mut halves, mut mixed) = ([0u8; 7], [half::f16::ZERO; 7], [0.0; 8]);
+        let simd = Twice(Portable);
+        let ramp = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
+        let mut bytes = [0u8; 7];
+        let mut halves = [half::f16::ZERO; 7];
+        let mut mixed = [0.0; 8];
         u8::store(simd, simd.load(&ramp), &mut bytes);
         Stored::store(simd, u8::load(simd, &bytes), &mut halves);
         simd.store(simd.interleave(Stored::load(simd, &halves), simd.splat(9.0)).1, &mut mixed);
