@@ -16,7 +16,6 @@ pub mod long_sum;
 pub mod map;
 pub mod max_pool;
 pub mod norm;
-pub mod pack;
 pub mod random;
 pub mod rank;
 pub mod reduce;

@@ -1,4 +1,4 @@
-//! Lists of rows to compute, each with the place of its data.
+//! Lists of rows to compute, each with the offset of its source data.
 
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,7 @@ pub struct Run {
 }
 
 impl Run {
-    /// Each row, after the place of its data.
+    /// The source offset and the index of each row.
     #[inline(always)]
     pub fn rows(self) -> impl Iterator<Item = (isize, usize)> {
         (0..self.count)
@@ -26,7 +26,7 @@ impl Run {
     }
 }
 
-/// Adds a row that is above all so far, and extends the last run if it can.
+/// Appends a row, whose index must exceed all earlier ones. It extends the last run if the spacing fits.
 pub fn push_row(runs: &mut Vec<Run>, source: isize, row: usize) {
     match runs.last_mut() {
         Some(run) if run.count == 1 => {
@@ -47,7 +47,7 @@ pub fn push_row(runs: &mut Vec<Run>, source: isize, row: usize) {
 pub struct Tap {
     /// Its row-major index in the kernel.
     pub index: usize,
-    /// Its pixel, from the source of the row.
+    /// The offset of its pixel from the row's source.
     pub offset: isize,
 }
 

@@ -5,8 +5,8 @@ use std::{any::Any, sync::Arc};
 use serde::{Deserialize, Serialize, Serializer, ser::Error as _};
 use tilewright_runtime::Kernel;
 
-use crate::gemm::{self, winograd};
-use crate::{attention, index, map, max_pool, norm, pack, random, reduce, slice, softmax};
+use crate::gemm::{self, pack, winograd};
+use crate::{attention, index, map, max_pool, norm, random, reduce, slice, softmax};
 
 /// Defines `$writer`, which serialises a `dyn $trait` as one of the listed types, and `$reader`, which reads that.
 /// Only those types have the trait `$marker`.
@@ -18,7 +18,7 @@ macro_rules! stored_as_one_of {
         pub trait $marker {}
         $(impl $marker for $type {})*
 
-        /// One to be written.
+        /// Serialises the trait object that it wraps.
         pub struct $writer<'a>(pub &'a dyn $trait);
 
         impl Serialize for $writer<'_> {
@@ -34,7 +34,7 @@ macro_rules! stored_as_one_of {
         #[allow(clippy::large_enum_variant)]
         enum Known { $($name($type)),* }
 
-        /// One that has been read.
+        /// A deserialised trait object.
         #[derive(Deserialize)]
         #[serde(from = "Known")]
         pub struct $reader(pub Arc<dyn $trait>);
@@ -51,21 +51,22 @@ stored_as_one_of! {
     KernelWriter, KernelReader, StoredKernel, Kernel:
     ArgExtreme reduce::ArgExtreme,
     Attention attention::Attention,
-    Collect winograd::Collect,
     Concat index::Concat,
     Convert pack::Convert,
     CrossEntropy softmax::CrossEntropy,
     Entry index::Entry,
-    Expand winograd::Expand,
+    FilterGradientTransform winograd::FilterGradientTransform,
+    FilterTransform winograd::FilterTransform,
     Gather index::Gather,
     Gemm gemm::Gemm,
+    InputTransform winograd::InputTransform,
     LiveSteps index::LiveSteps,
     Map map::Map,
     MaxPool max_pool::MaxPool,
-    Multiply winograd::Multiply,
-    Narrow winograd::Narrow,
     Norm norm::Norm,
+    OutputTransform winograd::OutputTransform,
     Pack pack::Pack,
+    PlaneProducts winograd::PlaneProducts,
     Rank crate::rank::Rank,
     Reduce reduce::Reduce,
     Refusal crate::refusal::Refusal,
@@ -76,5 +77,4 @@ stored_as_one_of! {
     Softmax softmax::Softmax,
     Uniform random::Uniform,
     WideProduct gemm::wide::WideProduct,
-    Widen winograd::Widen,
 }

@@ -10,12 +10,12 @@ use tilewright_runtime::{DefaultFloatMode, Executable, Result, fail};
 use crate::Machine;
 use crate::backend::{Units, assemble};
 use crate::graph::{Contents, Graph, Initial, Origin, Value};
-use crate::lower::{Lowering, Planned, Strided};
+use crate::lower::{Lowering, Strided};
 use crate::memory::Memory;
-use crate::ops::conv::Plan;
 use crate::ops::replica::Replication;
 use crate::passes::simplify::Fired;
 use crate::passes::{self, State};
+use crate::plan::{Plan, Planned};
 use crate::survey::ProgramInfo;
 
 /// The stages of a compilation, in order: the passes over the graph, and the two that make an executable of it.

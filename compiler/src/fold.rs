@@ -123,7 +123,7 @@ impl Folder {
 /// Runs a graph's one program on the portable code, so that a shape is the same on every CPU of one architecture.
 /// Between architectures, floats may differ: aarch64 fuses multiply-add, and plain x86 does not.
 fn run(graph: &Graph) -> Result<Vec<u8>> {
-    let machine = Machine::new(Target { isa: Isa::Portable, bf16_pairs: false }, 1, 1, false);
+    let machine = Machine::new(Target::baseline(Isa::Portable), 1, 1, false);
     // Rules fold constants, so they would come back here.
     let code = compile(
         graph,

@@ -1,4 +1,4 @@
-//! What a graph is compiled for, and how work is dealt out to its tiles.
+//! What a graph is compiled for, and how work is partitioned over its tiles.
 
 use std::ops::Range;
 
@@ -14,8 +14,10 @@ pub struct Machine {
     pub tiles: usize,
     /// At least 1.
     pub threads: usize,
-    /// The sizes of a core's two nearest caches.
-    pub cache_bytes: [usize; 2],
+    /// The size of a core's first-level data cache.
+    pub l1_bytes: usize,
+    /// The size of its second-level cache.
+    pub l2_bytes: usize,
     /// The scratch memory that a plan should stay within.
     pub scratch_bytes: usize,
     /// Whether the planner may choose Winograd's method.
@@ -29,26 +31,36 @@ pub struct Machine {
 impl Machine {
     /// With this machine's caches, and no memory limit.
     pub fn new(target: Target, tiles: usize, threads: usize, winograd: bool) -> Self {
-        let cache_bytes = tilewright_runtime::machine::cache_bytes();
-        Self { target, tiles, threads, cache_bytes, scratch_bytes: usize::MAX, winograd, grain: 8_000, shards: 1 }
+        let [l1_bytes, l2_bytes] = tilewright_runtime::machine::cache_bytes();
+        Self {
+            target,
+            tiles,
+            threads,
+            l1_bytes,
+            l2_bytes,
+            scratch_bytes: usize::MAX,
+            winograd,
+            grain: 8_000,
+            shards: 1,
+        }
     }
 
     pub(crate) fn lanes(&self) -> usize {
         self.target.lanes()
     }
 
-    /// How many tiles so many cycles of work deserve. Powers of two make neighbouring operations agree.
+    /// Over how many tiles to split so many cycles of work. Powers of two make neighbouring operations split alike.
     pub(crate) fn parts(&self, cycles: usize) -> usize {
         let worthwhile = cycles.checked_div(self.grain).unwrap_or(usize::MAX).max(1);
         if worthwhile >= self.tiles { self.tiles } else { 1 << worthwhile.ilog2() }
     }
 
-    /// The tile of one of `parts`.
+    /// The tile that runs `part`, when `parts` are spaced evenly over all tiles.
     pub(crate) fn tile(&self, part: usize, parts: usize) -> usize {
         part * self.tiles / parts
     }
 
-    /// Deals out the elements of a row-major `shape`, which take `cycles` in all.
+    /// Partitions the elements of a row-major `shape`, which take `cycles` in all. Returns each tile with its range.
     pub(crate) fn deal(&self, shape: &[usize], cycles: usize) -> Vec<(usize, Range<usize>)> {
         let parts = self.parts(cycles);
         let placed = split(shape, parts).enumerate().map(|(part, range)| (self.tile(part, parts), range));
@@ -59,7 +71,8 @@ impl Machine {
 /// Cuts a row-major `shape` at the outermost axis that gives even parts, so that a tile keeps the same samples from
 /// one operation to the next. Some parts may be empty.
 pub(crate) fn split(shape: &[usize], parts: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-    let (mut units, mut axes) = (1usize, shape.iter());
+    let mut units = 1usize;
+    let mut axes = shape.iter();
     while !units.is_multiple_of(parts)
         && units < 16 * parts
         && let Some(size) = axes.next()

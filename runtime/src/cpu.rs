@@ -51,11 +51,18 @@ impl FromStr for Isa {
 pub struct Target {
     /// The vector instructions.
     pub isa: Isa,
-    /// Whether pairs of bf16 are multiplied with `dpbf16`.
+    /// Whether there is `dpbf16`, which multiplies pairs of bf16.
     pub bf16_pairs: bool,
+    /// Whether `dpbf16` issues as often as an `f32` multiply-add, and so doubles the speed of a product.
+    pub full_rate_bf16: bool,
 }
 
 impl Target {
+    /// An instruction set without its optional extensions.
+    pub const fn baseline(isa: Isa) -> Self {
+        Self { isa, bf16_pairs: false, full_rate_bf16: false }
+    }
+
     /// The f32 lanes in one vector.
     pub const fn lanes(self) -> usize {
         match self.isa {
@@ -107,15 +114,19 @@ impl Cpu {
     }
 
     /// The most that a plan may assume of this CPU.
+    #[inline]
     pub fn target(self) -> Target {
-        let (isa, bf16_pairs) = match self {
+        match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_, pairs) => (Isa::Avx512, pairs.is_some()),
+            Self::Avx512(_, Some(bf16)) => {
+                Target { isa: Isa::Avx512, bf16_pairs: true, full_rate_bf16: bf16.has_full_rate() }
+            }
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => (Isa::Avx2, false),
-            Self::Portable(_) => (Isa::Portable, false),
-        };
-        Target { isa, bf16_pairs }
+            Self::Avx512(_, None) => Target::baseline(Isa::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => Target::baseline(Isa::Avx2),
+            Self::Portable(_) => Target::baseline(Isa::Portable),
+        }
     }
 }
 

@@ -48,7 +48,7 @@ fn ring() -> Executable {
         Phase { tiles: (0..TILES).map(work).collect(), iterations: 1, runs_freely: false }
     };
     Executable {
-        target: Target { isa: Isa::Portable, bf16_pairs: false },
+        target: Target::baseline(Isa::Portable),
         tiles: TILES,
         shared_bytes: 2 * ALIGNMENT,
         local_bytes: 0,

@@ -222,7 +222,7 @@ impl Options {
             .unwrap_or_else(|| own_cores().min(MAX_THREADS)),
         };
         let isa = self.chosen_isa()?.or_else(|| Isa::available().next()).unwrap_or(Isa::Portable);
-        let target = Cpu::new(isa).map_or(Target { isa, bf16_pairs: false }, Cpu::target);
+        let target = Cpu::new(isa).map_or(Target::baseline(isa), Cpu::target);
         let tiles = count("tile", self.saved.tiles.unwrap_or(TILES_PER_THREAD * threads), MAX_TILES)?;
         Ok(Machine::new(target, tiles, threads, self.saved.winograd.unwrap_or(true)))
     }

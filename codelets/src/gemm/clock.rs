@@ -19,7 +19,8 @@ pub fn cycle_seconds(cpu: Cpu) -> f64 {
 #[inline(always)]
 fn time<S: Simd>(simd: S) -> Duration {
     let start = Instant::now();
-    let (factor, mut sums) = (black_box(simd.splat(0.5)), black_box([simd.splat(1.0); SUMS]));
+    let factor = black_box(simd.splat(0.5));
+    let mut sums = black_box([simd.splat(1.0); SUMS]);
     for _ in 0..STEPS {
         for sum in &mut sums {
             *sum = simd.mul_add(*sum, factor, factor);

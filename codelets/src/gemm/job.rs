@@ -1,4 +1,4 @@
-//! What a product sums, as data.
+//! A job describes a product by offsets: its rows, the segments of their sums, and its panels.
 
 use std::ops::Range;
 
@@ -41,7 +41,7 @@ impl Segment {
 pub struct Panel {
     /// Added to each offset in A.
     pub a: usize,
-    /// Where its words of B start. With [`Spread::Columns`](super::Spread), they are padded to whole vectors.
+    /// Where its words of B start. With [`VectorAxis::Columns`](super::VectorAxis), they are padded to whole vectors.
     pub b: usize,
     /// Its first column in the outputs.
     pub column: usize,
@@ -61,14 +61,22 @@ pub struct Job {
     /// Whether the total is rounded to `f32` after each span.
     pub(super) rounds_totals: bool,
     panels: Vec<Panel>,
-    /// The highest offsets in A and B from a panel's start, unless the job reads nothing.
+    /// None if the job reads nothing.
     #[serde(skip)]
-    reach: Option<(usize, usize)>,
+    reach: Option<Reach>,
     /// The highest offset in A from a row's source.
     #[serde(skip)]
     furthest_a: isize,
-    /// Whether each block of rows asks for the next one's memory. Shallow sums wait for it, in a pattern that CPUs miss.
+    /// Whether each block of rows prefetches the next one's memory. Short sums are bound by memory, and hardware
+    /// prefetchers miss their pattern.
     pub prefetches: bool,
+}
+
+/// The highest offsets that a job reads, from a panel's start.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reach {
+    pub a: usize,
+    pub b: usize,
 }
 
 /// The lowest and highest of some progressions, each given by its start, step and positive length.
@@ -149,7 +157,7 @@ impl Job {
         job.measured().expect("a job reads nothing before its operands")
     }
 
-    /// Finds how far it reads, which the kernels' `unsafe` code relies on.
+    /// Sets how far it reads, which the kernels' `unsafe` code relies on. None if it reads before its operands.
     fn measured(self) -> Option<Self> {
         let segments = || self.blocks.iter().flatten();
         let rows = extremes(self.runs.iter().map(|run| (run.source as i128, run.source_step as i128, run.count)));
@@ -158,7 +166,7 @@ impl Job {
             extremes(segments().map(|segment| (segment.b as i128, segment.b_step as isize as i128, segment.length)));
         let Some(((rows, a), b)) = rows.zip(a).zip(b) else { return Some(self) };
         let saturated = |offset: i128| usize::try_from(offset).unwrap_or(usize::MAX);
-        let reach = Some((saturated(rows.1.saturating_add(a.1)), saturated(b.1)));
+        let reach = Some(Reach { a: saturated(rows.1.saturating_add(a.1)), b: saturated(b.1) });
         (rows.0.saturating_add(a.0) >= 0 && b.0 >= 0).then_some(Self { reach, furthest_a: a.1 as isize, ..self })
     }
 
@@ -188,7 +196,7 @@ impl Job {
         self.furthest_a
     }
 
-    pub(super) fn reach(&self) -> Option<(usize, usize)> {
+    pub(super) fn reach(&self) -> Option<Reach> {
         self.reach
     }
 }

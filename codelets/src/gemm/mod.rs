@@ -1,15 +1,45 @@
 //! The batch-reduce matrix product, under matmul and every pass of a convolution.
 //!
 //! Element `(row, column)` of the result is a sum over segments, and over the steps of each, of a word of A times a
-//! word of B. A word is an `f32` or a pair of bf16. The order of the sum depends only on the list of segments,
-//! and on whether its job is cut into spans.
+//! word of B. A word is 32 bits in the micro-kernel's [`Format`]. The order of the sum depends only on the list of
+//! segments, and on whether its job is cut into spans.
+//!
+//! A is read where it lies, through an offset for each row. B is packed into *panels*: a few vectors of columns, with
+//! the steps one after another. The loop nest of one vertex is:
+//!
+//! ```text
+//! for each job                             rows that share their segments         Gemm::run
+//!   for each block of rows                 its part of A stays in L2
+//!     for each panel of B
+//!       for each depth block               this part of the panel stays in cache  micro::sweep
+//!         for each micro-tile of rows
+//!           sums = 0, or those of the depth block before                          micro::Tile::run
+//!           for each segment, and each of its steps
+//!             sums[rows][vectors] += A[row][step] × B[step][vectors]              in registers
+//!           store the sums; after the last depth block, through the epilogue      epilogue/
+//!
+//!       depth block             panel
+//!        ┌─────┬─────┐     ┌───┬───┬───┐               ┌───┬───┬───┐
+//! block  │█████│     │     │   │███│   │ depth         │   │███│   │ ◄ micro-tile
+//! of rows│░░░░░│     │     │   │███│   │ block         │   │░░░│   │
+//!        ├─────┼─────┤  ×  ├───┼───┼───┤          =    ├───┼───┼───┤
+//!        │     │     │     │   │   │   │               │   │   │   │
+//!        └─────┴─────┘     └───┴───┴───┘               └───┴───┴───┘
+//!              A                 B                        result
+//! ```
+//!
+//! With several [open panels](Gemm::open_panels), the loop over depth blocks is outside the loop over those panels.
+//! [`MicroKernel`] describes the loops from the depth block inwards, and `isa/` has one for each instruction set.
 
-mod ahead;
 mod clock;
-mod finish;
+mod epilogue;
+mod isa;
 mod job;
+mod kernel;
 #[allow(unsafe_code)]
 mod micro;
+pub mod pack;
+mod prefetch;
 mod row;
 pub mod wide;
 #[allow(unsafe_code)]
@@ -17,81 +47,60 @@ pub mod winograd;
 
 use std::ops::Range;
 
-use ahead::Streams;
 pub use clock::cycle_seconds;
-use finish::Finisher;
-pub use finish::{Epilogue, EpilogueInput, Finish, OUTPUTS, Store};
+use epilogue::Writer;
+pub use epilogue::{Epilogue, EpilogueInput, FIRST_OUTPUT};
 pub use job::{Job, Panel, Segment};
-pub(crate) use micro::{Matrix, multiply, multiply_before};
-use micro::{Rows, Turn};
-pub use row::{ROW_VECTORS, RowProduct};
+pub use kernel::{Format, MicroKernel, TileShape, VectorAxis};
+pub(crate) use micro::{DenseProduct, Matrix};
+use micro::{PanelPass, RowBlock};
+use prefetch::EpiloguePrefetcher;
+pub use row::RowProduct;
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::{Cpu, Isa, Kernel, Operands, Result, Target, with_simd};
-
-/// The most rows in a micro-tile.
-pub const TILE_ROWS: usize = 6;
+use tilewright_runtime::{Cpu, Kernel, Operands, Result, with_simd};
 
 /// The most rows that pass over one panel before the next panel is taken.
-pub const MAX_BLOCK_ROWS: usize = 32 * TILE_ROWS;
+pub const MAX_BLOCK_ROWS: usize = 192;
 
-/// The most vectors across a micro-tile, which is what the registers hold.
-pub const fn max_vectors(target: Target) -> usize {
-    if matches!(target.isa, Isa::Avx512) { 4 } else { 2 }
-}
-
-/// Up to so many rows leave room for [`WIDE_VECTORS`] on any CPU, and need them to hide the latency.
-pub const WIDE_ROWS: usize = 2;
-/// The vectors across a micro-tile of few rows, with [`Spread::Columns`].
-pub const WIDE_VECTORS: usize = 4;
-
-/// The panel at some place in the order of work. In a loop, those that were read last are still in the cache.
+/// The index that comes at `position` in an order that reverses with each iteration of the enclosing loop. An iteration
+/// then starts with the panels that the one before left in the cache.
 #[inline(always)]
-fn in_turn(place: usize, count: usize, operands: &Operands<'_>) -> usize {
-    if operands.iteration().is_multiple_of(2) { place } else { count - 1 - place }
+fn alternating(position: usize, count: usize, operands: &Operands<'_>) -> usize {
+    if operands.iteration().is_multiple_of(2) { position } else { count - 1 - position }
 }
 
-/// What the lanes of a vector hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Spread {
-    /// Columns of B, which all meet one word of A.
-    Columns,
-    /// Columns of both. This is a depthwise convolution.
-    Channels,
-    /// Terms of one sum, which suits a result with few columns. A step takes a vector of A, and one of each column.
-    Terms,
-}
-
-/// How words of A meet words of B.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Product {
-    /// What the lanes hold.
-    pub spread: Spread,
-    /// Whether a word is a pair of bf16, for `dpbf16`.
-    pub pairs: bool,
-}
-
-/// Operands: scratch, A, B, the outputs as rows, the inputs of the finish, and an epilogue's scratch.
+/// Operands: scratch, A, B, and then those of the [`Epilogue`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Gemm {
     /// Run in order.
     pub jobs: Vec<Job>,
-    /// How words are multiplied.
-    pub product: Product,
+    /// What multiplies the words.
+    pub kernel: &'static MicroKernel,
+    /// What the lanes hold.
+    pub axis: VectorAxis,
     /// At most [`MAX_BLOCK_ROWS`].
     pub block_rows: usize,
     /// The words across the widest panel, in whole vectors.
     pub panel_width: usize,
     /// What becomes of the sums.
-    pub finish: Finish,
-    /// If the sums go on from earlier ones: the operand that holds those as `f32`, and the distance between its rows.
-    /// A job with spans adds those to them.
-    pub earlier: Option<[usize; 2]>,
-    /// How many panels have their sums side by side in the scratch memory. They take each depth block before any takes
-    /// the next, and an epilogue takes them as one. With more than one, all panels but the last must be whole.
+    pub epilogue: Epilogue,
+    /// What the sums start from, if not from zero. A job with spans adds its spans to them.
+    pub initial: Option<InitialSums>,
+    /// How many panels have their sums side by side in the scratch memory. All take a depth block before any takes the
+    /// next, and an expression epilogue sees them as one wide panel. With more than one, only the last may be narrow.
     pub open_panels: usize,
 }
 
-/// The size of the first operand of a [`Gemm`] whose rows of sums are `pitch` apart. Long sums have totals after those.
+/// A matrix of `f32` from which the sums of a [`Gemm`] go on.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct InitialSums {
+    /// Its index among the operands.
+    pub operand: usize,
+    /// In elements.
+    pub row_stride: usize,
+}
+
+/// The size of the first operand of a [`Gemm`] whose rows of sums are `pitch` apart. Long sums add totals in `f64`.
 pub const fn scratch_bytes(block_rows: usize, pitch: usize, has_long_sums: bool) -> usize {
     block_rows * pitch * (size_of::<f32>() + if has_long_sums { size_of::<f64>() } else { 0 })
 }
@@ -109,13 +118,13 @@ impl Gemm {
 
     /// Sums all spans of `job` for the current rows and some open panels. The totals end up at the start of `scratch`.
     #[inline(never)]
-    fn sum_spans(&self, cpu: Cpu, job: &Job, rows: &Rows<'_>, panels: Range<usize>, scratch: &mut [f32]) {
+    fn sum_spans(&self, cpu: Cpu, job: &Job, rows: &RowBlock<'_>, panels: Range<usize>, scratch: &mut [f32]) {
         let pitch = self.pitch();
         let (sums, totals) = scratch.split_at_mut(self.block_rows * pitch);
         let totals: &mut [f64] = bytemuck::cast_slice_mut(&mut totals[..2 * rows.targets().len() * pitch]);
-        let streams = &Streams::default();
-        match self.earlier {
-            Some(_) => totals.iter_mut().zip(&*sums).for_each(|(total, &earlier)| *total = earlier.into()),
+        let prefetcher = &EpiloguePrefetcher::default();
+        match self.initial {
+            Some(_) => totals.iter_mut().zip(&*sums).for_each(|(total, &initial)| *total = initial.into()),
             None => totals.fill(0.0),
         }
         for span in job.spans() {
@@ -124,12 +133,12 @@ impl Gemm {
                     true => job.start_in_b(panel + 1, span.start),
                     false => job.start_in_b(panels.start, span.end),
                 };
-                let turn = Turn { panel, depths: span.clone(), pitch, resumes: false, next, streams };
-                rows.multiply(turn, &mut sums[slot * self.panel_width..], None);
+                let pass = PanelPass { panel, depths: span.clone(), pitch, resumes: false, next, prefetcher };
+                rows.multiply(pass, &mut sums[slot * self.panel_width..], None);
             }
-            let pairs = totals.iter_mut().zip(&*sums);
+            let totals_and_sums = totals.iter_mut().zip(&*sums);
             let rounds = job.rounds_totals;
-            with_simd!(cpu, |simd| for (total, &sum) in pairs {
+            with_simd!(cpu, |simd| for (total, &sum) in totals_and_sums {
                 *total = if rounds { f64::from(*total as f32 + sum) } else { *total + f64::from(sum) };
             });
         }
@@ -139,53 +148,60 @@ impl Gemm {
 
 impl Kernel for Gemm {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        let (sums, pitch) = (operands.write::<f32>(0), self.pitch());
-        let mut finisher = Finisher::new(cpu, &self.finish, operands)?;
-        let Some(first) = self.jobs.first() else { return Ok(()) };
-        let (b, streams) = (operands.read::<f32>(2), &finisher.streams());
-        let mut rows = Rows::new(first, cpu, self.product, operands.read(1), b);
+        let sums = operands.write::<f32>(0);
+        let pitch = self.pitch();
+        let mut writer = Writer::new(cpu, &self.epilogue, operands)?;
+        let Some(first_job) = self.jobs.first() else { return Ok(()) };
+        let b = operands.read::<f32>(2);
+        let prefetcher = &writer.prefetcher();
+        let mut rows = RowBlock::new(first_job, cpu, self.kernel, self.axis, operands.read(1), b);
         for (index, job) in self.jobs.iter().enumerate() {
             rows.start(job);
+            let panel_count = job.panels().len();
+            let depth_count = job.depth_blocks().len();
+            let groups = panel_count.div_ceil(self.open_panels);
+            let depths_at_once = if self.open_panels == 1 { depth_count } else { 1 };
+            let first_of = |group: usize| alternating(group, groups, operands) * self.open_panels;
             while rows.advance(self.block_rows) {
-                let (count, depths) = (job.panels().len(), job.depth_blocks().len());
-                let (groups, stride) =
-                    (count.div_ceil(self.open_panels), if self.open_panels == 1 { depths } else { 1 });
-                let first_of = |place: usize| in_turn(place, groups, operands) * self.open_panels;
-                for place in 0..groups {
-                    let first = first_of(place);
-                    let open = &job.panels()[first..count.min(first + self.open_panels)];
+                for group in 0..groups {
+                    let first = first_of(group);
+                    let open = &job.panels()[first..panel_count.min(first + self.open_panels)];
                     let joined = Panel { width: open.iter().map(|panel| panel.width).sum(), ..open[0] };
-                    if let Some([operand, step]) = self.earlier {
+                    if let Some(InitialSums { operand, row_stride }) = self.initial {
                         for (sums, row) in sums.chunks_mut(pitch).zip(rows.targets()) {
-                            sums[..joined.width]
-                                .copy_from_slice(&operands.read(operand)[row * step + joined.column..][..joined.width]);
+                            sums[..joined.width].copy_from_slice(
+                                &operands.read(operand)[row * row_stride + joined.column..][..joined.width],
+                            );
                         }
                     }
                     let first_depth = job.spans().last().map_or(0, |span| span.end);
                     if first_depth > 0 {
                         self.sum_spans(cpu, job, &rows, first..first + open.len(), sums);
                     }
-                    for depth in (first_depth..depths).step_by(stride) {
+                    for depth in (first_depth..depth_count).step_by(depths_at_once) {
                         for slot in 0..open.len() {
-                            let plain = if let Finisher::Plain(plain) = &mut finisher { Some(plain) } else { None };
+                            let fixed = if let Writer::Fixed(fixed) = &mut writer { Some(fixed) } else { None };
                             let sums = &mut sums[slot * self.panel_width..];
+                            // The part of B that the next pass reads, which this one prefetches.
                             let next = match self.jobs.get(index + 1) {
                                 _ if slot + 1 < open.len() => job.start_in_b(first + slot + 1, depth),
-                                _ if depth + stride < depths => job.start_in_b(first, depth + stride),
-                                _ if place + 1 < groups => job.start_in_b(first_of(place + 1), 0),
+                                _ if depth + depths_at_once < depth_count => {
+                                    job.start_in_b(first, depth + depths_at_once)
+                                }
+                                _ if group + 1 < groups => job.start_in_b(first_of(group + 1), 0),
                                 _ if rows.has_more() => job.start_in_b(first_of(0), 0),
                                 Some(job) => job.start_in_b(0, 0),
                                 // Most often the thread goes on with the panels that follow.
                                 None => b.len(),
                             };
-                            let depths = depth..depths.min(depth + stride);
-                            let resumes = depth > 0 || self.earlier.is_some();
-                            let turn = Turn { panel: first + slot, depths, pitch, resumes, next, streams };
-                            rows.multiply(turn, sums, plain);
+                            let depths = depth..depth_count.min(depth + depths_at_once);
+                            let resumes = depth > 0 || self.initial.is_some();
+                            let pass = PanelPass { panel: first + slot, depths, pitch, resumes, next, prefetcher };
+                            rows.multiply(pass, sums, fixed);
                         }
                     }
-                    if let Finisher::Strips(strips) = &mut finisher {
-                        strips.finish(sums, pitch, rows.targets(), &joined)?;
+                    if let Writer::Expression(expression) = &mut writer {
+                        expression.write(sums, pitch, rows.targets(), &joined)?;
                     }
                 }
             }

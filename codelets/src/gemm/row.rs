@@ -1,19 +1,24 @@
-//! The product of one row with packed panels. It has the bits of a [`Gemm`](super::Gemm), and none of its set-up,
+//! The product of one row with packed panels. It gives the same bits as a [`Gemm`](super::Gemm) without its set-up,
 //! which would cost as much as a small recurrent layer's step.
 
 use std::hint::black_box;
 
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::simd::Simd;
-use tilewright_runtime::{Cpu, Kernel, Operands, Result, with_simd};
+use tilewright_runtime::{Cpu, Kernel, Operands, Result};
+
+use super::MicroKernel;
+use super::kernel::MultiplyAdd;
 
 /// The vectors across a panel: enough sums to hide the latency of a multiplication.
-pub const ROW_VECTORS: usize = 8;
+pub(super) const ROW_VECTORS: usize = 8;
 
 /// Operands, all `f32`: the row, the panels, the result, and perhaps a bias.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RowProduct {
-    /// The words in a step of a panel, in up to [`ROW_VECTORS`] whole vectors.
+    /// It must have a routine for one row.
+    pub kernel: &'static MicroKernel,
+    /// The words in a step of a panel, in up to [`MicroKernel::row_vectors`] whole vectors.
     pub width: usize,
     /// Whether there is a bias.
     pub has_bias: bool,
@@ -21,9 +26,19 @@ pub struct RowProduct {
 
 impl Kernel for RowProduct {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        with_simd!(cpu, |simd| self.dispatch(simd, operands));
+        let routine = self.kernel.routines().row.expect("the planner chose a kernel with a routine for one row");
+        routine(cpu, self, operands);
         Ok(())
     }
+}
+
+/// The routine for one row, for a kernel that multiplies `f32`.
+pub(super) fn multiply<M: MultiplyAdd>(cpu: Cpu, product: &RowProduct, operands: &Operands<'_>) {
+    let instruction = M::of(cpu);
+    instruction.enable(
+        #[inline(always)]
+        move || product.dispatch(instruction.simd(), operands),
+    );
 }
 
 impl RowProduct {
@@ -43,11 +58,14 @@ impl RowProduct {
     #[inline(always)]
     #[allow(clippy::needless_range_loop)] // Plain counted loops are what unrolls into registers.
     fn multiply<S: Simd, const VECTORS: usize>(&self, simd: S, operands: &Operands<'_>) {
-        let (row, panels, result) = (operands.read::<f32>(0), operands.read::<f32>(1), operands.write::<f32>(2));
-        let (width, bias) = (VECTORS * S::LANES, self.has_bias.then(|| operands.read::<f32>(3)));
+        let row = operands.read::<f32>(0);
+        let panels = operands.read::<f32>(1);
+        let result = operands.write::<f32>(2);
+        let width = VECTORS * S::LANES;
+        let bias = self.has_bias.then(|| operands.read::<f32>(3));
         let count = result.len().div_ceil(width);
-        for place in 0..count {
-            let panel = super::in_turn(place, count, operands);
+        for position in 0..count {
+            let panel = super::alternating(position, count, operands);
             let mut sums = [simd.splat(0.0); VECTORS];
             for (&term, step) in row.iter().zip(panels[panel * row.len() * width..].chunks_exact(width)) {
                 for vector in 0..VECTORS {
@@ -55,8 +73,9 @@ impl RowProduct {
                         simd.mul_add(simd.splat(term), simd.load(&step[vector * S::LANES..][..S::LANES]), sums[vector]);
                 }
             }
-            // This loop is not unrolled, and a copy lets the one above keep the sums in registers.
-            let (spilled, mut column) = (sums, panel * width);
+            // The next loop indexes at run time. Giving it a copy lets the loop above keep the sums in registers.
+            let spilled = sums;
+            let mut column = panel * width;
             for &sum in &spilled[..black_box((result.len() - column).div_ceil(S::LANES).min(VECTORS))] {
                 let total = match bias {
                     Some(bias) => simd.add(sum, simd.load(&bias[column..])),

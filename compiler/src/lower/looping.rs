@@ -5,11 +5,12 @@ use std::{mem::take, ops::Range};
 use rustc_hash::FxHashMap;
 use tilewright_runtime::{DType, Motion, Result};
 
-use super::{Columns, Life, Lowering, Part, Strided, Task, Work, row_major};
+use super::{Life, Lowering, Strided, Task, Work, row_major};
 use crate::Machine;
 use crate::graph::{Graph, Node, Value};
 use crate::machine::evenly;
 use crate::passes::{layout, prune::Blocks};
+use crate::plan::{Columns, Part};
 
 /// A graph of one block inside the block that is being lowered.
 pub struct Body<'a> {

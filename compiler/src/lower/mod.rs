@@ -1,32 +1,25 @@
 //! Turns nodes into tasks, and gives values their places.
 
 mod elementwise;
+mod epilogue;
+mod fixed_epilogue;
 mod looping;
-mod panels;
-mod sink;
-mod store;
+mod product;
 mod strided;
 mod task;
-mod tiling;
 
-use std::sync::Arc;
-
+pub(crate) use epilogue::ProductResults;
 pub(crate) use looping::{Body, Deal};
-pub(crate) use panels::{Arithmetic, Columns, stage_flat};
+pub(crate) use product::stage_flat;
 use rustc_hash::{FxHashMap, FxHashSet};
-pub(crate) use sink::Sink;
 pub use strided::Strided;
 pub(crate) use strided::row_major;
 pub(crate) use task::{Life, Storage, Task, Work, read, write};
 use tilewright_runtime::{BufferId, DType, Result, SetInfo, SetKind, Step};
-pub(crate) use tiling::{
-    BARRIER_CYCLES, FAR_BANDWIDTH, Part, VERTEX_CYCLES, WORD, Workload, open_panels, panel_cycles, parallel_cycles,
-};
-pub use tiling::{Limits, Tiling};
 
 use crate::graph::{Graph, Node, Origin, Place, Role, Value};
-use crate::ops::conv::Plan;
 use crate::passes::prune::Blocks;
+use crate::plan::Planned;
 use crate::{Machine, Optimisation};
 
 /// The tasks of a block.
@@ -35,13 +28,6 @@ pub(crate) struct Tasks {
     /// Those that read only what the block's programs never change, such as the packing of constant weights.
     pub ahead: Vec<Task>,
     pub each_run: Vec<Work>,
-}
-
-/// A plan, with the memory that one use of it was given.
-pub(crate) struct Planned {
-    pub plan: Arc<Plan>,
-    pub scratch: Vec<BufferId>,
-    pub shared: Option<BufferId>,
 }
 
 pub(crate) struct Lowering<'a> {

@@ -1,21 +1,24 @@
 //! Scaled dot-product attention, over `[batch, heads, positions, width]`.
 
-use crate::ops::Primitive;
 use std::sync::Arc;
-use tilewright_codelets::expr::{Binary, Op};
 
 use serde::{Deserialize, Serialize};
-use tilewright_codelets::attention;
 pub use tilewright_codelets::attention::Undefined;
-use tilewright_runtime::{DType, Region, Result, SetKind, fail};
+use tilewright_codelets::attention::{self, RowStrides};
+use tilewright_codelets::expr::{Binary, Op};
+use tilewright_codelets::gemm::MicroKernel;
+use tilewright_runtime::{DType, Region, Result, SetKind, Target, fail};
 
-use super::Operator;
+use super::{Operator, Primitive};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::{Lowering, Strided, read, row_major, write};
 
 /// Heads lie side by side in memory, so that merging them is free.
 const ORDER: [usize; 4] = [0, 2, 1, 3];
+
+/// With fewer queries, or narrower heads, converting the operands to a narrow format would cost what it saves.
+const MIN_NARROW_SIZE: usize = 16;
 
 /// Takes the queries, keys and values, then the result's gradient if it is one, and then perhaps a mask and a condition.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +28,8 @@ pub(super) struct Attention {
     is_gradient: bool,
     #[serde(default)]
     undefined: Undefined,
+    #[serde(default)]
+    round: Option<DType>,
 }
 
 /// What happens to the scores on their way to the weights. Both tensors broadcast to the scores.
@@ -38,14 +43,18 @@ pub struct Masking {
     pub is_causal: bool,
     /// What a query without a softmax gets.
     pub undefined: Undefined,
+    /// The type that the operands of both products may be rounded to, the weights among them. They are rounded only
+    /// where that gives a faster micro-kernel. With none, the products are always in `f32`.
+    pub round: Option<DType>,
 }
 
 impl Graph {
     /// `softmax(scale · q kᵀ) v`.
     pub fn attention(&mut self, [q, k, v]: [Value; 3], masking: Masking, scale: Option<f32>) -> Result<Value> {
-        let Masking { mask, condition, is_causal, undefined } = masking;
+        let Masking { mask, condition, is_causal, undefined, round } = masking;
         self.check_float(q)?;
-        let (dtype, shapes) = (self.dtype(q), [q, k, v].map(|value| self.shape(value).to_vec()));
+        let dtype = self.dtype(q);
+        let shapes = [q, k, v].map(|value| self.shape(value).to_vec());
         let [&[batch, heads, queries, width], &[_, _, keys, _], &[_, _, _, value_width]] =
             shapes.each_ref().map(Vec::as_slice)
         else {
@@ -76,7 +85,7 @@ impl Graph {
             fail!(Graph, "a condition must hold bool, and needs a mask of floats");
         }
         for mask in mask.into_iter().chain(condition) {
-            // Spreading along the keys first keeps any copy of the mask as small as it can be.
+            // Broadcasting along the keys first keeps any copy of the mask as small as it can be.
             let own = self.shape(mask);
             let rows = [&own[..own.len().saturating_sub(1)], &[keys]].concat();
             let mask = self.broadcast(mask, &rows)?;
@@ -89,7 +98,7 @@ impl Graph {
             inputs.push(self.broadcast(mask, &[batch, heads, queries, keys])?);
         }
         self.apply(
-            Attention { scale, is_causal, is_gradient: false, undefined },
+            Attention { scale, is_causal, is_gradient: false, undefined, round },
             &inputs,
             Type::new(dtype, &[batch, heads, queries, value_width]),
         )
@@ -97,7 +106,15 @@ impl Graph {
 }
 
 impl Attention {
-    /// The gradient of a mask of floats is that of the scores, so it takes their memory.
+    /// The micro-kernel for the products. A gradient gets the same as its forward pass, and so the same scores.
+    fn micro_kernel(&self, target: Target, queries: usize, key_width: usize) -> &'static MicroKernel {
+        match self.round {
+            Some(round) if queries.min(key_width) >= MIN_NARROW_SIZE => MicroKernel::fastest(target, round, key_width),
+            _ => MicroKernel::for_f32(target),
+        }
+    }
+
+    /// The gradient of a mask of floats is that of the scores, so its memory is quadratic in the lengths.
     fn mask_gradient(
         &self,
         graph: &mut Graph,
@@ -107,9 +124,11 @@ impl Attention {
         if self.is_causal {
             fail!(Graph, "the mask of a causal attention has no gradient");
         }
-        let (round, keys, values) = (graph.dtype(q), graph.transpose(k)?, graph.transpose(v)?);
-        let (scores, slopes) =
-            (graph.matmul(q, keys, round, DType::F32)?, graph.matmul(seed, values, round, DType::F32)?);
+        let round = graph.dtype(q);
+        let keys = graph.transpose(k)?;
+        let values = graph.transpose(v)?;
+        let scores = graph.matmul(q, keys, round, DType::F32)?;
+        let slopes = graph.matmul(seed, values, round, DType::F32)?;
         let scores = graph.map_one(&[scores, mask], DType::F32, |builder, x| {
             let scale = builder.constant(self.scale);
             builder.push(Op::MulAdd, &[x[0], scale, x[1]])
@@ -137,7 +156,7 @@ impl Operator for Attention {
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {
-        let Self { scale, is_causal, is_gradient, undefined } = *self;
+        let Self { scale, is_causal, is_gradient, undefined, .. } = *self;
         (!is_gradient).then_some(Primitive::Attention { scale, is_causal, undefined })
     }
 
@@ -146,7 +165,8 @@ impl Operator for Attention {
             return backward.no_second_derivative("attention");
         }
         let mut inputs = (0..backward.wanted.len()).map(|index| backward.input(index)).collect::<Result<Vec<_>>>()?;
-        let (seed, graph) = (backward.seed(), &mut *backward.graph);
+        let seed = backward.seed();
+        let graph = &mut *backward.graph;
         let types = inputs[..3].iter().map(|&input| graph.ty(input).clone()).collect();
         inputs.insert(3, graph.cast(seed, graph.dtype(inputs[0]))?);
         let mut gradients = graph.add(Arc::new(Self { is_gradient: true, ..*self }), &inputs, types, &[])?;
@@ -163,19 +183,32 @@ impl Operator for Attention {
         };
         let inputs: Vec<Strided> = node.inputs.iter().map(with_whole_rows).collect();
         let outputs: Vec<Strided> = node.outputs.iter().map(|&output| lowering.output(output, &ORDER)).collect();
-        let Self { scale, is_causal, is_gradient, undefined } = *self;
+        let Self { scale, is_causal, is_gradient, undefined, .. } = *self;
         let [q, k, v] = [0, 1, 2].map(|index| &inputs[index]);
         let seed = inputs.get(3).filter(|_| is_gradient);
         let [mask, condition] = [3, 4].map(|index| inputs.get(index + usize::from(is_gradient)));
         let sources = [Some(q), Some(k), Some(v), mask, condition, seed];
-        let (queries, keys, widths) = (q.shape[2], v.shape[2], [q.shape[3], v.shape[3]]);
-        let steps = sources.map(|source| source.map_or(0, |source| source.strides[2]));
+        let queries = q.shape[2];
+        let keys = v.shape[2];
+        let key_width = q.shape[3];
+        let value_width = v.shape[3];
+        let row_stride = |source: Option<&Strided>| source.map_or(0, |source| source.strides[2]);
+        let row_strides = RowStrides {
+            queries: q.strides[2],
+            keys: k.strides[2],
+            values: v.strides[2],
+            mask: row_stride(mask),
+            condition: row_stride(condition),
+            seed: row_stride(seed),
+        };
         let kernel = attention::Attention {
+            kernel: self.micro_kernel(lowering.machine.target, queries, key_width),
             dtype: q.dtype,
             queries,
             keys,
-            widths,
-            steps,
+            key_width,
+            value_width,
+            row_strides,
             scale,
             is_causal,
             is_gradient,
@@ -185,7 +218,7 @@ impl Operator for Attention {
         let scratch = Region::contiguous(lowering.scratch(), 0..kernel.scratch_bytes());
 
         let heads = q.shape[1];
-        let cycles = q.shape[0] * heads * queries * keys * (widths[0] + widths[1] + 20) / lowering.machine.lanes();
+        let cycles = q.shape[0] * heads * queries * keys * (key_width + value_width + 20) / lowering.machine.lanes();
         let mut task = lowering.task(self.name(), SetKind::Compute);
         for (tile, share) in lowering.machine.deal(&q.shape[..2], cycles) {
             for head in share {
@@ -198,8 +231,10 @@ impl Operator for Attention {
                     None => read(q.rows(&(0..0), 0)),
                 };
                 let target = |output: &Strided| {
-                    let (rows, width) = (output.shape[2], output.shape[3]);
-                    let (image, column) = (head / heads * rows, head % heads * width);
+                    let rows = output.shape[2];
+                    let width = output.shape[3];
+                    let image = head / heads * rows;
+                    let column = head % heads * width;
                     write(output.block(&(image..image + rows), &(column..column + width), heads * width))
                 };
                 let sources = sources[..5 + usize::from(is_gradient)].iter().copied().map(source);

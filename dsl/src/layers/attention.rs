@@ -83,11 +83,9 @@ impl Attention {
                 graph.map_one(all, DType::Bool, |builder, x| x[1..].iter().fold(x[0], |a, &b| builder.both(a, b)))
             };
             let mask = Some(&x[3..]).filter(|masks| !masks.is_empty()).map(both).transpose()?;
-            graph.attention(
-                [x[0], x[1], x[2]],
-                Masking { mask, is_causal: self.is_causal, ..Masking::default() },
-                self.scale,
-            )
+            let masking =
+                Masking { mask, is_causal: self.is_causal, round: Some(graph.dtype(x[0])), ..Masking::default() };
+            graph.attention([x[0], x[1], x[2]], masking, self.scale)
         })
     }
 }

@@ -84,7 +84,8 @@ impl Simd for Avx2 {
         fn any(a: __m256) -> bool = _mm256_movemask_ps(a) != 0;
         fn select(mask: __m256, a: __m256, b: __m256) -> __m256 = _mm256_blendv_ps(b, a, mask);
         fn interleave(a: __m256, b: __m256) -> (__m256, __m256) = {
-            let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let low = _mm256_unpacklo_ps(a, b);
+            let high = _mm256_unpackhi_ps(a, b);
             (_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high))
         };
         fn bits_and(a: __m256, b: __m256) -> __m256 = _mm256_and_ps(a, b);

@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
+use once_cell::sync::Lazy;
 
 use super::{Simd, intrinsics, sealed::Sealed};
 
@@ -28,6 +29,13 @@ pub struct Avx512Bf16(Avx512);
 impl Avx512Bf16 {
     pub(crate) fn detect() -> Option<Self> {
         Avx512::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
+    }
+
+    /// Whether `dpbf16` issues as often as an `f32` multiply-add. It does on AMD's cores, and a quarter as often on Intel's.
+    pub(crate) fn has_full_rate(self) -> bool {
+        // `cpuid` traps in a virtual machine, so it is asked once. The vendor's name starts in EBX.
+        static IS_AMD: Lazy<bool> = Lazy::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
+        *IS_AMD
     }
 
     /// The plain AVX-512 handle.

@@ -22,6 +22,11 @@ impl Avx512Bf16 {
         Avx512::detect().map(Self)
     }
 
+    /// True, so that the tests reach every use of the instruction.
+    pub(crate) fn has_full_rate(self) -> bool {
+        true
+    }
+
     /// The rest of the instruction set.
     pub fn simd(self) -> Avx512 {
         self.0
@@ -36,7 +41,8 @@ impl Avx512Bf16 {
     /// `sum` plus the products of the upper halves, and then of the lower.
     #[inline(always)]
     pub fn dot_pairs(self, a: Vector, b: Vector, sum: Vector) -> Vector {
-        let (simd, upper) = (self.0, self.0.splat_bits(0xFFFF_0000));
+        let simd = self.0;
+        let upper = self.0.splat_bits(0xFFFF_0000);
         let sum = simd.mul_add(simd.bits_and(a, upper), simd.bits_and(b, upper), sum);
         simd.mul_add(simd.shift_left(a, 16), simd.shift_left(b, 16), sum)
     }

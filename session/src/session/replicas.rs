@@ -77,7 +77,9 @@ fn digest(compiled: &Compiled, root: Option<usize>) -> Result<blake3::Hash> {
         graph.set_initial(variable, Initial::Missing)?;
     }
     let settings = &compiled.code().settings;
-    let text = serde_json::to_vec(&(&graph, settings.replication, settings.machine.target, root)).map_err(|error| {
+    // Replicas need the same instructions, but not the same speed for them.
+    let target = (settings.machine.target.isa, settings.machine.target.bf16_pairs);
+    let text = serde_json::to_vec(&(&graph, settings.replication, target, root)).map_err(|error| {
         Error::new(ErrorKind::Graph, format!("replicas cannot compare their graphs, since {error}"))
     })?;
     let mut hasher = blake3::Hasher::new();

@@ -1,11 +1,12 @@
-//! A plain product, for kernels that make their own operands.
+//! A product of strided matrices without a job or an epilogue, for kernels that make their own operands.
 
 use tilewright_runtime::Cpu;
-use tilewright_runtime::simd::{MAX_LANES, Simd};
+use tilewright_runtime::simd::Simd;
 
-use super::tile::{COLUMNS, Floats, Tile};
-use crate::gemm::ahead::Walker;
-use crate::gemm::{Segment, TILE_ROWS};
+use super::tile::{COLUMNS, Tile};
+use crate::gemm::kernel::MultiplyAdd;
+use crate::gemm::prefetch::PanelPrefetcher;
+use crate::gemm::{MicroKernel, Segment};
 
 /// Words of A with any strides.
 #[derive(Clone, Copy)]
@@ -15,83 +16,96 @@ pub(crate) struct Matrix<'a> {
     pub column_step: usize,
 }
 
-/// B and the sums come with their pitches, and their rows have
-/// whole vectors. `sizes` are the rows, the terms and the columns, none of which is 0.
-pub(crate) fn multiply(
-    cpu: Cpu,
-    a: Matrix<'_>,
-    b: (&[f32], usize),
-    sums: (&mut [f32], usize),
-    sizes: [usize; 3],
-    adds: bool,
-) {
-    multiply_before(cpu, a, b, sums, sizes, adds, &b.0[..0]);
+/// `sums = a × b`, or `sums += a × b`. The rows of `b` and of `sums` have whole vectors, and no size is 0.
+pub(crate) struct DenseProduct<'a> {
+    pub a: Matrix<'a>,
+    pub b: &'a [f32],
+    pub b_pitch: usize,
+    pub sums: &'a mut [f32],
+    pub sums_pitch: usize,
+    pub rows: usize,
+    /// The words in a row of A.
+    pub steps: usize,
+    pub columns: usize,
+    pub accumulates: bool,
+    /// Memory that is prefetched meanwhile.
+    pub upcoming: &'a [f32],
 }
 
-/// The same, while it asks for the memory of `next`.
-pub(crate) fn multiply_before(
-    cpu: Cpu,
-    a: Matrix<'_>,
-    b: (&[f32], usize),
-    sums: (&mut [f32], usize),
-    sizes: [usize; 3],
-    adds: bool,
-    next: &[f32],
-) {
-    tilewright_runtime::with_simd!(cpu, |simd| multiply_panels(simd, a, b, sums, sizes, adds, next));
+impl MicroKernel {
+    /// Runs `product`, whose words are in this kernel's format.
+    pub(crate) fn multiply(&self, cpu: Cpu, product: DenseProduct<'_>) {
+        (self.routines().dense)(cpu, product);
+    }
+}
+
+/// Runs `product` in micro-tiles of up to `ROWS` by `WIDEST` vectors.
+pub fn dense<M: MultiplyAdd, const ROWS: usize, const WIDEST: usize>(cpu: Cpu, product: DenseProduct<'_>) {
+    let instruction = M::of(cpu);
+    instruction.enable(
+        #[inline(always)]
+        move || multiply_panels::<M, ROWS, WIDEST>(instruction, product),
+    );
 }
 
 #[inline(always)]
-fn multiply_panels<S: Simd>(
-    simd: S,
-    a: Matrix<'_>,
-    (b, b_step): (&[f32], usize),
-    (sums, pitch): (&mut [f32], usize),
-    [rows, length, columns]: [usize; 3],
-    resume: bool,
-    next: &[f32],
-) {
-    let (last, vectors) = (|count: usize, step: usize| (count - 1).saturating_mul(step), columns.div_ceil(S::LANES));
+fn multiply_panels<M: MultiplyAdd, const ROWS: usize, const WIDEST: usize>(instruction: M, product: DenseProduct<'_>) {
+    let DenseProduct {
+        a,
+        b,
+        b_pitch,
+        sums,
+        sums_pitch: pitch,
+        rows,
+        steps: length,
+        columns,
+        accumulates: resume,
+        upcoming,
+    } = product;
+    let lanes = M::Simd::LANES;
+    let last = |count: usize, step: usize| (count - 1).saturating_mul(step);
+    let vectors = columns.div_ceil(lanes);
     assert!(
         rows > 0 && length > 0 && last(rows, a.row_step).saturating_add(last(length, a.column_step)) < a.words.len()
     );
-    assert!(last(length, b_step).saturating_add(vectors.saturating_mul(S::LANES)) <= b.len());
-    let segments = &[Segment { a: 0, a_step: a.column_step as isize, b: 0, b_step, length }];
-    let widest = if S::LANES == MAX_LANES { 4 } else { 2 };
-    let mut walker =
-        Walker::new(next.as_ptr(), next.len(), length * rows.div_ceil(TILE_ROWS) * vectors.div_ceil(widest));
-    // Were they seen to be equally spaced, each term would work its rows' addresses out again.
-    let steps: [isize; TILE_ROWS] =
-        std::hint::black_box(std::array::from_fn(|row| row.wrapping_mul(a.row_step) as isize));
+    assert!(last(length, b_pitch).saturating_add(vectors.saturating_mul(lanes)) <= b.len());
+    let segments = &[Segment { a: 0, a_step: a.column_step as isize, b: 0, b_step: b_pitch, length }];
+    let mut prefetcher = PanelPrefetcher::new(
+        upcoming.as_ptr(),
+        upcoming.len(),
+        length * rows.div_ceil(ROWS) * vectors.div_ceil(WIDEST),
+    );
+    // If the optimiser saw that these are equally spaced, it would compute each row's address anew in every step.
+    let offsets: [isize; ROWS] = std::hint::black_box(std::array::from_fn(|row| row.wrapping_mul(a.row_step) as isize));
     let mut vector = 0;
     while vector < vectors {
-        let (column, count) = (vector * S::LANES, 1 << (vectors - vector).min(widest).ilog2());
-        let tile =
-            Tile { a: a.words.as_ptr(), b: b[column..].as_ptr(), segments, width: count * S::LANES, resume, pitch };
+        let column = vector * lanes;
+        let count = 1 << (vectors - vector).min(WIDEST).ilog2();
+        let tile = Tile { a: a.words.as_ptr(), b: b[column..].as_ptr(), segments, width: count * lanes, resume, pitch };
         let mut row = 0;
         macro_rules! tiles {
-            ($rows:literal, $vectors:literal) => {{
-                let sources = steps.first_chunk().expect("no tile is taller");
+            ($rows:tt, $vectors:literal) => {{
+                let sources = offsets.first_chunk().expect("no tile is taller");
                 let tile = Tile { a: tile.a.wrapping_add(row * a.row_step), ..tile };
                 let memory = &mut sums[row * pitch + column..];
-                let walker = Some(&mut walker);
+                let prefetcher = Some(&mut prefetcher);
                 // SAFETY: the assertions above cover the last row, term and vector.
-                let sums = unsafe { tile.run::<_, COLUMNS, $rows, $vectors>(Floats(simd), sources, memory, walker) };
-                tile.store(simd, sums, memory);
+                let sums = unsafe { tile.run::<_, COLUMNS, $rows, $vectors>(instruction, sources, memory, prefetcher) };
+                tile.store(instruction.simd(), sums, memory);
             }};
-            ($($rows:literal)*) => {$(
-                // Two tiles of four rows beat a full one and a thin one.
-                while rows - row >= $rows && ($rows != TILE_ROWS || rows - row != 8) {
+            ($($rows:tt)*) => {$(
+                // Two tiles of middling height are faster than a full one and a thin one.
+                while rows - row >= $rows && ($rows != ROWS || rows - row != ROWS + 2) {
                     match count {
                         1 => tiles!($rows, 1),
-                        4 if S::LANES == MAX_LANES => tiles!($rows, 4),
+                        4 if const { WIDEST == 4 } => tiles!($rows, 4),
                         _ => tiles!($rows, 2),
                     }
                     row += $rows;
                 }
             )*};
         }
-        tiles!(6 4 2 1);
+        tiles!(ROWS 4 2 1);
         vector += count;
     }
 }

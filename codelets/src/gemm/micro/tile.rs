@@ -1,90 +1,47 @@
-//! The micro-kernel: a few rows times a few vectors, summed in registers.
+//! The micro-tile: a few rows times a few vectors, summed in registers.
 
 use tilewright_runtime::simd::Simd;
-#[cfg(target_arch = "x86_64")]
-use tilewright_runtime::simd::{Avx512, Avx512Bf16};
 
-use crate::gemm::{Segment, ahead::Walker};
+use crate::gemm::Segment;
+use crate::gemm::kernel::{MultiplyAdd, Vector};
+use crate::gemm::prefetch::PanelPrefetcher;
 
-// A `Spread`, as a const parameter.
+// A `VectorAxis`, as a const parameter.
 pub(super) const COLUMNS: u8 = 0;
 pub(super) const TERMS: u8 = 1;
 pub(super) const CHANNELS: u8 = 2;
 /// As `CHANNELS`, with a short last vector, beyond which nothing may be read.
 pub(super) const RAGGED_CHANNELS: u8 = 3;
 
-/// A multiply-accumulate instruction.
-pub(super) trait Dot: Copy {
-    type Simd: Simd;
-
-    fn simd(self) -> Self::Simd;
-
-    #[inline(always)]
-    fn enable(self, work: impl FnOnce()) {
-        self.simd().enable(work);
-    }
-
-    #[inline(always)]
-    fn dot(self, a: Vector<Self>, b: Vector<Self>, sum: Vector<Self>) -> Vector<Self> {
-        self.simd().mul_add(a, b, sum)
-    }
-}
-
-pub(super) type Vector<D> = <<D as Dot>::Simd as Simd>::Vector;
-
-#[derive(Clone, Copy)]
-pub(super) struct Floats<S>(pub S);
-
-impl<S: Simd> Dot for Floats<S> {
-    type Simd = S;
-
-    #[inline(always)]
-    fn simd(self) -> S {
-        self.0
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-impl Dot for Avx512Bf16 {
-    type Simd = Avx512;
-
-    #[inline(always)]
-    fn simd(self) -> Avx512 {
-        Avx512Bf16::simd(self)
-    }
-    #[inline(always)]
-    fn enable(self, work: impl FnOnce()) {
-        Avx512Bf16::enable(self, work);
-    }
-    #[inline(always)]
-    fn dot(self, a: Vector<Self>, b: Vector<Self>, sum: Vector<Self>) -> Vector<Self> {
-        self.dot_pairs(a, b, sum)
-    }
-}
-
-/// The arguments of a micro-kernel.
+/// The arguments of a micro-tile.
 pub(super) struct Tile<'a> {
     pub(super) a: *const f32,
     pub(super) b: *const f32,
     pub(super) segments: &'a [Segment],
+    /// The panel's columns.
     pub(super) width: usize,
+    /// Whether the sums go on from those in memory.
     pub(super) resume: bool,
+    /// From one row of those to the next.
     pub(super) pitch: usize,
 }
 
 impl Tile<'_> {
+    /// The sums of the rows that start at the offsets `sources` in A.
+    ///
     /// # Safety
     /// Every term of the segments must lie inside A for each of `sources`, and inside B, at the width that is read.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)] // Plain counted loops are what unrolls into registers.
-    pub(super) unsafe fn run<D: Dot, const SPREAD: u8, const ROWS: usize, const VECTORS: usize>(
+    pub(super) unsafe fn run<M: MultiplyAdd, const AXIS: u8, const ROWS: usize, const VECTORS: usize>(
         &self,
-        dot: D,
+        instruction: M,
         sources: &[isize; ROWS],
         memory: &[f32],
-        mut walker: Option<&mut Walker>,
-    ) -> [[Vector<D>; VECTORS]; ROWS] {
-        let (simd, lanes) = (dot.simd(), D::Simd::LANES);
+        mut prefetcher: Option<&mut PanelPrefetcher>,
+    ) -> [[Vector<M>; VECTORS]; ROWS] {
+        let simd = instruction.simd();
+        let lanes = M::Simd::LANES;
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         if self.resume {
             self.check::<ROWS>(VECTORS * lanes, memory);
@@ -96,11 +53,12 @@ impl Tile<'_> {
                 }
             }
         }
-        let last_lanes = if SPREAD == RAGGED_CHANNELS { self.width - (VECTORS - 1) * lanes } else { lanes };
+        let last_lanes = if AXIS == RAGGED_CHANNELS { self.width - (VECTORS - 1) * lanes } else { lanes };
         let filled = |vector: usize| if vector + 1 < VECTORS { lanes } else { last_lanes };
         let sources = *sources;
         for segment in self.segments {
-            let (mut a, mut b) = (self.a.wrapping_offset(segment.a), self.b.wrapping_add(segment.b));
+            let mut a = self.a.wrapping_offset(segment.a);
+            let mut b = self.b.wrapping_add(segment.b);
             for _ in 0..segment.length {
                 let mut columns = [simd.splat(0.0); VECTORS];
                 for vector in 0..VECTORS {
@@ -112,17 +70,17 @@ impl Tile<'_> {
                     for vector in 0..VECTORS {
                         // SAFETY: the caller found the extremes of rows and terms inside A.
                         let a = unsafe {
-                            match SPREAD {
+                            match AXIS {
                                 COLUMNS => simd.splat(*a),
                                 TERMS => load(simd, a, lanes),
                                 _ => load(simd, a.add(vector * lanes), filled(vector)),
                             }
                         };
-                        sums[row][vector] = dot.dot(a, columns[vector], sums[row][vector]);
+                        sums[row][vector] = instruction.multiply_add(a, columns[vector], sums[row][vector]);
                     }
                 }
-                if let Some(walker) = &mut walker {
-                    walker.advance();
+                if let Some(prefetcher) = &mut prefetcher {
+                    prefetcher.advance();
                 }
                 a = a.wrapping_offset(segment.a_step);
                 b = b.wrapping_add(segment.b_step);

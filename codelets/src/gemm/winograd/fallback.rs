@@ -11,9 +11,9 @@ use tilewright_runtime::simd::{MAX_LANES, Simd, Stored};
 use tilewright_runtime::{Cpu, DType, with_float, with_simd};
 
 use super::{Form, Square};
-use crate::pack::rounded;
+use crate::gemm::pack::rounded;
 
-/// Where the terms of a [`Collect`](super::Collect)'s results are, before any transform.
+/// Where the terms of an [`OutputTransform`](super::OutputTransform)'s results are, before any transform.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Fallback {
     /// The source pixels, with a square for each patch and layer.

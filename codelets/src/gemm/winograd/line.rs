@@ -21,10 +21,12 @@ impl<const N: usize> Line<N> {
         [Self::without(0), Self::without(1), Self::without(2), Self::without(MAX_PAIRS)];
 
     const fn without(skipped: usize) -> [f32; MAX_PAIRS + 1] {
-        let (mut product, mut pair) = ([1.0, 0.0, 0.0, 0.0], 0);
+        let mut product = [1.0, 0.0, 0.0, 0.0];
+        let mut pair = 0;
         while pair < Self::PAIRS {
             if pair != skipped {
-                let ([a, b, c, d], root) = (product, Self::POINTS[pair] * Self::POINTS[pair]);
+                let [a, b, c, d] = product;
+                let root = Self::POINTS[pair] * Self::POINTS[pair];
                 product = [-root * a, a - root * b, b - root * c, c - root * d];
             }
             pair += 1;
@@ -32,22 +34,24 @@ impl<const N: usize> Line<N> {
         product
     }
 
-    /// What a plane's products are multiplied by, which the weights take care of.
+    /// The interpolation's factor for each point. The filter transform applies it, so that the other two need not.
     pub(super) const SCALES: [f64; N] = {
-        let (mut scales, mut place) = ([1.0; N], 1);
+        let mut scales = [1.0; N];
+        let mut index = 1;
         scales[0] /= Self::FACTORS[MAX_PAIRS][0] as f64;
-        while place + 1 < N {
-            let (point, [a, b, c, _]) = (Self::POINTS[(place - 1) / 2] as f64, Self::FACTORS[(place - 1) / 2]);
+        while index + 1 < N {
+            let point = Self::POINTS[(index - 1) / 2] as f64;
+            let [a, b, c, _] = Self::FACTORS[(index - 1) / 2];
             let square = point * point;
-            scales[place] /= 2.0 * square * (a as f64 + square * (b as f64 + square * c as f64));
-            place += 1;
+            scales[index] /= 2.0 * square * (a as f64 + square * (b as f64 + square * c as f64));
+            index += 1;
         }
         scales
     };
 
-    /// Transforms the sources of a patch.
+    /// Bᵀ: transforms the sources of a patch.
     #[inline(always)]
-    pub(super) fn differences<S: Simd>(simd: S, sources: [S::Vector; N]) -> [S::Vector; N] {
+    pub(super) fn input_transform<S: Simd>(simd: S, sources: [S::Vector; N]) -> [S::Vector; N] {
         let mut planes = sources;
         if N > 1 {
             let whole = &Self::FACTORS[MAX_PAIRS][..Self::PAIRS];
@@ -61,9 +65,10 @@ impl<const N: usize> Line<N> {
         planes
     }
 
-    /// The values of the polynomial that has the first `terms` as its coefficients.
+    /// Evaluates at every point the polynomial with the first `terms` of these coefficients. For a filter this is G,
+    /// without [`Self::SCALES`], and for the results' gradient it is A.
     #[inline(always)]
-    pub(super) fn values<S: Simd>(simd: S, coefficients: [S::Vector; N], terms: usize) -> [S::Vector; N] {
+    pub(super) fn evaluate<S: Simd>(simd: S, coefficients: [S::Vector; N], terms: usize) -> [S::Vector; N] {
         let mut planes = coefficients;
         planes[N - 1] = coefficients[terms - 1];
         for pair in 0..Self::PAIRS {
@@ -77,13 +82,14 @@ impl<const N: usize> Line<N> {
         planes
     }
 
-    /// The transpose of [`Self::values`].
+    /// The transpose of [`Self::evaluate`].
     #[inline(always)]
-    pub(super) fn moments<S: Simd>(simd: S, planes: [S::Vector; N], terms: usize) -> [S::Vector; N] {
+    pub(super) fn evaluate_transposed<S: Simd>(simd: S, planes: [S::Vector; N], terms: usize) -> [S::Vector; N] {
         let mut moments = [simd.splat(-0.0); N];
         [moments[0], moments[terms - 1]] = [planes[0], planes[N - 1]];
         for pair in 0..Self::PAIRS {
-            let (above, below) = (planes[2 * pair + 1], planes[2 * pair + 2]);
+            let above = planes[2 * pair + 1];
+            let below = planes[2 * pair + 2];
             let parts = [simd.add(above, below), simd.sub(above, below)];
             for term in 0..terms {
                 moments[term] = add_scaled(simd, moments[term], parts[term % 2], Self::power(pair, term));
@@ -105,7 +111,7 @@ impl<const N: usize> Line<N> {
     }
 }
 
-/// Weighs every second source with `lower`, and the next one with 1.
+/// The sum of every second source times the coefficients of a monic polynomial, whose `lower` ones are given.
 #[inline(always)]
 fn monic<S: Simd>(simd: S, lower: &[f32], sources: &[S::Vector]) -> S::Vector {
     let mut sum = sources[2 * lower.len()];

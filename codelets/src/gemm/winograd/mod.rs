@@ -1,6 +1,15 @@
-//! The transforms of Winograd's method, which gets the results of a patch from fewer products than their sums have terms.
+//! Winograd's method, which computes a *patch* of results with fewer multiplications than their direct sums have.
 //!
-//! Each element of a transformed patch lies in a plane of its own, and each plane is one matrix product.
+//! With a patch of input `d` and a filter `g`, the results are `Aᵀ [(G g Gᵀ) ⊙ (Bᵀ d B)] A`. Each element of a transformed
+//! patch goes to a *plane* of its own, so that the sum over channels is one matrix product in each plane.
+//!
+//! ```text
+//! pixels  ── InputTransform ──► planes ─┐
+//!                                       ├─ PlaneProducts ──► planes ── OutputTransform ──► epilogue
+//! weights ── FilterTransform ─► planes ─┘
+//! ```
+//!
+//! For the weights' gradient, both sides come from an [`InputTransform`], and a [`FilterGradientTransform`] ends it.
 
 /// Runs `$body` with a form's points along the lines and the columns as constants.
 macro_rules! with_form {
@@ -18,11 +27,14 @@ macro_rules! with_form {
     };
 }
 
-/// Applies a transform along both axes of `$from` elements, which gives `$to`.
+/// Applies the one-axis transform `$along` down the columns of a patch, and then along its lines.
+///
+/// `$from` and `$to` map an axis's points to its count of inputs and of outputs. `$element` loads the input at `$line`
+/// and `$column`, and `$use` takes the `$result` at `$row` and `$position`.
 macro_rules! both_axes {
     (
         $simd:ident.$along:ident::<$lines:ident, $columns:ident>($($terms:ident)?), $from:ident => $to:ident,
-        |$line:ident, $column:ident| $element:expr, |$row:ident, $place:ident, $result:ident| $use:expr
+        |$line:ident, $column:ident| $element:expr, |$row:ident, $position:ident, $result:ident| $use:expr
     ) => {
         let mut half = [[$simd.splat(0.0); $columns]; $lines];
         for $column in 0..$from($columns) {
@@ -37,26 +49,26 @@ macro_rules! both_axes {
         }
         for $row in 0..$to($lines) {
             let results = Line::<$columns>::$along($simd, half[$row] $(, $terms($columns))?);
-            for $place in 0..$to($columns) {
-                let $result = results[$place];
+            for $position in 0..$to($columns) {
+                let $result = results[$position];
                 $use;
             }
         }
     };
 }
 
-mod collect;
-mod expand;
 mod fallback;
-mod kernels;
+mod filter;
+mod input;
 mod line;
 mod multiply;
+mod output;
 
-pub use collect::Collect;
-pub use expand::Expand;
 pub use fallback::Fallback;
-pub use kernels::{Narrow, Widen};
-pub use multiply::{Multiply, Planes, Right};
+pub use filter::{FilterGradientTransform, FilterTransform};
+pub use input::InputTransform;
+pub use multiply::{PlaneProducts, Planes, RightSide};
+pub use output::OutputTransform;
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::simd::Simd;
 
@@ -115,7 +127,7 @@ const fn taps(points: usize) -> usize {
     points + 1 - results(points)
 }
 
-/// The pixels of a patch. Each is the sum of a line's start and a column, unless one of those is missing.
+/// The pixels of a patch. A pixel's index is its line's start plus its column, unless one of those is missing.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Square {
     /// Where its lines start.
@@ -135,7 +147,7 @@ impl Square {
     }
 }
 
-/// Gives `pitch` back, after checking that each of `count` planes has a vector at its start.
+/// Returns `pitch`, after checking that each of `count` planes has a vector at its start.
 #[inline(always)]
 fn checked_pitch<S: Simd>(pitch: usize, count: usize, planes: &[f32]) -> usize {
     assert!(pitch.saturating_mul(count - 1).saturating_add(S::LANES) <= planes.len());

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{Cpu, Kernel, Operands, Result};
 
-use super::{Form, kernels};
-use crate::gemm::{Matrix, multiply_before};
+use super::{Form, filter};
+use crate::gemm::{DenseProduct, Matrix, MicroKernel};
 
 /// Where the rows of planes lie, in words.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -17,7 +17,7 @@ pub struct Planes {
 
 /// What the sources' planes are multiplied with.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Right {
+pub enum RightSide {
     /// Weights as `[panels, planes, layers, channels, words]`.
     Planes {
         /// The columns of a panel.
@@ -42,104 +42,153 @@ pub enum Right {
 
 /// Operands: the sources' planes with a row for each patch and layer, the right side, and the planes of sums.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Multiply {
+pub struct PlaneProducts {
     /// The shape of a patch.
     pub form: Form,
-    /// The patches, the layers of the kernel, the sources' channels and the columns of the sums.
-    pub sizes: [usize; 4],
+    /// What multiplies the planes. It must take `f32`, which is what the transforms write.
+    pub kernel: &'static MicroKernel,
+    /// How many patches there are.
+    pub patches: usize,
+    /// The filter's size along a third axis.
+    pub layers: usize,
+    /// The sources' channels.
+    pub channels: usize,
+    /// The columns of the sums.
+    pub columns: usize,
     /// Where the sources lie.
     pub sources: Planes,
     /// The second operand.
-    pub right: Right,
+    pub right: RightSide,
     /// Where the sums lie.
     pub sums: Planes,
 }
 
-impl Kernel for Multiply {
+impl Kernel for PlaneProducts {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        let (a, b, sums) = (operands.read::<f32>(0), operands.read::<f32>(1), operands.write::<f32>(2));
-        let ([patches, layers, channels, columns], planes) = (self.sizes, self.form.planes());
-        let patch_pitch = layers * self.sources.row_pitch;
-        let source = |plane: usize, layer: usize| &a[plane * self.sources.pitch + layer * self.sources.row_pitch..];
-        let rows = |words| Matrix { words, row_step: patch_pitch, column_step: 1 };
-        let part = |start: usize, length: usize| b.get(start..start + length).unwrap_or(&b[..0]);
-        // Layers without gaps between them are one.
-        let (runs, depth) =
-            if self.sources.row_pitch == channels { (1, layers * channels) } else { (layers, channels) };
+        let a = operands.read(0);
+        let b = operands.read(1);
+        let sums = operands.write(2);
         match self.right {
-            Right::Planes { words } => {
-                let (panels, start) =
-                    (columns.div_ceil(words), |panel, plane| (panel * planes + plane) * runs * depth * words);
-                for plane in 0..planes {
-                    for panel in 0..panels {
-                        let next =
-                            if panel + 1 < panels { start(panel + 1, plane) } else { start(0, (plane + 1) % planes) };
-                        for run in 0..runs {
-                            let (offset, sizes) =
-                                (run * depth * words, [patches, depth, words.min(columns - panel * words)]);
-                            let target = (&mut sums[plane * self.sums.pitch + panel * words..], self.sums.row_pitch);
-                            let (right, next) =
-                                ((&b[start(panel, plane) + offset..], words), part(next + offset, depth * words));
-                            multiply_before(cpu, rows(source(plane, run)), right, target, sizes, run > 0, next);
-                        }
-                    }
-                }
-            }
-            Right::Taps { words, block } => {
-                let (scratch, taps) = (operands.write::<f32>(3), self.form.taps().iter().product::<usize>());
-                let (tap_pitch, pitch, blocks) =
-                    (channels * words, Self::block_pitch(block, words), channels.div_ceil(block));
-                // All panels pass over a block of the sources while that is in the cache.
-                let panels = columns.div_ceil(words);
-                let place = |turn: usize| (turn % panels, turn / panels / blocks, turn / panels % blocks * block);
-                let start = |turn: usize| {
-                    let (panel, layer, first) = place(turn);
-                    (panel * layers + layer) * taps * tap_pitch + first * words
-                };
-                for turn in 0..panels * layers * blocks {
-                    let (panel, layer, first) = place(turn);
-                    let column = panel * words;
-                    let sizes = [patches, block.min(channels - first), words.min(columns - column)];
-                    let next = start(turn + 1);
-                    kernels::widen(cpu, self.form, (&b[start(turn)..], tap_pitch), (scratch, pitch), sizes[1] * words);
-                    for plane in 0..planes {
-                        // Each plane asks for a share of one tap of the next turn.
-                        let (tap, share) = (plane % taps, plane / taps);
-                        let length = block * words / (planes - tap).div_ceil(taps);
-                        let next = part(next + tap * tap_pitch + share * length, length);
-                        let target = (&mut sums[plane * self.sums.pitch + column..], self.sums.row_pitch);
-                        let (left, right) = (rows(&source(plane, layer)[first..]), (&scratch[plane * pitch..], words));
-                        multiply_before(cpu, left, right, target, sizes, layer + first > 0, next);
-                    }
-                }
-            }
-            Right::Gradient { planes: seeds, resumes } => {
-                for plane in 0..planes {
-                    for run in 0..runs {
-                        let left = Matrix { words: source(plane, run), row_step: 1, column_step: patch_pitch };
-                        let target = &mut sums[plane * self.sums.pitch + run * depth * self.sums.row_pitch..];
-                        let (right, next) = (
-                            (&b[plane * seeds.pitch..], seeds.row_pitch),
-                            part((plane + 1) * seeds.pitch, seeds.pitch),
-                        );
-                        multiply_before(
-                            cpu,
-                            left,
-                            right,
-                            (target, self.sums.row_pitch),
-                            [depth, patches, columns],
-                            resumes,
-                            next,
-                        );
-                    }
-                }
-            }
+            RightSide::Planes { words } => self.with_planes(cpu, a, b, sums, words),
+            RightSide::Taps { words, block } => self.with_taps(cpu, operands, sums, words, block),
+            RightSide::Gradient { planes, resumes } => self.with_gradient(cpu, a, b, sums, planes, resumes),
         }
         Ok(())
     }
 }
 
-impl Multiply {
+/// Some words of `b` to prefetch, or none if they are beyond its end.
+fn upcoming(b: &[f32], start: usize, length: usize) -> &[f32] {
+    b.get(start..start + length).unwrap_or(&b[..0])
+}
+
+impl PlaneProducts {
+    /// One layer of one plane of the sources, with a row for each patch.
+    fn source<'a>(&self, a: &'a [f32], plane: usize, layer: usize) -> Matrix<'a> {
+        let Planes { row_pitch, pitch } = self.sources;
+        Matrix { words: &a[plane * pitch + layer * row_pitch..], row_step: self.layers * row_pitch, column_step: 1 }
+    }
+
+    /// How many runs of consecutive words a patch has in a plane, and their length. Layers without gaps are one run.
+    fn runs(&self) -> (usize, usize) {
+        let Self { layers, channels, .. } = *self;
+        if self.sources.row_pitch == channels { (1, layers * channels) } else { (layers, channels) }
+    }
+
+    fn with_planes(&self, cpu: Cpu, a: &[f32], b: &[f32], sums: &mut [f32], words: usize) {
+        let (runs, depth) = self.runs();
+        let planes = self.form.planes();
+        let panels = self.columns.div_ceil(words);
+        let start = |panel, plane| (panel * planes + plane) * runs * depth * words;
+        for plane in 0..planes {
+            for panel in 0..panels {
+                let next = if panel + 1 < panels { start(panel + 1, plane) } else { start(0, (plane + 1) % planes) };
+                for run in 0..runs {
+                    let offset = run * depth * words;
+                    let product = DenseProduct {
+                        a: self.source(a, plane, run),
+                        b: &b[start(panel, plane) + offset..],
+                        b_pitch: words,
+                        sums: &mut sums[plane * self.sums.pitch + panel * words..],
+                        sums_pitch: self.sums.row_pitch,
+                        rows: self.patches,
+                        steps: depth,
+                        columns: words.min(self.columns - panel * words),
+                        accumulates: run > 0,
+                        upcoming: upcoming(b, next + offset, depth * words),
+                    };
+                    self.kernel.multiply(cpu, product);
+                }
+            }
+        }
+    }
+
+    fn with_taps(&self, cpu: Cpu, operands: &Operands<'_>, sums: &mut [f32], words: usize, block: usize) {
+        let Self { layers, channels, columns, .. } = *self;
+        let a = operands.read::<f32>(0);
+        let b = operands.read::<f32>(1);
+        let scratch = operands.write::<f32>(3);
+        let planes = self.form.planes();
+        let taps = self.form.taps().iter().product::<usize>();
+        let tap_pitch = channels * words;
+        let pitch = Self::block_pitch(block, words);
+        let blocks = channels.div_ceil(block);
+        let panels = columns.div_ceil(words);
+        // The panel, layer and first channel of a pass. All panels take a block of the sources while it is in the cache.
+        let locate = |pass: usize| (pass % panels, pass / panels / blocks, pass / panels % blocks * block);
+        let start = |pass: usize| {
+            let (panel, layer, first) = locate(pass);
+            (panel * layers + layer) * taps * tap_pitch + first * words
+        };
+        for pass in 0..panels * layers * blocks {
+            let (panel, layer, first) = locate(pass);
+            let steps = block.min(channels - first);
+            let next = start(pass + 1);
+            filter::transform(cpu, self.form, (&b[start(pass)..], tap_pitch), (scratch, pitch), steps * words);
+            for plane in 0..planes {
+                // Each plane prefetches a share of one tap of the next pass.
+                let tap = plane % taps;
+                let share = block * words / (planes - tap).div_ceil(taps);
+                let source = self.source(a, plane, layer);
+                let product = DenseProduct {
+                    a: Matrix { words: &source.words[first..], ..source },
+                    b: &scratch[plane * pitch..],
+                    b_pitch: words,
+                    sums: &mut sums[plane * self.sums.pitch + panel * words..],
+                    sums_pitch: self.sums.row_pitch,
+                    rows: self.patches,
+                    steps,
+                    columns: words.min(columns - panel * words),
+                    accumulates: layer + first > 0,
+                    upcoming: upcoming(b, next + tap * tap_pitch + plane / taps * share, share),
+                };
+                self.kernel.multiply(cpu, product);
+            }
+        }
+    }
+
+    fn with_gradient(&self, cpu: Cpu, a: &[f32], b: &[f32], sums: &mut [f32], seeds: Planes, resumes: bool) {
+        let (runs, depth) = self.runs();
+        for plane in 0..self.form.planes() {
+            for run in 0..runs {
+                let source = self.source(a, plane, run);
+                let product = DenseProduct {
+                    a: Matrix { row_step: 1, column_step: source.row_step, ..source },
+                    b: &b[plane * seeds.pitch..],
+                    b_pitch: seeds.row_pitch,
+                    sums: &mut sums[plane * self.sums.pitch + run * depth * self.sums.row_pitch..],
+                    sums_pitch: self.sums.row_pitch,
+                    rows: depth,
+                    steps: self.patches,
+                    columns: self.columns,
+                    accumulates: resumes,
+                    upcoming: upcoming(b, (plane + 1) * seeds.pitch, seeds.pitch),
+                };
+                self.kernel.multiply(cpu, product);
+            }
+        }
+    }
+
     /// From one plane to the next in the fourth operand. A spare line keeps them out of one cache set.
     pub fn block_pitch(block: usize, words: usize) -> usize {
         block * words + tilewright_runtime::simd::MAX_LANES

@@ -2,55 +2,67 @@
 
 use std::ops::Range;
 
-use tilewright_codelets::gemm::{self, Finish, Job, Segment, Spread};
+use tilewright_codelets::gemm::pack::Piece;
+use tilewright_codelets::gemm::{self, Epilogue, Job, MicroKernel, Segment, VectorAxis};
 use tilewright_codelets::long_sum::{self, Spans};
-use tilewright_codelets::pack::Piece;
 use tilewright_codelets::rows::Run;
 use tilewright_runtime::{DType, Result, SetKind, Target};
 
 use super::geometry::Class;
-use super::plan::Model;
 use super::{ConvShape, Geometry, Method, Pass, Plan, Request, channels_last};
 use crate::Machine;
 use crate::graph::Node;
-use crate::lower::{
-    Arithmetic, Columns, Limits, Lowering, Sink, Strided, Tiling, WORD, Workload, open_panels, read, stage_flat, write,
-};
+use crate::lower::{Lowering, ProductResults, Strided, read, stage_flat, write};
 use crate::machine::blocks;
+use crate::plan::{Arithmetic, Columns, Footprint, Limits, Model, PanelLayout, Tiling, WORD, Workload, open_panels};
 
 /// Sums of up to so many steps are bound by memory.
 const SHALLOW_DEPTH: usize = 160;
 
-/// The arithmetic of one method.
-pub(super) struct Scheme<'a> {
+/// One of the direct methods, as a product.
+pub(crate) struct Scheme<'a> {
     shape: &'a ConvShape,
     pass: Pass,
     geometry: &'a Geometry,
     arithmetic: Arithmetic,
     workload: Workload,
-    /// The words of a source pixel that one sum takes, all its words, and those of one step.
+    /// The words of a source pixel that one sum takes.
     tap_words: usize,
+    /// All words of a source pixel.
     pixel_words: usize,
+    /// The words of A in one step of a sum.
     step_words: usize,
 }
 
 impl<'a> Scheme<'a> {
     /// `None` if the method's vectors do not fit the channels.
     pub fn new(request: &'a Request, method: Method, geometry: &'a Geometry, target: Target) -> Option<Self> {
-        let (shape, pass) = (&*request.shape, request.pass);
-        let (summed, produced) = match pass {
-            Pass::Forward => (shape.input_channels, shape.output_channels),
-            _ => (shape.output_channels, shape.input_channels),
-        };
-        let arithmetic = Arithmetic::new(target, request.round, summed);
+        let summed = request.shape.summed_channels(request.pass);
+        Self::with_kernel(request, method, geometry, Arithmetic::new(target, request.round, summed).kernel)
+    }
+
+    /// As [`new`](Self::new), for a micro-kernel whose words the summed channels fill.
+    pub fn with_kernel(
+        request: &'a Request,
+        method: Method,
+        geometry: &'a Geometry,
+        kernel: &'static MicroKernel,
+    ) -> Option<Self> {
+        let shape = &*request.shape;
+        let pass = request.pass;
+        let summed = shape.summed_channels(pass);
+        let produced = shape.produced_channels(pass);
+        let arithmetic = Arithmetic { round: request.round, kernel };
         let (columns, step_words) = match method {
-            Method::Depthwise => (Columns::new(target, Spread::Channels, 1, shape.groups), 1),
-            Method::FewChannels => (Columns::new(target, Spread::Terms, shape.groups, produced), target.lanes()),
-            _ => (Columns::new(target, Spread::Columns, shape.groups, produced), 1),
+            Method::Depthwise => (Columns::new(kernel, VectorAxis::Channels, 1, shape.groups), 1),
+            Method::FewChannels => (Columns::new(kernel, VectorAxis::Terms, shape.groups, produced), kernel.lanes),
+            _ => (Columns::new(kernel, VectorAxis::Columns, shape.groups, produced), 1),
         };
         let tap_words = summed / arithmetic.terms_per_word();
-        let (result, pixel_words) = (shape.result(pass), shape.groups * tap_words);
+        let result = shape.result(pass);
+        let pixel_words = shape.groups * tap_words;
         let workload = Workload {
+            kernel,
             rows: [&result[..1], &result[2..]].concat(),
             columns,
             depth: shape.pixels(Pass::Weights) * tap_words / step_words,
@@ -76,10 +88,12 @@ impl<'a> Scheme<'a> {
 
     /// A segment for each tap, or for each row of taps that follow one another, which matters with few channels.
     fn segments(&self, class: &Class) -> Vec<Segment> {
-        let (length, b_step) = (self.tap_words / self.step_words, self.workload.columns.words);
+        let length = self.tap_words / self.step_words;
+        let b_step = self.workload.columns.words;
         let mut segments: Vec<Segment> = Vec::new();
         for tap in class.taps() {
-            let (a, b) = (tap.offset * self.pixel_words as isize, tap.index * length * b_step);
+            let a = tap.offset * self.pixel_words as isize;
+            let b = tap.index * length * b_step;
             match segments.last_mut().filter(|last| last.b + last.length * b_step == b) {
                 Some(last) if last.length == 1 => (last.a_step, last.length) = (a - last.a, 2),
                 Some(last) if last.a + last.length as isize * last.a_step == a => last.length += length,
@@ -91,20 +105,23 @@ impl<'a> Scheme<'a> {
 
     /// Packs weights that are dense as `[taps, input channels, output channels]` into panels of steps.
     pub fn pack_weights(&self, weights: &Strided, lowering: &mut Lowering<'_>) -> Strided {
-        let (shape, &Workload { columns, depth, .. }) = (self.shape, &self.workload);
-        let (row, pitch) = (shape.groups * shape.output_channels, depth * columns.words);
+        let shape = self.shape;
+        let &Workload { columns, depth, .. } = &self.workload;
+        let row = shape.groups * shape.output_channels;
+        let pitch = depth * columns.words;
         let packed = lowering.temporary("packed weights", DType::F32, &[columns.panels(), pitch]);
-        let is_transposed = self.pass == Pass::Input && columns.spread != Spread::Channels;
+        let is_transposed = self.pass == Pass::Input && columns.axis != VectorAxis::Channels;
         let (matrices, steps) = if is_transposed { (shape.pixels(Pass::Weights), [1, row]) } else { (1, [row, 1]) };
         let mut task = lowering.task("pack".into(), SetKind::Exchange);
         for (tile, share) in lowering.machine.deal(&[columns.panels()], packed.elements() / 2) {
-            let runs: Vec<Range<usize>> = match columns.spread {
-                Spread::Terms => share.clone().map(|panel| panel..panel + 1).collect(),
+            let runs: Vec<Range<usize>> = match columns.axis {
+                VectorAxis::Terms => share.clone().map(|panel| panel..panel + 1).collect(),
                 _ => columns.by_group(&share).collect(),
             };
             let mut pieces = Vec::new();
             for panels in runs {
-                let (group, own) = (columns.group(panels.start), columns.of(&panels));
+                let group = columns.group(panels.start);
+                let own = columns.of(&panels);
                 let first = group * shape.output_channels + (own.start - group * columns.per_group) * steps[1];
                 pieces.extend((0..matrices).map(|tap| Piece {
                     source: first + tap * shape.input_channels * row,
@@ -113,11 +130,13 @@ impl<'a> Scheme<'a> {
                     columns: own.len(),
                 }));
             }
-            let mut kernel = self.arithmetic.pack(weights.dtype, steps, [columns.words, pitch], pieces);
-            if columns.spread == Spread::Terms {
-                // A step is a small panel of the transposed matrix.
+            let mut kernel =
+                self.arithmetic.pack(weights.dtype, steps, PanelLayout { width: columns.words, pitch }, pieces);
+            if columns.axis == VectorAxis::Terms {
+                // Each step holds a vector of terms for each column, which is a panel of the transposed matrix.
                 (kernel.row_step, kernel.column_step) = (kernel.column_step, kernel.row_step);
-                (kernel.width, kernel.panel_pitch) = (self.step_words, columns.words);
+                kernel.width = self.step_words;
+                kernel.panel_pitch = columns.words;
                 kernel.pieces.iter_mut().for_each(|piece| (piece.rows, piece.columns) = (piece.columns, piece.rows));
             }
             task.add(tile, kernel, vec![read(weights.whole()), write(packed.rows(&share, pitch))]);
@@ -136,12 +155,15 @@ impl Model for Scheme<'_> {
         self.workload.cycles(machine, tiling.row_parts, tiling.column_parts)
     }
 
-    fn bytes(&self, machine: &Machine, tiling: &Tiling) -> [usize; 2] {
+    fn footprint(&self, machine: &Machine, tiling: &Tiling) -> Footprint {
         let Workload { columns, is_staged, depth, .. } = self.workload;
         let pixels = |(_, rows, _)| self.geometry.classes(&rows).1.len();
         let staged = if is_staged { self.row_blocks(machine, tiling).map(pixels).max().unwrap_or(0) } else { 0 };
         let sums = gemm::scratch_bytes(tiling.block_rows, columns.words, long_sum::is_long(depth));
-        [sums + staged * self.pixel_words * WORD, columns.panels() * self.workload.panel_bytes()]
+        Footprint {
+            tile_bytes: sums + staged * self.pixel_words * WORD,
+            shared_bytes: columns.panels() * self.workload.panel_bytes(),
+        }
     }
 }
 
@@ -151,7 +173,9 @@ pub(super) fn lower(
     [mut source, weights]: [Strided; 2],
     lowering: &mut Lowering<'_>,
 ) -> Result {
-    let (machine, tiling, order) = (lowering.machine, &plan.tiling, channels_last(source.shape.len()));
+    let machine = lowering.machine;
+    let tiling = &plan.tiling;
+    let order = channels_last(source.shape.len());
     let scheme = Scheme::new(&plan.request, plan.method, &plan.geometry, machine.target).expect("the planner tried it");
     let Scheme { arithmetic, pixel_words, workload: Workload { columns, is_staged, .. }, .. } = scheme;
     let terms = arithmetic.terms_per_word();
@@ -160,9 +184,10 @@ pub(super) fn lower(
     }
     let packed = scheme.pack_weights(&weights, lowering);
     let panel_pitch = packed.shape[1];
-    let sink = Sink::new(lowering, node, &order, false);
-    let (sums, staged, mut task) =
-        (lowering.scratch(), lowering.scratch(), lowering.task(node.op.name(), SetKind::Compute));
+    let results = ProductResults::new(lowering, node, &order, false);
+    let sums = lowering.scratch();
+    let staged = lowering.scratch();
+    let mut task = lowering.task(node.op.name(), SetKind::Compute);
     for (tile, rows, panels) in scheme.row_blocks(&machine, tiling) {
         let (classes, pixels) = plan.geometry.classes(&rows);
         let elements = pixels.start * pixel_words * terms..pixels.end * pixel_words * terms;
@@ -173,7 +198,7 @@ pub(super) fn lower(
         };
         for panels in blocks(panels, tiling.vertex_panels) {
             let list = columns.list(&panels, |panel| {
-                let a = if columns.spread == Spread::Channels {
+                let a = if columns.axis == VectorAxis::Channels {
                     panel * columns.width
                 } else {
                     columns.group(panel) * scheme.tap_words
@@ -191,22 +216,22 @@ pub(super) fn lower(
                 job.prefetches = scheme.workload.depth <= SHALLOW_DEPTH;
                 job
             };
-            let mut kernel =
-                tiling.kernel(classes.iter().map(job).collect(), columns, arithmetic.pairs, sink.finish.clone());
-            if matches!(sink.finish, Finish::Strips(_)) && columns.are_adjacent() {
-                open_panels(&mut kernel, &machine, 0, panels.len());
+            let mut gemm =
+                tiling.gemm(classes.iter().map(job).collect(), arithmetic.kernel, columns, results.epilogue.clone());
+            if matches!(results.epilogue, Epilogue::Expression { .. }) && columns.are_adjacent() {
+                open_panels(&mut gemm, &machine, 0, panels.len());
             }
             task.multiply(
                 tile,
-                kernel,
+                gemm,
                 sums,
                 [a, packed.rows(&panels, panel_pitch)],
-                sink.operands(&rows, &columns.of(&panels)),
+                results.operands(&rows, &columns.of(&panels)),
             );
         }
     }
     lowering.attribute(&mut task, vec![sums, staged], Some(packed.buffer));
-    sink.close(lowering, task)
+    results.close(lowering, task)
 }
 
 /// The runs of pixels, with sources that count words.

@@ -1,9 +1,8 @@
-//! Sorts the pixels of a result into classes whose windows meet the data alike, so that every transform is addressing.
+//! Sorts the pixels of a result into classes whose windows meet the data at the same taps. Padding, strides and dilation
+//! then become offsets, and no zero is stored or multiplied.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
-
-use rustc_hash::FxHashMap;
-use tilewright_runtime::sorting;
 
 use tilewright_codelets::rows::{Run, Tap};
 
@@ -72,7 +71,7 @@ impl Geometry {
         };
         let width = line.length;
         // For each class of the outer axes, the runs of each class of the innermost.
-        let mut runs: FxHashMap<Vec<usize>, Vec<Vec<Run>>> = FxHashMap::default();
+        let mut runs: BTreeMap<Vec<usize>, Vec<Vec<Run>>> = BTreeMap::new();
         for index in pixels.start / width..pixels.end.div_ceil(width) {
             let (key, line_anchor) = locate(outer, index);
             let runs = runs.entry(key).or_insert_with(|| vec![Vec::new(); line.classes.len()]);
@@ -87,7 +86,7 @@ impl Geometry {
         }
 
         let mut classes = Vec::new();
-        for (key, runs) in sorting::sorted_entries(runs) {
+        for (key, runs) in runs {
             for (class, runs) in runs.into_iter().enumerate().filter(|(_, runs)| !runs.is_empty()) {
                 classes.push(Class { tap_runs: self.tap_runs(key.iter().copied().chain([class])), runs });
             }

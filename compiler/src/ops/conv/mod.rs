@@ -1,32 +1,31 @@
 //! One general convolution. Its three passes are the partial derivatives of one sum, so each one's gradients are the
 //! other two.
 
-mod direct;
+pub(crate) mod direct;
 mod geometry;
 mod partial;
-mod plan;
 mod reach;
 mod staging;
-mod weights;
+pub(crate) mod weights;
 mod wide;
 mod window;
-mod winograd;
+pub(crate) mod winograd;
 
-use crate::ops::Primitive;
 use std::{fmt, sync::Arc};
 
 pub(crate) use geometry::Geometry;
-pub use plan::{Constraints, Method, Plan, Request};
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{DType, Result, fail};
 pub(super) use wide::WideConv;
 pub use window::{Axis, Transform, Window};
 
-use super::Operator;
+use super::{Operator, Primitive};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::{Lowering, Planned};
+use crate::lower::Lowering;
 use crate::passes::layout::Layouts;
+use crate::plan::Planned;
+pub use crate::plan::{Constraints, Method, Plan, Request};
 
 /// The sizes and parameters of a convolution.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -85,14 +84,16 @@ impl ConvShape {
     /// Checks an input `[batch, channels, field…]` against weights `[output channels, channels of a group, kernel…]`.
     pub fn new(input: &[usize], weights: &[usize], groups: usize, windows: &[Window]) -> Result<Self> {
         if input.len() != windows.len() + 2 || weights.len() != input.len() {
-            let (spatial, rank) = (windows.len(), windows.len() + 2);
+            let spatial = windows.len();
+            let rank = windows.len() + 2;
             fail!(
                 Graph,
                 "{spatial} spatial axes need an input and weights of rank {rank}, not {input:?} and {weights:?}"
             );
         }
         if Some(input[1]) != groups.checked_mul(weights[1]) {
-            let (has, each) = (input[1], weights[1]);
+            let has = input[1];
+            let each = weights[1];
             fail!(Graph, "the input {input:?} has {has} channels, but the weights {weights:?} take {groups} × {each}");
         }
         if !weights[0].is_multiple_of(groups) {
@@ -119,6 +120,16 @@ impl ConvShape {
         leading.into_iter().chain(self.axes.iter().map(size)).collect()
     }
 
+    /// The channels of a group that a pass sums over. For the weights' gradient, those of the input.
+    fn summed_channels(&self, pass: Pass) -> usize {
+        if pass == Pass::Input { self.output_channels } else { self.input_channels }
+    }
+
+    /// The channels of a group that are the columns of a pass's product.
+    fn produced_channels(&self, pass: Pass) -> usize {
+        if pass == Pass::Input { self.input_channels } else { self.output_channels }
+    }
+
     /// The pixels of an image, or the positions of the kernel, in a pass's result.
     fn pixels(&self, pass: Pass) -> usize {
         self.result(pass)[2..].iter().product()
@@ -131,7 +142,7 @@ pub struct Conv {
     shape: Arc<ConvShape>,
     pass: Pass,
     round: DType,
-    /// For each pass, since its gradients are the others.
+    /// One for each pass, because the gradients of a pass are the other two.
     pub constraints: [Constraints; 3],
 }
 
@@ -153,8 +164,8 @@ impl Graph {
     pub fn conv(&mut self, conv: Conv, operands: [Value; 2], dtype: DType) -> Result<Value> {
         operands.iter().try_for_each(|&operand| self.check_float(operand))?;
         self.check_conv_operands(&conv.shape, conv.pass, operands)?;
-        let (shape, summed) =
-            (conv.shape.result(conv.pass), if conv.pass == Pass::Weights { DType::F32 } else { dtype });
+        let shape = conv.shape.result(conv.pass);
+        let summed = if conv.pass == Pass::Weights { DType::F32 } else { dtype };
         let sums = self.apply(conv, &operands, Type { dtype: summed, shape })?;
         self.cast(sums, dtype)
     }
@@ -162,7 +173,9 @@ impl Graph {
     fn check_conv_operands(&self, shape: &ConvShape, pass: Pass, operands: [Value; 2]) -> Result {
         for (operand, role) in operands.into_iter().zip(pass.operands()) {
             if self.shape(operand) != shape.result(role) {
-                let (name, has, needed) = (self.describe(operand), self.shape(operand), shape.result(role));
+                let name = self.describe(operand);
+                let has = self.shape(operand);
+                let needed = shape.result(role);
                 fail!(Graph, "{name} has the shape {has:?}, but this convolution needs {needed:?}");
             }
         }
@@ -194,7 +207,9 @@ impl Operator for Conv {
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         backward.each(|backward, index| {
-            let (pass, other, seed) = (self.pass.operands()[index], backward.input(1 - index)?, backward.seed());
+            let pass = self.pass.operands()[index];
+            let other = backward.input(1 - index)?;
+            let seed = backward.seed();
             let operands = pass.operands().map(|role| if role == self.pass { seed } else { other });
             let dtype = backward.graph.gradient_type(backward.node.inputs[index]);
             backward.graph.conv(Self { pass, ..self.clone() }, operands, dtype)

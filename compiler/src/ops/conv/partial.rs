@@ -11,25 +11,27 @@ pub(super) struct PartialGradients {
     output: Strided,
     /// A single chunk goes straight to the output.
     partial: Option<Strided>,
-    /// The chunks, and the rows and columns of each.
-    sizes: [usize; 3],
+    chunks: usize,
+    /// The size of one chunk's sums.
+    rows: usize,
+    width: usize,
 }
 
 impl PartialGradients {
-    pub fn new(lowering: &mut Lowering<'_>, output: Strided, sizes: [usize; 3]) -> Self {
-        let partial = (sizes[0] > 1).then(|| lowering.temporary("partial gradients", DType::F32, &sizes));
-        Self { output, partial, sizes }
+    pub fn new(lowering: &mut Lowering<'_>, output: Strided, chunks: usize, rows: usize, width: usize) -> Self {
+        let partial = (chunks > 1).then(|| lowering.temporary("partial gradients", DType::F32, &[chunks, rows, width]));
+        Self { output, partial, chunks, rows, width }
     }
 
     /// Where some columns of a chunk's sums go.
     pub fn region(&self, chunk: usize, columns: &Range<usize>) -> Region {
-        let [_, rows, width] = self.sizes;
+        let Self { rows, width, .. } = *self;
         self.partial.as_ref().unwrap_or(&self.output).block(&(chunk * rows..(chunk + 1) * rows), columns, width)
     }
 
     /// Pushes the task that sums the chunks, and one that adds them.
     pub fn close(self, lowering: &mut Lowering<'_>, mut task: Task, scratch: Vec<BufferId>) {
-        let [chunks, rows, width] = self.sizes;
+        let Self { chunks, rows, width, .. } = self;
         lowering.attribute(&mut task, scratch, self.partial.as_ref().map(|partial| partial.buffer));
         lowering.push(task);
         if let Some(partial) = &self.partial {

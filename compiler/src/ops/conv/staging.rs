@@ -1,13 +1,16 @@
-//! Makes a block of pixels readable as words, for sums that run over pixels. A pair is one pixel of two images.
+//! Makes a block of pixels readable as words, for sums that run over pixels.
+//!
+//! A word with several terms holds the same pixel of consecutive images.
 
 use std::ops::Range;
 
-use tilewright_codelets::pack::Piece;
+use tilewright_codelets::gemm::pack::Piece;
 use tilewright_runtime::{BufferId, Region};
 
-use crate::lower::{Arithmetic, Strided, Task, WORD, read, write};
+use crate::lower::{Strided, Task, read, write};
+use crate::plan::{Arithmetic, PanelLayout, WORD};
 
-/// Whole micro-tiles, and whole vectors.
+/// The width of the panels in which a wide input is staged: whole micro-tiles, and whole vectors.
 pub(super) const STRIP_CHANNELS: usize = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,25 +57,26 @@ impl Staging {
         pixels: &Range<usize>,
         ranges: &[Range<usize>],
     ) -> Words {
-        let (channels, terms) = (tensor.shape[1], arithmetic.terms_per_word());
+        let channels = tensor.shape[1];
+        let terms = arithmetic.terms_per_word();
         if self == Self::InPlace || pixels.is_empty() {
             return Words { words: tensor.rows(pixels, channels), pixel_step: channels, panels: vec![(0, 0)] };
         }
         let whole = 0..channels;
         let (width, ranges) =
             if let Self::Panels(width) = self { (width, ranges) } else { (channels, std::slice::from_ref(&whole)) };
-        // Without pairs, the images follow one another as if they were one.
+        // With one term in a word, the images follow one another as if they were one.
         let image = if terms == 1 { tensor.elements() / channels } else { tensor.shape[2..].iter().product() };
         let source = |pixel: usize| (pixel / image * terms * image + pixel % image) * channels;
         let hull = source(pixels.start)..source(pixels.end - 1) + ((terms - 1) * image + 1) * channels;
-        let (pitch, mut pieces, mut panels) = (pixels.len() * width, Vec::new(), Vec::new());
+        let pitch = pixels.len() * width;
+        let mut pieces = Vec::new();
+        let mut panels = Vec::new();
         for range in ranges {
             for index in pixels.start / image..pixels.end.div_ceil(image) {
                 let own = pixels.start.max(index * image)..pixels.end.min((index + 1) * image);
-                let (source, target) = (
-                    source(own.start) - hull.start + range.start,
-                    panels.len() * pitch + (own.start - pixels.start) * width,
-                );
+                let source = source(own.start) - hull.start + range.start;
+                let target = panels.len() * pitch + (own.start - pixels.start) * width;
                 // Whole pixels are one long row, which fills the vectors however few the channels are.
                 let (rows, columns) =
                     if self == Self::Pixels { (1, own.len() * channels) } else { (own.len(), range.len()) };
@@ -83,7 +87,7 @@ impl Staging {
         let mut kernel = arithmetic.pack(
             tensor.dtype,
             [image * channels, 1],
-            [if self == Self::Pixels { pitch } else { width }, pitch],
+            PanelLayout { width: if self == Self::Pixels { pitch } else { width }, pitch },
             pieces,
         );
         kernel.row_step = channels;

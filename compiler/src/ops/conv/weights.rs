@@ -3,32 +3,31 @@
 //! The pixels are cut into chunks that are summed apart, and those into blocks that fit the cache. Only the shape
 //! decides both, so the result is the same on any number of tiles.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-use tilewright_codelets::gemm::{self, Finish, Job, MAX_BLOCK_ROWS, Segment, Spread};
+use tilewright_codelets::gemm::{self, Epilogue, Job, MAX_BLOCK_ROWS, Segment, VectorAxis};
 use tilewright_codelets::long_sum::{SPAN_STEPS, Spans};
 use tilewright_codelets::rows::{Run, push_row};
-use tilewright_runtime::{Result, SetKind, Target, sorting};
+use tilewright_runtime::{Result, SetKind, Target};
 
 use super::geometry::Class;
 use super::partial::PartialGradients;
-use super::plan::Model;
 use super::staging::{STRIP_CHANNELS, Staging};
 use super::{ConvShape, Geometry, Method, Pass, Plan, Request};
 use crate::Machine;
 use crate::graph::Node;
-use crate::lower::{
-    Arithmetic, Columns, FAR_BANDWIDTH, Limits, Lowering, Strided, Tiling, VERTEX_CYCLES, WORD, panel_cycles,
-    parallel_cycles, write,
-};
+use crate::lower::{Lowering, Strided, write};
 use crate::machine::{blocks, evenly, split};
+use crate::plan::{
+    Arithmetic, Columns, FAR_BANDWIDTH, Footprint, Limits, Model, Tiling, VERTEX_CYCLES, WORD, parallel_cycles,
+};
 
 /// With fewer pixels, a chunk's sums cost too much to store and add.
 const MIN_CHUNK_PIXELS: usize = 384;
 /// There are more only where a chunk would have over [`SPAN_STEPS`] blocks, whose sum would drift.
 const MAX_CHUNKS: usize = 16;
-/// The sums of so few weights cost next to nothing, and have too few panels to keep many cores busy.
+/// So few weights get more chunks: their sums cost next to nothing, and their panels alone cannot keep many cores busy.
 const FEW_WEIGHTS: usize = 4096;
 /// Roughly the words of both operands in a block.
 const BLOCK_WORDS: usize = 64 << 10;
@@ -38,24 +37,31 @@ const MAX_PIXEL_CHANNELS: usize = 96;
 /// With no more rows than this, packing the output's gradient does not pay.
 const FEW_ROWS: usize = 24;
 
-/// The arithmetic of one method.
-pub(super) struct Scheme<'a> {
+/// One of the direct methods for the weights' gradient, as a product.
+pub(crate) struct Scheme<'a> {
     shape: &'a ConvShape,
     geometry: &'a Geometry,
     arithmetic: Arithmetic,
     columns: Columns,
     /// Whether a job is a class of pixels with all its taps. Otherwise it is a tap with all its pixels.
     by_class: bool,
-    /// For the input and for the output's gradient.
-    stagings: [Staging; 2],
-    /// The axes of the pixels that are summed. With pairs, an image is two.
+    input_staging: Staging,
+    /// For the output's gradient.
+    seed_staging: Staging,
+    /// The axes of the pixels that are summed. Images that share words count as one.
     pixels: Vec<usize>,
     rows: usize,
     chunks: usize,
     block_pixels: usize,
 }
 
-/// One vertex.
+/// The scratch words that one pixel of each operand takes.
+struct StagedWords {
+    input: usize,
+    seed: usize,
+}
+
+/// The work of one vertex.
 struct Block {
     tile: usize,
     chunk: usize,
@@ -68,26 +74,28 @@ struct Block {
 
 impl<'a> Scheme<'a> {
     pub fn new(request: &'a Request, method: Method, geometry: &'a Geometry, target: Target) -> Self {
-        let (shape, is_depthwise) = (&*request.shape, method == Method::Depthwise);
+        let shape = &*request.shape;
+        let is_depthwise = method == Method::Depthwise;
         let arithmetic = Arithmetic::new(target, request.round, if is_depthwise { 1 } else { shape.batch });
         let columns = match is_depthwise {
-            true => Columns::new(target, Spread::Channels, 1, shape.groups),
-            false => Columns::new(target, Spread::Columns, shape.groups, shape.output_channels),
+            true => Columns::new(arithmetic.kernel, VectorAxis::Channels, 1, shape.groups),
+            false => Columns::new(arithmetic.kernel, VectorAxis::Columns, shape.groups, shape.output_channels),
         };
         let by_class = is_depthwise || method == Method::FewChannels;
         let mut pixels = shape.result(Pass::Forward);
-        let (inputs, outputs) = (shape.groups * shape.input_channels, pixels.remove(1));
+        let inputs = shape.groups * shape.input_channels;
+        let outputs = pixels.remove(1);
         pixels[0] /= arithmetic.terms_per_word();
         let rows = shape.pixels(Pass::Weights) * shape.input_channels;
 
-        let is_plain = request.dtypes.map(|dtype| !arithmetic.pairs && arithmetic.reads_in_place(dtype));
-        let input = match is_plain[0] {
+        let is_readable = request.dtypes.map(|dtype| arithmetic.reads_strided(dtype));
+        let input_staging = match is_readable[0] {
             _ if inputs > MAX_PIXEL_CHANNELS && !by_class => Staging::Panels(STRIP_CHANNELS),
             true => Staging::InPlace,
             false => Staging::Pixels,
         };
         let has_whole_panels = columns.per_group.is_multiple_of(columns.width);
-        let seed = match is_plain[1] {
+        let seed_staging = match is_readable[1] {
             _ if !is_depthwise && !(has_whole_panels && (rows <= FEW_ROWS || columns.panels() == 1)) => {
                 Staging::Panels(columns.width)
             }
@@ -106,7 +114,8 @@ impl<'a> Scheme<'a> {
             arithmetic,
             columns,
             by_class,
-            stagings: [input, seed],
+            input_staging,
+            seed_staging,
             pixels,
             rows,
             chunks,
@@ -147,8 +156,8 @@ impl<'a> Scheme<'a> {
 
     /// The channels of the input that some panels need, group by group.
     fn input_channels(&self, panels: &Range<usize>) -> Vec<Range<usize>> {
-        let (groups, own) =
-            (self.columns.group(panels.start)..=self.columns.group(panels.end - 1), self.shape.input_channels);
+        let groups = self.columns.group(panels.start)..=self.columns.group(panels.end - 1);
+        let own = self.shape.input_channels;
         groups.map(|group| group * own..(group + 1) * own).collect()
     }
 
@@ -157,31 +166,35 @@ impl<'a> Scheme<'a> {
     }
 
     /// The words that a pixel of each operand takes when it is staged for some panels.
-    fn staged_words(&self, part: &Range<usize>, panels: &Range<usize>) -> [usize; 2] {
+    fn staged_words(&self, part: &Range<usize>, panels: &Range<usize>) -> StagedWords {
         let inputs = self.shape.groups * self.shape.input_channels;
-        [
-            self.stagings[0].words(inputs, &self.input_channels(part)),
-            self.stagings[1].words(self.width(), &self.seed_channels(panels)),
-        ]
+        StagedWords {
+            input: self.input_staging.words(inputs, &self.input_channels(part)),
+            seed: self.seed_staging.words(self.width(), &self.seed_channels(panels)),
+        }
     }
 
     fn split_cycles(&self, machine: &Machine, row_parts: usize, column_parts: usize) -> f64 {
-        let (shape, panels) = (self.shape, self.columns.panels().div_ceil(column_parts));
+        let shape = self.shape;
+        let panels = self.columns.panels().div_ceil(column_parts);
         let pixels = (self.pixels.iter().product::<usize>() / self.chunks * self.chunks.div_ceil(row_parts)) as f64;
-        let (blocks, taps) = ((pixels / self.block_pixels as f64).ceil(), self.geometry.mean_taps());
-        let (block, channels) = (pixels / blocks, shape.input_channels as f64);
+        let blocks = (pixels / self.block_pixels as f64).ceil();
+        let taps = self.geometry.mean_taps();
+        let block = pixels / blocks;
+        let channels = shape.input_channels as f64;
+        let panel_cycles = |rows, steps| self.columns.panel_cycles(self.arithmetic.kernel, rows, steps);
         let panel = match self.by_class {
             true => {
-                panel_cycles(machine, self.columns, taps * channels, block)
-                    + self.geometry.class_count().min(block) * panel_cycles(machine, self.columns, taps * channels, 0.0)
+                panel_cycles(taps * channels, block)
+                    + self.geometry.class_count().min(block) * panel_cycles(taps * channels, 0.0)
             }
-            false => taps * (panel_cycles(machine, self.columns, channels, block) + VERTEX_CYCLES / 4.0),
+            false => taps * (panel_cycles(channels, block) + VERTEX_CYCLES / 4.0),
         };
         let sources = shape.pixels(Pass::Input) as f64 / shape.pixels(Pass::Forward) as f64;
-        let staged = self.staged_words(&(0..panels), &(0..panels)).map(|words| words as f64);
+        let staged = self.staged_words(&(0..panels), &(0..panels));
         let inputs = (shape.input_channels * shape.groups.div_ceil(column_parts)) as f64 * sources;
         let traffic = (inputs + (panels * self.columns.width) as f64) * WORD as f64 / FAR_BANDWIDTH;
-        let staging = 2.0 * (staged[0] * sources + staged[1]) / machine.lanes() as f64;
+        let staging = 2.0 * (staged.input as f64 * sources + staged.seed as f64) / machine.lanes() as f64;
         let part = blocks * (panels as f64 * panel + VERTEX_CYCLES) + pixels * (traffic + staging);
         let partial_bytes = (self.chunks * self.rows * self.width() * WORD) as f64;
         parallel_cycles(machine, part, row_parts * column_parts)
@@ -195,7 +208,8 @@ impl<'a> Scheme<'a> {
         [a_step, b_step]: [usize; 2],
         channel: impl Fn(usize) -> usize,
     ) -> Vec<(Vec<Run>, Vec<Segment>)> {
-        let (channels, a_step) = (self.shape.input_channels, a_step as isize);
+        let channels = self.shape.input_channels;
+        let a_step = a_step as isize;
         let segment = |run: &Run, offset: isize| Segment {
             a: (run.source + offset) * a_step,
             a_step: run.source_step * a_step,
@@ -220,16 +234,13 @@ impl<'a> Scheme<'a> {
             };
             return classes.iter().map(of_class).collect();
         }
-        let mut taps = FxHashMap::<usize, Vec<Segment>>::default();
+        let mut taps = BTreeMap::<usize, Vec<Segment>>::new();
         for class in classes {
             for tap in class.taps() {
                 taps.entry(tap.index).or_default().extend(class.runs.iter().map(|run| segment(run, tap.offset)));
             }
         }
-        sorting::sorted_entries(taps)
-            .into_iter()
-            .map(|(tap, segments)| (rows(&mut [(tap, 0)].into_iter()), segments))
-            .collect()
+        taps.into_iter().map(|(tap, segments)| (rows(&mut [(tap, 0)].into_iter()), segments)).collect()
     }
 }
 
@@ -254,28 +265,31 @@ impl Model for Scheme<'_> {
         self.split_cycles(machine, tiling.row_parts, tiling.column_parts)
     }
 
-    fn bytes(&self, machine: &Machine, tiling: &Tiling) -> [usize; 2] {
-        let (mut input, mut seed) = (0, 0);
+    fn footprint(&self, machine: &Machine, tiling: &Tiling) -> Footprint {
+        let mut input = 0;
+        let mut seed = 0;
         for block in self.blocks(machine, tiling) {
             let words = self.staged_words(&block.part, &block.panels);
-            if words[0] > 0 && block.panels.start == block.part.start {
-                input = input.max(words[0] * self.geometry.classes(&block.pixels).1.len());
+            if words.input > 0 && block.panels.start == block.part.start {
+                input = input.max(words.input * self.geometry.classes(&block.pixels).1.len());
             }
-            seed = seed.max(words[1] * block.pixels.len());
+            seed = seed.max(words.seed * block.pixels.len());
         }
         let partial = if self.chunks > 1 { self.chunks * self.rows * self.width() } else { 0 };
         let sums = gemm::scratch_bytes(tiling.block_rows, self.columns.words, self.spans().is_some());
-        [sums + (input + seed) * WORD, partial * WORD]
+        Footprint { tile_bytes: sums + (input + seed) * WORD, shared_bytes: partial * WORD }
     }
 }
 
 pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [Strided; 2], lowering: &mut Lowering<'_>) -> Result {
-    let (machine, tiling) = (lowering.machine, &plan.tiling);
+    let machine = lowering.machine;
+    let tiling = &plan.tiling;
     let scheme = Scheme::new(&plan.request, plan.method, &plan.geometry, machine.target);
-    let (Scheme { arithmetic, columns, rows, chunks, stagings, shape, .. }, width) = (&scheme, scheme.width());
+    let Scheme { arithmetic, columns, rows, chunks, input_staging, seed_staging, shape, .. } = &scheme;
+    let width = scheme.width();
     let output = lowering.output(node.outputs[0], &Pass::Weights.order(input.shape.len()));
-    let gradients = PartialGradients::new(lowering, output, [*chunks, *rows, width]);
-    let scratch = [(); 3].map(|()| lowering.scratch());
+    let gradients = PartialGradients::new(lowering, output, *chunks, *rows, width);
+    let [sums_scratch, input_scratch, seed_scratch] = [(); 3].map(|()| lowering.scratch());
     let mut task = lowering.task(node.op.name(), SetKind::Compute);
     let mut staged = None;
     for Block { tile, chunk, is_first, pixels, panels, part } in scheme.blocks(&machine, tiling) {
@@ -286,8 +300,8 @@ pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [Strided; 2], lower
             let (classes, sources) = plan.geometry.classes(&pixels);
             (
                 classes,
-                stagings[0].fetch(
-                    (&mut task, tile, scratch[1]),
+                input_staging.fetch(
+                    (&mut task, tile, input_scratch),
                     *arithmetic,
                     &input,
                     &sources,
@@ -295,17 +309,18 @@ pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [Strided; 2], lower
                 ),
             )
         });
-        let b = stagings[1].fetch(
-            (&mut task, tile, scratch[2]),
+        let b = seed_staging.fetch(
+            (&mut task, tile, seed_scratch),
             *arithmetic,
             &seed,
             &pixels,
             &scheme.seed_channels(&panels),
         );
         let list = columns.list(&panels, |panel| {
-            let (group, column) = (columns.group(panel), columns.of(&(panel..panel + 1)).start);
+            let group = columns.group(panel);
+            let column = columns.of(&(panel..panel + 1)).start;
             [
-                a.offset(if columns.spread == Spread::Channels { column } else { group * shape.input_channels }),
+                a.offset(if columns.axis == VectorAxis::Channels { column } else { group * shape.input_channels }),
                 b.offset(column),
             ]
         });
@@ -316,15 +331,11 @@ pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [Strided; 2], lower
             .into_iter()
             .map(|(runs, segments)| Job::in_spans(runs, &segments, list.clone(), tiling.block_depth, scheme.spans()))
             .collect();
-        let kernel = tiling.kernel(
-            jobs,
-            *columns,
-            arithmetic.pairs,
-            Finish::Add { clear_rows: if is_first { *rows } else { 0 } },
-        );
+        let epilogue = Epilogue::Accumulate { clear_rows: if is_first { *rows } else { 0 } };
+        let gemm = tiling.gemm(jobs, arithmetic.kernel, *columns, epilogue);
         let target = gradients.region(chunk, &columns.of(&panels));
-        task.multiply(tile, kernel, scratch[0], [a.words, b.words], vec![write(target)]);
+        task.multiply(tile, gemm, sums_scratch, [a.words, b.words], vec![write(target)]);
     }
-    gradients.close(lowering, task, scratch.into());
+    gradients.close(lowering, task, vec![sums_scratch, input_scratch, seed_scratch]);
     Ok(())
 }

@@ -1,40 +1,46 @@
 //! The vertices of a product.
 
-use tilewright_codelets::gemm::{Finish, Job, OUTPUTS, RowProduct, Segment, Store, WIDE_VECTORS};
+use tilewright_codelets::gemm::{Epilogue, FIRST_OUTPUT, InitialSums, Job, RowProduct, Segment};
 use tilewright_codelets::long_sum::Spans;
-use tilewright_codelets::rows::Run;
 use tilewright_runtime::{Result, SetKind};
 
 use super::Matmul;
-use super::operands::{Left, Right, STAGED_WIDTH};
-
+use super::operands::{Left, MatrixRows, Right, STAGED_WIDTH};
 use crate::graph::Node;
-use crate::lower::{Arithmetic, Columns, Deal, Limits, Lowering, Part, Sink, Workload, open_panels, read, row_major};
+use crate::lower::{Deal, Lowering, ProductResults, read, row_major};
 use crate::machine::blocks;
+use crate::plan::{Arithmetic, Columns, Limits, Part, Workload, open_panels};
 
-/// Beyond so many blocks on a tile, they grow instead, so that the executable does not.
+/// The most blocks in which a tile stages the left side. Larger products get larger blocks, and no more vertices.
 const MAX_STAGED_BLOCKS: usize = 16;
 
 pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-    let (machine, shape) = (lowering.machine, lowering.graph.shape(node.outputs[0]));
-    let (a, b) = (lowering.place(node.inputs[0]).clone(), lowering.place(node.inputs[1]).clone());
-    let (rank, depth) = (shape.len(), a.shape[shape.len() - 1]);
+    let machine = lowering.machine;
+    let shape = lowering.graph.shape(node.outputs[0]);
+    let a = lowering.place(node.inputs[0]).clone();
+    let b = lowering.place(node.inputs[1]).clone();
+    let rank = shape.len();
+    let depth = a.shape[shape.len() - 1];
     let arithmetic = Arithmetic::new(machine.target, op.round, op.over_steps.map_or(depth, |steps| steps.terms));
-    let (words, rows) = (depth / arithmetic.terms_per_word(), shape[..rank - 1].to_vec());
-    let (row_count, width) = (rows.iter().product::<usize>(), shape[rank - 1]);
+    let words = depth / arithmetic.terms_per_word();
+    let rows = shape[..rank - 1].to_vec();
+    let row_count = rows.iter().product::<usize>();
+    let width = shape[rank - 1];
     let row_parts = if let Some(Deal::Rows(tiles)) = lowering.deal { Some(tiles) } else { None };
     let left = Left::new(lowering, a, b.shape.len() == 2, arithmetic);
-    // Packing pays for one row only if it is not done in every run.
-    let is_one_row = op.suits_one_row(lowering.graph, node) && left.is_in_place && lowering.is_steady(&b);
+    let kernel = arithmetic.kernel;
+    // Packing for one row pays only if it is hoisted out of the runs.
+    let suits_one_row = op.suits_one_row(lowering.graph, node) && left.is_in_place && lowering.is_steady(&b);
+    let row_columns = Columns::for_one_row(kernel, width).filter(|_| suits_one_row);
+    let is_one_row = row_columns.is_some();
+    // A loop may have fixed the panels of its gates, and each tile's share of them.
     let gates = lowering.deal.filter(|_| rank == 2).and_then(|deal| deal.panels(row_count, width));
-    let (columns, gates) =
-        gates.filter(|(columns, _)| is_one_row || columns.words <= WIDE_VECTORS * machine.lanes()).unzip();
-    let columns = columns.unwrap_or(match is_one_row {
-        true => Columns::for_one_row(machine.target, 1, width),
-        false => Columns::for_rows(machine.target, row_count.div_ceil(row_parts.unwrap_or(1)), width),
-    });
-    let workload =
-        Workload { rows, columns, depth: words, steps: words as f64, row_words: words, is_staged: !left.is_in_place };
+    let (gate_columns, gates) =
+        gates.filter(|(columns, _)| is_one_row || columns.words <= kernel.flat_tile.vectors * kernel.lanes).unzip();
+    let tile_rows = row_count.div_ceil(row_parts.unwrap_or(1));
+    let columns = gate_columns.or(row_columns).unwrap_or_else(|| Columns::for_rows(kernel, tile_rows, width));
+    let is_staged = !left.is_in_place;
+    let workload = Workload { kernel, rows, columns, depth: words, steps: words as f64, row_words: words, is_staged };
     let tiling =
         workload.plan(&machine, &Limits { row_parts, column_parts: row_parts.and(Some(1)), ..Limits::default() });
     let parts = gates.unwrap_or_else(|| tiling.parts(&workload, &machine));
@@ -44,25 +50,20 @@ pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         _ => tiling.block_rows.max(STAGED_WIDTH).min(tiling.vertex_rows),
     };
     let right = Right::new(lowering, b, &left, &workload, &parts);
-    let earlier = node.inputs.get(2).map(|&sums| lowering.dense_row_major(sums));
-    let sink = Sink::new(lowering, node, &row_major(rank), is_one_row);
-    let (sums, staged, mut task) =
-        (lowering.scratch(), lowering.scratch(), lowering.task("matmul".into(), SetKind::Compute));
+    let initial = node.inputs.get(2).map(|&sums| lowering.dense_row_major(sums));
+    let results = ProductResults::new(lowering, node, &row_major(rank), is_one_row);
+    let sums = lowering.scratch();
+    let staged = lowering.scratch();
+    let mut task = lowering.task("matmul".into(), SetKind::Compute);
     task.set.alternates = left.is_in_place;
     if is_one_row {
         for Part { tile, rows, panels } in parts {
-            let (words, _, _) = right.region(&[(0, Vec::new())], &panels);
-            let kernel = RowProduct {
-                width: columns.words,
-                has_bias: matches!(sink.finish, Finish::Store(Store { bias: true, .. })),
-            };
-            task.add(
-                tile,
-                kernel,
-                [vec![read(left.place.whole()), read(words)], sink.operands(&rows, &columns.of(&panels))].concat(),
-            );
+            let words = right.region([0].into_iter(), &panels).words;
+            let has_bias = matches!(results.epilogue, Epilogue::Fixed { bias: true, .. });
+            let operands = [vec![read(left.place.whole()), read(words)], results.operands(&rows, &columns.of(&panels))];
+            task.add(tile, RowProduct { kernel, width: columns.words, has_bias }, operands.concat());
         }
-        return sink.close(lowering, task);
+        return results.close(lowering, task);
     }
     let spans = match op.over_steps {
         Some(steps) => {
@@ -77,27 +78,25 @@ pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
             // The gates of a tile share their left side.
             let key = (part.tile, rows.clone());
             fetched.take_if(|(own, _)| *own != key);
-            let (a, a_step, pieces) =
-                fetched.get_or_insert_with(|| (key, left.fetch(&mut task, part.tile, &rows, staged))).1.clone();
-            let (b, b_step, origin) = right.region(&pieces, &part.panels);
-            let job = |(matrix, runs): (usize, Vec<Run>)| {
-                let panels = columns.list(&part.panels, |panel| [0, right.offset(matrix, panel) - origin]);
-                let segment = Segment { a: 0, a_step, b: 0, b_step, length: words };
+            let (_, a) = fetched.get_or_insert_with(|| (key, left.fetch(&mut task, part.tile, &rows, staged)));
+            let b = right.region(a.matrices.iter().map(|rows| rows.matrix), &part.panels);
+            let job = |MatrixRows { matrix, runs }: &MatrixRows| {
+                let panels = columns.list(&part.panels, |panel| [0, right.offset(*matrix, panel) - b.origin]);
+                let segment = Segment { a: 0, a_step: a.term_step, b: 0, b_step: b.term_step, length: words };
                 let segment = if is_backwards { segment.reversed() } else { segment };
-                Job::in_spans(runs, &[segment], panels, tiling.block_depth, spans)
+                Job::in_spans(runs.clone(), &[segment], panels, tiling.block_depth, spans)
             };
-            let mut kernel =
-                tiling.kernel(pieces.into_iter().map(job).collect(), columns, arithmetic.pairs, sink.finish.clone());
+            let mut gemm = tiling.gemm(a.matrices.iter().map(job).collect(), kernel, columns, results.epilogue.clone());
             let own = columns.of(&part.panels);
-            kernel.block_rows = kernel.block_rows.min(rows.len());
-            open_panels(&mut kernel, &machine, words, part.panels.len());
-            let mut rest = sink.operands(&rows, &own);
-            if let Some(earlier) = &earlier {
-                kernel.earlier = Some([OUTPUTS + rest.len(), width]);
-                rest.push(read(earlier.sliced(0, &rows).sliced(1, &own).whole()));
+            gemm.block_rows = gemm.block_rows.min(rows.len());
+            open_panels(&mut gemm, &machine, words, part.panels.len());
+            let mut rest = results.operands(&rows, &own);
+            if let Some(initial) = &initial {
+                gemm.initial = Some(InitialSums { operand: FIRST_OUTPUT + rest.len(), row_stride: width });
+                rest.push(read(initial.sliced(0, &rows).sliced(1, &own).whole()));
             }
-            task.multiply(part.tile, kernel, sums, [a, b], rest);
+            task.multiply(part.tile, gemm, sums, [a.words, b.words], rest);
         }
     }
-    sink.close(lowering, task)
+    results.close(lowering, task)
 }

@@ -4,7 +4,6 @@ mod lower;
 mod operands;
 mod wide;
 
-use crate::ops::Primitive;
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::long_sum;
 use tilewright_codelets::reduce::Reduction;
@@ -13,12 +12,12 @@ pub(super) use wide::WideMatmul;
 
 use super::map::common_shape;
 use super::view::{View, last_two_swapped};
-use super::{Operator, Stacked};
+use super::{Operator, Primitive, Stacked};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::Lowering;
 
-/// For the gradient of a right side.
+/// The gradient of a right side sums over rows, in chunks of at least so many.
 const MIN_CHUNK_ROWS: usize = 128;
 const MAX_CHUNKS: usize = 16;
 
@@ -50,7 +49,8 @@ impl Graph {
 
     /// Checks the shapes of a product and broadcasts its sides, then adds `op`.
     fn product(&mut self, op: impl Operator, mut left: Value, mut right: Value, dtype: DType) -> Result<Value> {
-        let (a, b) = (self.shape(left).to_vec(), self.shape(right).to_vec());
+        let a = self.shape(left).to_vec();
+        let b = self.shape(right).to_vec();
         let (Some((a_batch, &[rows, columns])), Some((b_batch, &[depth, width]))) =
             (a.split_last_chunk(), b.split_last_chunk())
         else {
@@ -67,8 +67,8 @@ impl Graph {
         self.apply(op, &[left, right], Type::new(dtype, &[&batch[..], &[rows, width]].concat()))
     }
 
-    /// The transpose of `left` times `right`. Many rows are summed in chunks, which only the shapes fix: the tile that has
-    /// made some rows then takes them from its cache, and tiles pass on small sums in place of all rows.
+    /// The transpose of `left` times `right`. Many rows are summed in chunks, which only the shapes fix. The tile that
+    /// made some rows then reads them from its own cache, and only the chunks' sums move between tiles.
     fn sum_over_rows(&mut self, mut sides: [Value; 2], round: DType, dtype: DType) -> Result<Value> {
         let mut chunks = 1;
         if let (&[rows, height], &[_, width]) = (self.shape(sides[0]), self.shape(sides[1])) {
@@ -105,8 +105,8 @@ impl Graph {
 impl Matmul {
     /// Whether it is one row of `f32` times one matrix, which has a kernel of its own unless the sums are long.
     pub(super) fn suits_one_row(&self, graph: &Graph, node: &Node) -> bool {
-        let (left, is_wide) =
-            (graph.ty(node.inputs[0]), graph.dtype(node.outputs[0]) == DType::F32 && self.round == DType::F32);
+        let left = graph.ty(node.inputs[0]);
+        let is_wide = graph.dtype(node.outputs[0]) == DType::F32 && self.round == DType::F32;
         is_wide
             && self.over_steps.is_none()
             && left.dtype == DType::F32
@@ -137,15 +137,18 @@ impl Operator for Matmul {
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         backward.each(|backward, index| {
-            let (mut other, mut seed) = (backward.input(1 - index)?, backward.seed());
-            let (graph, input) = (&mut *backward.graph, backward.node.inputs[index]);
+            let mut other = backward.input(1 - index)?;
+            let mut seed = backward.seed();
+            let graph = &mut *backward.graph;
+            let input = backward.node.inputs[index];
             let dtype = graph.gradient_type(input);
             if index == 0 {
                 let right = graph.transpose(other)?;
                 return graph.matmul(seed, right, self.round, dtype);
             }
             if graph.shape(input).len() == 2 {
-                (other, seed) = (graph.as_rows(other)?, graph.as_rows(seed)?);
+                other = graph.as_rows(other)?;
+                seed = graph.as_rows(seed)?;
             }
             // The gradient of transposed weights comes out in the weights' own layout.
             let is_transposed = graph.is_transposed(input);

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
-use tilewright_codelets::{pack::Piece, rows::Run};
+use tilewright_codelets::{gemm::pack::Piece, rows::Run};
 use tilewright_runtime::{BufferId, DType, Region, SetKind};
 
-use crate::lower::{Arithmetic, Columns, Lowering, Part, Strided, Task, Workload, read, row_major, write};
+use crate::lower::{Lowering, Strided, Task, read, row_major, write};
+use crate::plan::{Arithmetic, Columns, PanelLayout, Part, Workload};
 
 /// The rows of a transposed left side that are staged side by side: whole micro-tiles, and whole vectors.
 pub const STAGED_WIDTH: usize = 48;
@@ -20,6 +21,30 @@ pub fn matrices(place: &Strided) -> (Vec<usize>, [usize; 2]) {
     (offsets, [place.strides[place.shape.len() - 2], place.strides[place.shape.len() - 1]])
 }
 
+/// Some rows of the left side, as words.
+pub struct LeftWords {
+    pub words: Region,
+    /// From one step of a sum to the next.
+    pub term_step: isize,
+    pub matrices: Vec<MatrixRows>,
+}
+
+/// The rows that belong to one matrix of the batch.
+pub struct MatrixRows {
+    pub matrix: usize,
+    pub runs: Vec<Run>,
+}
+
+/// Some panels of the right side, as words.
+pub struct RightWords {
+    pub words: Region,
+    /// From one step of a sum to the next.
+    pub term_step: usize,
+    /// The [offset](Right::offset) of the first word.
+    pub origin: usize,
+}
+
+/// The left side. It is read in place if its rows are words, and otherwise *staged*: converted a block at a time.
 pub struct Left {
     pub place: Strided,
     arithmetic: Arithmetic,
@@ -33,12 +58,13 @@ pub struct Left {
 
 impl Left {
     pub fn new(lowering: &mut Lowering<'_>, mut place: Strided, shares_right: bool, arithmetic: Arithmetic) -> Self {
-        let (rank, terms) = (place.shape.len(), arithmetic.terms_per_word());
+        let rank = place.shape.len();
+        let terms = arithmetic.terms_per_word();
         let depth = place.shape[rank - 1];
         let is_transposed = depth > 1 && place.strides[rank - 1] > 1 && place.strides[rank - 2] == 1;
         let is_aligned = place.strides[..rank - 1].iter().chain([&place.offset]).all(|step| step.is_multiple_of(terms));
-        let is_direct = !arithmetic.pairs || arithmetic.reads_in_place(place.dtype) && is_aligned;
-        if depth > 1 && !is_transposed && (place.strides[rank - 1] != 1 || !is_direct) {
+        let has_whole_words = terms == 1 || arithmetic.reads_in_place(place.dtype) && is_aligned;
+        if depth > 1 && !is_transposed && (place.strides[rank - 1] != 1 || !has_whole_words) {
             place = lowering.copy(&place, &row_major(rank), arithmetic.round);
         }
         if shares_right && depth > 0 {
@@ -49,24 +75,23 @@ impl Left {
             }
             place = place.reshaped(&rows).unwrap_or(place);
         }
-        let ((offsets, strides), rows) = (matrices(&place), place.shape[place.shape.len() - 2]);
+        let (offsets, strides) = matrices(&place);
+        let rows = place.shape[place.shape.len() - 2];
         let is_in_place = !is_transposed && arithmetic.reads_in_place(place.dtype);
         Self { place, arithmetic, offsets, strides, rows, depth, is_transposed, is_in_place }
     }
 
-    /// Makes some rows readable. Gives their words, the step between terms, and the runs of each matrix.
-    pub fn fetch(
-        &self,
-        task: &mut Task,
-        tile: usize,
-        rows: &Range<usize>,
-        scratch: BufferId,
-    ) -> (Region, isize, Vec<(usize, Vec<Run>)>) {
-        let ([row_step, term_step], terms) = (self.strides, self.arithmetic.terms_per_word());
+    /// Makes some rows readable, and adds to `task` the vertex that stages them if one is needed.
+    pub fn fetch(&self, task: &mut Task, tile: usize, rows: &Range<usize>, scratch: BufferId) -> LeftWords {
+        let [row_step, term_step] = self.strides;
+        let terms = self.arithmetic.terms_per_word();
         let hull = self.place.hull(&(rows.start * self.depth..rows.end * self.depth));
         // The hull of a row-major tensor is exact, and any other starts at a row too.
-        let (source, words) = (self.place.rows(&hull, 1), self.depth / terms);
-        let (mut jobs, mut pieces, mut target) = (Vec::new(), Vec::new(), 0);
+        let source = self.place.rows(&hull, 1);
+        let words = self.depth / terms;
+        let mut matrices = Vec::new();
+        let mut pieces = Vec::new();
+        let mut target = 0;
         for matrix in rows.start / self.rows..rows.end.div_ceil(self.rows) {
             let own = rows.start.max(matrix * self.rows)..rows.end.min((matrix + 1) * self.rows);
             let start =
@@ -92,18 +117,18 @@ impl Left {
                 runs.push(run(target, words, own.clone()));
                 target += own.len() * words;
             }
-            jobs.push((matrix, runs));
+            matrices.push(MatrixRows { matrix, runs });
         }
         if self.is_in_place {
-            return (source, 1, jobs);
+            return LeftWords { words: source, term_step: 1, matrices };
         }
         let (steps, panel) = match self.is_transposed {
-            true => ([term_step, 1], [STAGED_WIDTH, words * STAGED_WIDTH]),
-            false => ([row_step, 1], [words, 0]),
+            true => ([term_step, 1], PanelLayout { width: STAGED_WIDTH, pitch: words * STAGED_WIDTH }),
+            false => ([row_step, 1], PanelLayout { width: words, pitch: 0 }),
         };
         let staged = Region::contiguous(scratch, 0..target * size_of::<f32>());
         task.add(tile, self.arithmetic.pack(self.place.dtype, steps, panel, pieces), vec![read(source), write(staged)]);
-        (staged, if self.is_transposed { STAGED_WIDTH as isize } else { 1 }, jobs)
+        LeftWords { words: staged, term_step: if self.is_transposed { STAGED_WIDTH as isize } else { 1 }, matrices }
     }
 }
 
@@ -120,17 +145,21 @@ pub struct Right {
 
 impl Right {
     pub fn new(lowering: &mut Lowering<'_>, place: Strided, left: &Left, workload: &Workload, parts: &[Part]) -> Self {
-        let (machine, arithmetic, &Workload { columns, depth, .. }) = (lowering.machine, left.arithmetic, workload);
+        let machine = lowering.machine;
+        let arithmetic = left.arithmetic;
+        let &Workload { columns, depth, .. } = workload;
         let (offsets, strides) = matrices(&place);
         let has_whole_panels = strides[1] == 1 && columns.per_group.is_multiple_of(columns.width) && depth > 0;
-        let is_plain = has_whole_panels && !arithmetic.pairs && arithmetic.reads_in_place(place.dtype);
-        if is_plain && (strides[0] == columns.width || left.rows <= FEW_ROWS && !lowering.is_steady(&place)) {
+        let is_readable = has_whole_panels && arithmetic.reads_strided(place.dtype);
+        if is_readable && (strides[0] == columns.width || left.rows <= FEW_ROWS && !lowering.is_steady(&place)) {
             let reach = (depth - 1) * strides[0] + columns.width;
             return Self { words: place, offsets, panel_pitch: columns.width, term_step: strides[0], reach };
         }
 
-        let (mut distinct, mut slots) = (Vec::new(), FxHashMap::default());
-        let (panel_pitch, panels) = (depth * columns.width, columns.panels());
+        let mut distinct = Vec::new();
+        let mut slots = FxHashMap::default();
+        let panel_pitch = depth * columns.width;
+        let panels = columns.panels();
         let mut packed_offset = |&offset: &usize| {
             let slot = slots.entry(offset).or_insert_with(|| {
                 distinct.push(offset);
@@ -147,8 +176,8 @@ impl Right {
         };
         let mut task = lowering.task("pack".into(), SetKind::Exchange);
         for (tile, share) in shares.into_iter().filter(|_| depth > 0) {
-            let (all, width) =
-                (Columns { groups: distinct.len() * columns.groups, ..columns }, columns.groups * columns.per_group);
+            let all = Columns { groups: distinct.len() * columns.groups, ..columns };
+            let width = columns.groups * columns.per_group;
             let piece = |own: Range<usize>| Piece {
                 source: distinct[own.start / panels] + all.of(&own).start % width * strides[1],
                 target: (own.start - share.start) * panel_pitch,
@@ -161,7 +190,8 @@ impl Right {
             let hull =
                 pieces.iter().map(|piece| piece.source).min().unwrap_or(0)..pieces.iter().map(end).max().unwrap_or(0);
             pieces.iter_mut().for_each(|piece| piece.source -= hull.start);
-            let kernel = arithmetic.pack(place.dtype, strides, [columns.width, panel_pitch], pieces);
+            let kernel =
+                arithmetic.pack(place.dtype, strides, PanelLayout { width: columns.width, pitch: panel_pitch }, pieces);
             task.add(tile, kernel, vec![read(place.rows(&hull, 1)), write(words.rows(&share, panel_pitch))]);
         }
         lowering.push(task);
@@ -172,10 +202,10 @@ impl Right {
         self.offsets[matrix % self.offsets.len()] + panel * self.panel_pitch
     }
 
-    /// The words of some panels of the jobs' matrices, the step between terms, and the offset of the first word.
-    pub fn region(&self, jobs: &[(usize, Vec<Run>)], panels: &Range<usize>) -> (Region, usize, usize) {
-        let start = jobs.iter().map(|(matrix, _)| self.offset(*matrix, panels.start)).min().unwrap_or(0);
-        let last = jobs.iter().map(|(matrix, _)| self.offset(*matrix, panels.end - 1)).max().unwrap_or(0);
-        (self.words.rows(&(start..last + self.reach), 1), self.term_step, start)
+    /// The words of some panels of some matrices.
+    pub fn region(&self, matrices: impl Iterator<Item = usize> + Clone, panels: &Range<usize>) -> RightWords {
+        let origin = matrices.clone().map(|matrix| self.offset(matrix, panels.start)).min().unwrap_or(0);
+        let last = matrices.map(|matrix| self.offset(matrix, panels.end - 1)).max().unwrap_or(0);
+        RightWords { words: self.words.rows(&(origin..last + self.reach), 1), term_step: self.term_step, origin }
     }
 }

@@ -27,7 +27,8 @@ impl Graph {
 
     /// The type of two operands, if it is one that the wide kernel multiplies.
     pub(in crate::ops) fn wide_type(&self, left: Value, right: Value) -> Result<DType> {
-        let (dtype, other) = (self.dtype(left), self.dtype(right));
+        let dtype = self.dtype(left);
+        let other = self.dtype(right);
         if dtype != other || !dtype.is_wide() || dtype.bytes() < 4 {
             fail!(Graph, "it needs f64 or integers of 32 or 64 bits, alike on both sides, not {dtype} and {other}");
         }

@@ -46,6 +46,12 @@ fn sides(term: Term<'_>) -> Option<[Term<'_>; 2]> {
     Some(sides)
 }
 
+/// The type that the sides are rounded to, if `term` is a product of matrices.
+fn rounding(term: Term<'_>) -> Option<DType> {
+    let (Primitive::Matmul { round }, [_, _]) = term.uncast().primitive()? else { return None };
+    Some(round)
+}
+
 /// The scores, if `weights` is their softmax along the last axis.
 fn scores_of(weights: Term<'_>) -> Option<Term<'_>> {
     let (Primitive::Softmax { axis, logarithm: false }, [scores]) = weights.primitive()? else { return None };
@@ -133,7 +139,7 @@ fn combined(graph: &mut Graph, masks: Vec<Mask>, undefined: Undefined) -> Result
             }
         }
     }
-    Ok(Masking { mask: term, condition, is_causal: false, undefined })
+    Ok(Masking { mask: term, condition, is_causal: false, undefined, round: None })
 }
 
 pub fn attention(site: &mut Site<'_>) -> Option<Value> {
@@ -156,11 +162,12 @@ pub fn attention(site: &mut Site<'_>) -> Option<Value> {
     site.frees(softmax.home()).then_some(())?;
 
     let [queries, keys, values] = [queries.tensor()?, keys.tensor()?, values.tensor()?];
+    let round = rounding(product).filter(|&round| rounding(result) == Some(round));
     let shape = result.shape().to_vec();
     let graph = &mut *site.graph;
     let keys = graph.transpose(keys).ok()?;
     let [q, k, v] = [queries, keys, values].map(|side| graph.unsqueeze(side, &[0][..4 - rank]).ok());
-    let masking = combined(graph, masks, undefined).ok()?;
+    let masking = Masking { round, ..combined(graph, masks, undefined).ok()? };
     let fused = graph.attention([q?, k?, v?], masking, Some(scale as f32)).ok()?;
     graph.reshape(fused, &shape).ok()
 }

@@ -5,7 +5,7 @@ use tilewright_compiler::ops::attention::Masking;
 
 use super::control::scan;
 use super::prelude::*;
-use super::product::product;
+use super::product::{product, rounding};
 use super::reduce::{extreme, softmax};
 
 table! {
@@ -88,7 +88,7 @@ fn attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
     {
         let skips = is_causal && n.inputs.iter().skip(3).all(|input| *input == Item::Absent);
         let mask = bias(n, dtype, sizes, is_causal && !skips)?.map(|bias| bias.value);
-        let masking = Masking { mask, is_causal: skips, ..Masking::default() };
+        let masking = Masking { mask, is_causal: skips, round: Some(rounding(q)), ..Masking::default() };
         let y =
             n.importer.build(|graph| graph.attention([q, k, v].map(|side| side.value), masking, Some(scale as f32)))?;
         return Ok(vec![merged(y, n.input(0)?)?, present_k, present_v]);

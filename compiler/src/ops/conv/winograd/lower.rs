@@ -3,15 +3,19 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tilewright_codelets::gemm::winograd::{Collect, Expand, Fallback, Multiply, Narrow, Planes, Right, Square, Widen};
+use tilewright_codelets::gemm::winograd::{
+    Fallback, FilterGradientTransform, FilterTransform, InputTransform, OutputTransform, PlaneProducts, Planes,
+    RightSide, Square,
+};
 
-use tilewright_runtime::{BufferId, DType, Region, Result, SetKind, Target};
+use tilewright_runtime::{BufferId, DType, Region, Result, SetKind};
 
 use super::patches::Side;
-use super::{Part, Scheme};
+use super::{BlockPlanes, Part, Scheme};
 use crate::graph::Node;
-use crate::lower::{Lowering, Sink, Strided, Task, Tiling, WORD, read, write};
+use crate::lower::{Lowering, ProductResults, Strided, Task, read, write};
 use crate::ops::conv::{Method, Pass, Plan, channels_last, direct, partial::PartialGradients};
+use crate::plan::{Tiling, WORD};
 
 pub(crate) fn lower(plan: &Plan, node: &Node, operands: [Strided; 2], lowering: &mut Lowering<'_>) -> Result {
     let scheme = Scheme::new(&plan.request, plan.method, lowering.machine.target).expect("the planner tried it");
@@ -29,7 +33,7 @@ pub(crate) fn lower(plan: &Plan, node: &Node, operands: [Strided; 2], lowering: 
 }
 
 /// Patches that a vertex has transformed.
-struct Expanded {
+struct TransformedPatches {
     planes: Region,
     /// What it has read, and where each patch is in that.
     pixels: Region,
@@ -38,11 +42,11 @@ struct Expanded {
 
 /// The weights of the forward pass or the input's gradient. Both tensors have a row for each panel.
 struct Weights {
-    /// Not transformed, for the direct sums that replace lost results.
+    /// Not transformed, for the direct sums that replace results which come out infinite or NaN.
     packed: Strided,
     /// What the products read, which `right` describes.
     factors: Strided,
-    right: Right,
+    right: RightSide,
 }
 
 impl Scheme<'_> {
@@ -51,33 +55,45 @@ impl Scheme<'_> {
     }
 
     /// Adds the vertex that transforms some channels of patches into `planes`.
-    fn expand(
+    fn transform_input(
         &self,
         (task, tile, scratch): (&mut Task, usize, BufferId),
         (tensor, side): (&Strided, Side),
         patches: &Range<usize>,
         channels: Range<usize>,
         planes: Planes,
-    ) -> Expanded {
+    ) -> TransformedPatches {
         let (squares, pixels) = self.patches.squares(patches, side);
         let pixel_step = tensor.shape[1];
-        let expanded = Expanded {
+        let transformed = TransformedPatches {
             planes: self.region(scratch, planes),
             pixels: tensor.rows(&pixels, pixel_step),
             squares: squares.into(),
         };
-        let kernel = Expand {
+        let kernel = InputTransform {
             form: self.form,
             is_gradient: side == Side::Results,
-            squares: expanded.squares.clone(),
+            squares: transformed.squares.clone(),
             dtype: tensor.dtype,
             round: self.request.round,
             pixel_step,
             channels,
             planes,
         };
-        task.add(tile, kernel, vec![read(expanded.pixels), write(expanded.planes)]);
-        expanded
+        task.add(tile, kernel, vec![read(transformed.pixels), write(transformed.planes)]);
+        transformed
+    }
+
+    fn plane_products(
+        &self,
+        patches: usize,
+        columns: usize,
+        sources: Planes,
+        right: RightSide,
+        sums: Planes,
+    ) -> PlaneProducts {
+        let Self { form, kernel, summed: channels, .. } = *self;
+        PlaneProducts { form, kernel, patches, layers: self.patches.layers(), channels, columns, sources, right, sums }
     }
 
     /// The summed channels that some panels need.
@@ -87,23 +103,25 @@ impl Scheme<'_> {
     }
 
     fn prepare_weights(&self, plan: &Plan, weights: &Strided, lowering: &mut Lowering<'_>) -> Weights {
-        let target = Target { bf16_pairs: false, ..lowering.machine.target };
-        let direct = direct::Scheme::new(self.request, Method::Direct, &plan.geometry, target);
+        let direct = direct::Scheme::with_kernel(self.request, Method::Direct, &plan.geometry, self.kernel);
         let packed = direct.expect("the direct method suits any layer").pack_weights(weights, lowering);
-        let (form, layers, words) = (self.form, self.patches.layers(), self.columns.words);
-        if self.widens_late(&lowering.machine) {
-            let right = Right::Taps { words, block: plan.tiling.block_depth.min(self.summed) };
+        let form = self.form;
+        let layers = self.patches.layers();
+        let words = self.columns.words;
+        if self.transforms_filter_late(&lowering.machine) {
+            let right = RightSide::Taps { words, block: plan.tiling.block_depth.min(self.summed) };
             return Weights { factors: packed.clone(), packed, right };
         }
-        let (panels, pitch) = (self.columns.panels(), self.weight_bytes(1) / WORD);
+        let panels = self.columns.panels();
+        let pitch = self.weight_bytes(1) / WORD;
         let planes = lowering.temporary("transformed weights", DType::F32, &[panels, pitch]);
         let mut task = lowering.task("transform weights".into(), SetKind::Exchange);
         for (tile, share) in lowering.machine.deal(&[panels], packed.elements() / 2) {
             let operands = vec![read(packed.rows(&share, packed.shape[1])), write(planes.rows(&share, pitch))];
-            task.add(tile, Widen { form, layers, length: self.summed * words }, operands);
+            task.add(tile, FilterTransform { form, layers, length: self.summed * words }, operands);
         }
         lowering.push(task);
-        Weights { packed, factors: planes, right: Right::Planes { words } }
+        Weights { packed, factors: planes, right: RightSide::Planes { words } }
     }
 
     fn lower_pixels(
@@ -113,33 +131,35 @@ impl Scheme<'_> {
         [source, weights]: [Strided; 2],
         lowering: &mut Lowering<'_>,
     ) -> Result {
-        let (form, tiling) = (self.form, &plan.tiling);
+        let form = self.form;
+        let tiling = &plan.tiling;
         let Weights { packed, factors, right } = self.prepare_weights(plan, &weights, lowering);
-        let sink = Sink::new(lowering, node, &self.request.pass.order(source.shape.len()), false);
-        let (scratch, mut task) =
-            ([(); 4].map(|()| lowering.scratch()), lowering.task(node.op.name(), SetKind::Compute));
-        let late =
-            matches!(right, Right::Taps { .. }).then(|| Region::contiguous(scratch[3], 0..self.late_bytes(tiling)));
+        let outputs = ProductResults::new(lowering, node, &self.request.pass.order(source.shape.len()), false);
+        let scratch @ [source_scratch, product_scratch, result_scratch, filter_scratch] =
+            [(); 4].map(|()| lowering.scratch());
+        let mut task = lowering.task(node.op.name(), SetKind::Compute);
+        let late = matches!(right, RightSide::Taps { .. })
+            .then(|| Region::contiguous(filter_scratch, 0..self.late_bytes(tiling)));
         for Part { tile, bands, panels, .. } in self.parts(&lowering.machine, tiling) {
-            let (own, b) = (self.columns.of(&panels), factors.rows(&panels, factors.shape[1]));
+            let own = self.columns.of(&panels);
+            let b = factors.rows(&panels, factors.shape[1]);
             for patches in self.blocks(&bands, tiling) {
-                let [sources, sums, _] = self.scratch(patches.len(), &panels);
-                let a = self.expand(
-                    (&mut task, tile, scratch[0]),
+                let BlockPlanes { sources, results: sums, .. } = self.block_planes(patches.len(), &panels);
+                let a = self.transform_input(
+                    (&mut task, tile, source_scratch),
                     (&source, Side::Sources),
                     &patches,
                     self.channels(&panels),
                     sources,
                 );
-                let (sizes, products) =
-                    ([patches.len(), self.patches.layers(), self.summed, own.len()], self.region(scratch[1], sums));
+                let products = self.region(product_scratch, sums);
                 let operands = [read(a.planes), read(b), write(products)].into_iter().chain(late.map(write)).collect();
-                task.add(tile, Multiply { form, sizes, sources, right, sums }, operands);
+                task.add(tile, self.plane_products(patches.len(), own.len(), sources, right, sums), operands);
 
                 let (squares, pixels) = self.patches.squares(&patches, Side::Results);
-                let results = Region::contiguous(scratch[2], 0..Collect::SCRATCH_BYTES);
+                let results = Region::contiguous(result_scratch, 0..OutputTransform::SCRATCH_BYTES);
                 let mut operands = vec![write(results), read(products), read(packed.rows(&panels, packed.shape[1]))];
-                operands.extend(sink.operands(&pixels, &own));
+                operands.extend(outputs.operands(&pixels, &own));
                 let fallback = Fallback {
                     squares: a.squares,
                     layers: self.patches.layers(),
@@ -149,12 +169,12 @@ impl Scheme<'_> {
                     channels: self.channels(&panels),
                     panel_width: self.columns.words,
                 };
-                let kernel = Collect {
+                let kernel = OutputTransform {
                     form,
                     squares,
                     width: own.len(),
                     planes: sums,
-                    finish: sink.finish.clone(),
+                    epilogue: outputs.epilogue.clone(),
                     fallback,
                     pixels_operand: operands.len(),
                 };
@@ -163,7 +183,7 @@ impl Scheme<'_> {
             }
         }
         lowering.attribute(&mut task, scratch.into(), Some(factors.buffer));
-        sink.close(lowering, task)
+        outputs.close(lowering, task)
     }
 
     fn lower_weights(
@@ -174,38 +194,45 @@ impl Scheme<'_> {
         [input, seed]: [Strided; 2],
         lowering: &mut Lowering<'_>,
     ) -> Result {
-        let (form, layers) = (self.form, self.patches.layers());
+        let form = self.form;
+        let layers = self.patches.layers();
         let output = lowering.output(node.outputs[0], &Pass::Weights.order(input.shape.len()));
-        let (width, rows) = (output.shape[0], output.elements() / output.shape[0]);
-        let gradients = PartialGradients::new(lowering, output, [chunks, rows, width]);
-        let (scratch, mut task) =
-            ([(); 3].map(|()| lowering.scratch()), lowering.task(node.op.name(), SetKind::Compute));
+        let width = output.shape[0];
+        let rows = output.elements() / output.shape[0];
+        let gradients = PartialGradients::new(lowering, output, chunks, rows, width);
+        let scratch @ [source_scratch, seed_scratch, product_scratch] = [(); 3].map(|()| lowering.scratch());
+        let mut task = lowering.task(node.op.name(), SetKind::Compute);
         for Part { tile, chunk, bands, panels } in self.parts(&lowering.machine, tiling) {
-            let (own, [.., sums]) = (self.columns.of(&panels), self.scratch(0, &panels));
-            let products = self.region(scratch[2], sums);
+            let own = self.columns.of(&panels);
+            let sums = self.block_planes(0, &panels).weights;
+            let products = self.region(product_scratch, sums);
             for (block, patches) in self.blocks(&bands, tiling).enumerate() {
-                let [sources, planes, _] = self.scratch(patches.len(), &panels);
-                let a = self.expand(
-                    (&mut task, tile, scratch[0]),
+                let BlockPlanes { sources, results: planes, .. } = self.block_planes(patches.len(), &panels);
+                let a = self.transform_input(
+                    (&mut task, tile, source_scratch),
                     (&input, Side::Sources),
                     &patches,
                     self.channels(&panels),
                     sources,
                 );
-                let b =
-                    self.expand((&mut task, tile, scratch[1]), (&seed, Side::Results), &patches, own.clone(), planes);
-                let (sizes, right) =
-                    ([patches.len(), layers, self.summed, own.len()], Right::Gradient { planes, resumes: block > 0 });
+                let b = self.transform_input(
+                    (&mut task, tile, seed_scratch),
+                    (&seed, Side::Results),
+                    &patches,
+                    own.clone(),
+                    planes,
+                );
+                let right = RightSide::Gradient { planes, resumes: block > 0 };
                 task.add(
                     tile,
-                    Multiply { form, sizes, sources, right, sums },
+                    self.plane_products(patches.len(), own.len(), sources, right, sums),
                     vec![read(a.planes), read(b.planes), write(products)],
                 );
             }
             let target = gradients.region(chunk, &own);
             task.add(
                 tile,
-                Narrow { form, sizes: [layers, self.summed, own.len()], sums },
+                FilterGradientTransform { form, layers, channels: self.summed, columns: own.len(), sums },
                 vec![read(products), write(target)],
             );
         }

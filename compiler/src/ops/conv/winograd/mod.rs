@@ -7,17 +7,16 @@ use std::ops::Range;
 
 pub(super) use lower::lower;
 use patches::Patches;
-use tilewright_codelets::gemm::winograd::{Collect, Form, Multiply, Planes};
-use tilewright_codelets::gemm::{Spread, TILE_ROWS};
+use tilewright_codelets::gemm::winograd::{Form, OutputTransform, PlaneProducts, Planes};
+use tilewright_codelets::gemm::{MicroKernel, VectorAxis};
 use tilewright_codelets::long_sum::MAX_UNCUT_STEPS;
 use tilewright_runtime::Target;
 use tilewright_runtime::simd::MAX_LANES;
 
-use super::plan::Model;
 use super::{Axis, Method, Pass, Request};
 use crate::Machine;
-use crate::lower::{Columns, FAR_BANDWIDTH, Limits, Tiling, VERTEX_CYCLES, WORD, panel_cycles, parallel_cycles};
 use crate::machine::{blocks, evenly, split};
+use crate::plan::{Columns, FAR_BANDWIDTH, Footprint, Limits, Model, Tiling, VERTEX_CYCLES, WORD, parallel_cycles};
 
 /// The weights' gradient has chunks of at least so many pixels.
 const MIN_CHUNK_PIXELS: usize = 768;
@@ -36,7 +35,7 @@ const TRANSFORM_CYCLES: f64 = 2.8;
 /// layer's result may depend on a later step. F(2, 3) reads only each result's own window, but the wide forms round
 /// with all pixels of a patch. A window that is not centred may be causal, even without padding, since the padding or
 /// a stream's history may have been joined on before. So the wide forms take only centred windows.
-pub(super) fn is_suitable(Request { shape, pass, .. }: &Request, method: Method) -> bool {
+pub(crate) fn is_suitable(Request { shape, pass, .. }: &Request, method: Method) -> bool {
     let suits = |axis: &Axis| {
         let window = axis.window;
         let span = window.kernel.dilation.saturating_mul(axis.kernel.saturating_sub(1));
@@ -48,16 +47,26 @@ pub(super) fn is_suitable(Request { shape, pass, .. }: &Request, method: Method)
     shape.input_channels.min(shape.output_channels) >= 16 && shape.axes.iter().rev().take(2).all(suits)
 }
 
-pub(super) struct Scheme<'a> {
+/// One pass by Winograd's method.
+pub(crate) struct Scheme<'a> {
     request: &'a Request,
     form: Form,
     patches: Patches,
     /// The channels in a group that are summed; for the weights' gradient, those of the input.
     summed: usize,
     columns: Columns,
-    lanes: usize,
-    /// Only the weights' gradient has some.
+    kernel: &'static MicroKernel,
+    /// For the weights' gradient, the chunks of patches that are summed apart.
     chunks: Option<usize>,
+}
+
+/// Where the planes of a block of patches lie in scratch memory.
+struct BlockPlanes {
+    sources: Planes,
+    /// The results, or their gradient.
+    results: Planes,
+    /// The sums of the weights' gradient.
+    weights: Planes,
 }
 
 /// The bands, and the panels of one group, that one tile takes in turn.
@@ -70,19 +79,23 @@ struct Part {
 
 impl<'a> Scheme<'a> {
     pub fn new(request: &'a Request, method: Method, target: Target) -> Option<Self> {
-        let (shape, pass) = (&*request.shape, request.pass);
+        let shape = &*request.shape;
+        let pass = request.pass;
         let forms: &[Form] =
             if method == Method::Winograd { &[Form::Square2] } else { &[Form::Square4, Form::Line3, Form::Line5] };
         let (form, patches) = forms.iter().find_map(|&form| Some((form, Patches::new(shape, pass, form)?)))?;
-        let channels = [shape.input_channels, shape.output_channels];
-        let [summed, produced] = if pass == Pass::Input { [channels[1], channels[0]] } else { channels };
+        let summed = shape.summed_channels(pass);
+        let produced = shape.produced_channels(pass);
         let pixels = patches.count() * form.results().iter().product::<usize>();
         let for_precision = patches.count().div_ceil(MAX_UNCUT_STEPS).next_power_of_two();
         let most_chunks =
             (pixels / MIN_CHUNK_PIXELS).min(MAX_CHUNKS.max(for_precision)).min(patches.bands().iter().product()).max(1);
-        let columns = Columns::new(target, Spread::Columns, shape.groups, produced);
+        // The planes stay in `f32` whatever the operands are rounded to. Transformed values need more bits than their
+        // sources, and in bf16 the results would be off by up to a hundred times the tolerance of a convolution.
+        let kernel = MicroKernel::for_f32(target);
+        let columns = Columns::new(kernel, VectorAxis::Columns, shape.groups, produced);
         let chunks = (pass == Pass::Weights).then(|| 1 << most_chunks.ilog2());
-        Some(Self { request, form, patches, summed, columns, lanes: target.lanes(), chunks })
+        Some(Self { request, form, patches, summed, columns, kernel, chunks })
     }
 
     /// The terms of one plane's sum; for the weights' gradient, its rows.
@@ -91,7 +104,8 @@ impl<'a> Scheme<'a> {
     }
 
     fn parts(&self, machine: &Machine, tiling: &Tiling) -> Vec<Part> {
-        let (count, mut parts) = (self.chunks.unwrap_or(tiling.row_parts), Vec::new());
+        let count = self.chunks.unwrap_or(tiling.row_parts);
+        let mut parts = Vec::new();
         for (chunk, bands) in split(&self.patches.bands(), count).enumerate().filter(|(_, bands)| !bands.is_empty()) {
             for (column_part, panels) in evenly(0..self.columns.panels(), tiling.column_parts).enumerate() {
                 let tile = machine.tile(
@@ -108,11 +122,11 @@ impl<'a> Scheme<'a> {
     /// The patches of some bands, numbered line by line, in the runs that one vertex takes.
     fn blocks(&self, bands: &Range<usize>, tiling: &Tiling) -> impl Iterator<Item = Range<usize>> {
         let patches = self.patches.of_bands(bands);
-        // Whole micro-tiles waste nothing.
+        // Partial micro-tiles are slower, so a run has whole ones if it can.
         let length = patches
             .len()
             .div_ceil(patches.len().div_ceil(tiling.vertex_rows))
-            .next_multiple_of(TILE_ROWS)
+            .next_multiple_of(self.kernel.tile.rows)
             .min(tiling.vertex_rows);
         patches.clone().step_by(length).map(move |first| first..patches.end.min(first + length))
     }
@@ -122,67 +136,75 @@ impl<'a> Scheme<'a> {
         // Odd numbers of rows, and of cache lines in a long row, keep the planes out of each other's cache sets.
         let row_pitch = match elements >= 4 * MAX_LANES {
             true => (elements.div_ceil(MAX_LANES) | 1) * MAX_LANES,
-            false => elements.next_multiple_of(self.lanes),
+            false => elements.next_multiple_of(self.kernel.lanes),
         };
         Planes { row_pitch, pitch: (rows | 1) * row_pitch }
     }
 
-    /// The planes of the sources, of the results or their gradient, and of the weights' gradient.
-    fn scratch(&self, patches: usize, panels: &Range<usize>) -> [Planes; 3] {
+    fn block_planes(&self, patches: usize, panels: &Range<usize>) -> BlockPlanes {
         let columns = self.columns.of(panels).len();
-        [(patches * self.patches.layers(), self.summed), (patches, columns), (self.depth(), columns)]
-            .map(|(rows, elements)| self.planes(rows, elements))
+        BlockPlanes {
+            sources: self.planes(patches * self.patches.layers(), self.summed),
+            results: self.planes(patches, columns),
+            weights: self.planes(self.depth(), columns),
+        }
     }
 
     fn bytes_of(&self, planes: Planes) -> usize {
         self.form.planes() * planes.pitch * WORD
     }
 
-    /// The words that one patch has in the first two.
+    /// The words that one patch takes in the planes of the sources and of the results.
     fn patch_words(&self, panels: usize) -> usize {
         let panels = panels.min(self.columns.panels_per_group());
         self.form.planes()
-            * (self.patches.layers() * self.summed.next_multiple_of(self.lanes) + panels * self.columns.words)
+            * (self.patches.layers() * self.summed.next_multiple_of(self.kernel.lanes) + panels * self.columns.words)
     }
 
     fn weight_bytes(&self, panels: usize) -> usize {
         self.form.planes() * self.depth() * panels * self.columns.words * WORD
     }
 
-    /// Whether the weights are transformed as they are used, because their planes would come from far for few patches.
-    fn widens_late(&self, machine: &Machine) -> bool {
-        let is_large = self.weight_bytes(self.columns.panels()) > 2 * machine.cache_bytes[1];
+    /// Whether the weights are transformed as they are used. For few patches, that is cheaper than reading their larger
+    /// planes from beyond the cache.
+    fn transforms_filter_late(&self, machine: &Machine) -> bool {
+        let is_large = self.weight_bytes(self.columns.panels()) > 2 * machine.l2_bytes;
         self.chunks.is_none() && is_large && self.patches.count() <= FEW_PATCHES
     }
 
-    /// The scratch memory for that.
+    /// The scratch memory for weights that are transformed as they are used.
     fn late_bytes(&self, tiling: &Tiling) -> usize {
-        self.form.planes() * Multiply::block_pitch(tiling.block_depth.min(self.summed), self.columns.words) * WORD
+        self.form.planes() * PlaneProducts::block_pitch(tiling.block_depth.min(self.summed), self.columns.words) * WORD
     }
 
     fn patches_at_once(&self, machine: &Machine, panels: usize) -> usize {
-        let (bytes, cache) = (self.patch_words(panels) * WORD, machine.cache_bytes[1]);
+        let bytes = self.patch_words(panels) * WORD;
+        let cache = machine.l2_bytes;
         // Every block reads the weights, or the sums of their gradient, anew.
         let least = match self.chunks {
             None if self.weight_bytes(panels) <= 2 * cache => 4,
             _ => 10,
         };
-        ((cache / 3 / bytes / TILE_ROWS).clamp(least, 16) * TILE_ROWS).min(machine.scratch_bytes / 2 / bytes).max(1)
+        ((cache / 3 / bytes / self.kernel.tile.rows).clamp(least, 16) * self.kernel.tile.rows)
+            .min(machine.scratch_bytes / 2 / bytes)
+            .max(1)
     }
 
     fn split_cycles(&self, machine: &Machine, row_parts: usize, column_parts: usize) -> f64 {
-        let (bands, panels) =
-            (self.patches.bands().iter().product::<usize>(), self.columns.panels().div_ceil(column_parts));
+        let bands = self.patches.bands().iter().product::<usize>();
+        let panels = self.columns.panels().div_ceil(column_parts);
         let patches = (self.patches.count() * bands.div_ceil(row_parts)) as f64 / bands as f64;
         let blocks = (patches / self.patches_at_once(machine, panels) as f64).ceil();
-        let (block, depth, groups) =
-            (patches / blocks, self.depth() as f64, panels.div_ceil(self.columns.panels_per_group()) as f64);
+        let block = patches / blocks;
+        let depth = self.depth() as f64;
+        let groups = panels.div_ceil(self.columns.panels_per_group()) as f64;
         let [rows, steps] = if self.chunks.is_some() { [depth, block] } else { [block, depth] };
-        let products = (self.form.planes() * panels) as f64 * (panel_cycles(machine, self.columns, rows, steps) + 30.0);
+        let products =
+            (self.form.planes() * panels) as f64 * (self.columns.panel_cycles(self.kernel, rows, steps) + 30.0);
         let weights = self.weight_bytes(panels) as f64;
-        let word_cycles = TRANSFORM_CYCLES / self.lanes as f64 + WORD as f64 / FAR_BANDWIDTH;
-        let with_weights = match self.weight_bytes(self.columns.panels()) / machine.cache_bytes[1] {
-            _ if self.widens_late(machine) => products + weights / WORD as f64 * word_cycles / 2.0,
+        let word_cycles = TRANSFORM_CYCLES / self.kernel.lanes as f64 + WORD as f64 / FAR_BANDWIDTH;
+        let with_weights = match self.weight_bytes(self.columns.panels()) / machine.l2_bytes {
+            _ if self.transforms_filter_late(machine) => products + weights / WORD as f64 * word_cycles / 2.0,
             0 => products + weights / FAR_BANDWIDTH / 8.0,
             1..4 => products + weights / FAR_BANDWIDTH / 2.0,
             _ => products + weights / MEMORY_BANDWIDTH,
@@ -196,14 +218,15 @@ impl<'a> Scheme<'a> {
 
 impl Model for Scheme<'_> {
     fn tiling(&self, machine: &Machine, limits: &Limits) -> Tiling {
-        let (rows, panels) = (self.chunks.unwrap_or(self.patches.bands().iter().product()), self.columns.panels());
+        let rows = self.chunks.unwrap_or(self.patches.bands().iter().product());
+        let panels = self.columns.panels();
         let [row_parts, column_parts] =
             limits.best_split(machine, [rows, panels], |rows, columns| self.split_cycles(machine, rows, columns));
         let vertex_rows = self.patches_at_once(machine, panels.div_ceil(column_parts));
         let row_bytes = self.form.planes() * self.columns.words * WORD;
         let vertex_panels =
             machine.scratch_bytes / 2 / (row_bytes * (vertex_rows + self.chunks.map_or(0, |_| self.depth())));
-        let depth = (machine.cache_bytes[1].min(machine.scratch_bytes) / 3 * 2 / row_bytes).max(1);
+        let depth = (machine.l2_bytes.min(machine.scratch_bytes) / 3 * 2 / row_bytes).max(1);
         let limits = Limits { block_depth: limits.block_depth.or(Some(1 << depth.ilog2())), ..*limits };
         Tiling { row_parts, column_parts, vertex_rows, vertex_panels, block_rows: vertex_rows, block_depth: 0 }
             .completed(machine, self.columns, &limits)
@@ -213,24 +236,28 @@ impl Model for Scheme<'_> {
         self.split_cycles(machine, tiling.row_parts, tiling.column_parts)
     }
 
-    fn bytes(&self, machine: &Machine, tiling: &Tiling) -> [usize; 2] {
-        let mut largest = [0; 3];
+    fn footprint(&self, machine: &Machine, tiling: &Tiling) -> Footprint {
+        let mut sources = 0;
+        let mut results = 0;
+        let mut sums = 0;
         for Part { bands, panels, .. } in self.parts(machine, tiling) {
             let patches = self.blocks(&bands, tiling).map(|block| block.len()).max().unwrap_or(0);
-            let own = self.scratch(patches, &panels).map(|planes| self.bytes_of(planes));
-            largest = std::array::from_fn(|index| largest[index].max(own[index]));
+            let own = self.block_planes(patches, &panels);
+            sources = sources.max(self.bytes_of(own.sources));
+            results = results.max(self.bytes_of(own.results));
+            sums = sums.max(self.bytes_of(own.weights));
         }
-        let ([sources, results, sums], weights) = (largest, self.request.shape.result(Pass::Weights));
+        let weights = self.request.shape.result(Pass::Weights);
         let planes = self.weight_bytes(self.columns.panels());
         let [rest, shared] = match self.chunks {
-            None if self.widens_late(machine) => [
-                Collect::SCRATCH_BYTES + self.late_bytes(tiling),
+            None if self.transforms_filter_late(machine) => [
+                OutputTransform::SCRATCH_BYTES + self.late_bytes(tiling),
                 planes / self.form.planes() * self.form.taps().iter().product::<usize>(),
             ],
-            None => [Collect::SCRATCH_BYTES, planes],
+            None => [OutputTransform::SCRATCH_BYTES, planes],
             Some(1) => [sums, 0],
             Some(chunks) => [sums, chunks * weights.iter().product::<usize>() * WORD],
         };
-        [sources + results + rest, shared]
+        Footprint { tile_bytes: sources + results + rest, shared_bytes: shared }
     }
 }

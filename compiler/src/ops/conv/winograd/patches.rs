@@ -6,7 +6,7 @@ use tilewright_codelets::gemm::winograd::{Form, MAX_POINTS, Square};
 
 use crate::ops::conv::{Axis, ConvShape, Pass};
 
-/// An end of a pass. For the weights' gradient, the results are those of the forward pass.
+/// The pixels that a pass writes, or those that it reads. For the weights' gradient, the results are those of the forward pass.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Side {
     Results,
@@ -17,8 +17,9 @@ pub(super) enum Side {
 struct Along {
     count: usize,
     band: usize,
-    /// For each [`Side`], the size of the axis and the pixels of a patch.
+    /// For each [`Side`], the size of the axis.
     sizes: [usize; 2],
+    /// For each [`Side`], the pixels of a patch.
     points: [usize; 2],
     /// Result `r` meets the source `first + sign * r` at its first tap, and each further tap is `step` on from that.
     first: isize,
@@ -120,15 +121,19 @@ impl Patches {
     }
 
     pub(super) fn of_bands(&self, bands: &Range<usize>) -> Range<usize> {
-        let (Self { lines, columns, .. }, each) = (self, self.bands()[1]);
+        let Self { lines, columns, .. } = self;
+        let each = self.bands()[1];
         let start = |band: usize| (band / each * lines.count + band % each * lines.band) * columns.count;
         start(bands.start)..start(bands.end)
     }
 
-    /// One side of some patches, and the pixels that it covers and counts from. Sources have a square for each layer.
+    /// The squares of one side of some patches, and the range of pixels that they cover. They count from its start.
+    /// Sources have a square for each layer.
     pub(super) fn squares(&self, patches: &Range<usize>, side: Side) -> (Vec<Square>, Range<usize>) {
-        let (Self { lines, columns, .. }, mut squares) = (self, Vec::new());
-        let (height, width) = (lines.sizes[side as usize], columns.sizes[side as usize]);
+        let Self { lines, columns, .. } = self;
+        let mut squares = Vec::new();
+        let height = lines.sizes[side as usize];
+        let width = columns.sizes[side as usize];
         let stored = |index: Option<usize>| index.map_or(Square::MISSING, |index| index as u32);
         for patch in patches.clone() {
             let line = patch / columns.count;
@@ -140,8 +145,8 @@ impl Patches {
                     .map(|line| stored(slice.zip(line).map(|(slice, line)| (slice * height + line) * width))),
                 columns: own_columns.map(stored),
             };
-            let (first, sources) =
-                (slice / self.slices.len() * self.source_slices, &self.slices[slice % self.slices.len()]);
+            let first = slice / self.slices.len() * self.source_slices;
+            let sources = &self.slices[slice % self.slices.len()];
             match side {
                 Side::Results => squares.push(square(Some(slice))),
                 Side::Sources => {

@@ -1,4 +1,4 @@
-//! From pixels to planes.
+//! The input transform, from pixels to planes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,14 +9,14 @@ use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, with_float, with_
 
 use super::line::Line;
 use super::{Form, MAX_POINTS, Planes, Square, all, checked_pitch, results};
-use crate::pack::rounded;
+use crate::gemm::pack::rounded;
 
 /// What a missing pixel reads.
 static ZEROS: [f32; 256] = [0.0; _];
 
 /// Operands: pixels, and their planes.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Expand {
+pub struct InputTransform {
     /// The shape of a patch.
     pub form: Form,
     /// Whether the pixels are the gradients of a patch's results, and not its sources.
@@ -35,29 +35,32 @@ pub struct Expand {
     pub planes: Planes,
 }
 
-impl Kernel for Expand {
+impl Kernel for InputTransform {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
         let planes = operands.write(1);
-        let (is_exact, lanes) = (self.round == self.dtype || self.round == DType::F32, cpu.target().lanes());
+        let is_exact = self.round == self.dtype || self.round == DType::F32;
+        let lanes = cpu.target().lanes();
         // Each type that is read in place has a kernel for every form, and `f16` is too rare for that.
-        let direct = if is_exact && self.dtype != DType::F16 { self.channels.len() / lanes * lanes } else { 0 };
-        let (step, middle) = (self.pixel_step, self.channels.start + direct);
-        if direct > 0 {
+        let in_place = if is_exact && self.dtype != DType::F16 { self.channels.len() / lanes * lanes } else { 0 };
+        let step = self.pixel_step;
+        let middle = self.channels.start + in_place;
+        if in_place > 0 {
             with_stored!(@match self.dtype, T, {
                 let pixels = Pixels { source: operands.read::<T>(0), step, channels: self.channels.start..middle };
-                self.expand(cpu, &self.squares, pixels, planes);
+                self.transform(cpu, &self.squares, pixels, planes);
             }, F32 => f32, Bf16 => half::bf16);
         }
         if middle < self.channels.end {
             with_float!(self.dtype, |T| {
                 let pixels = Pixels { source: operands.read::<T>(0), step, channels: middle..self.channels.end };
-                self.expand_copies(cpu, pixels, &mut planes[direct..]);
+                self.transform_copies(cpu, pixels, &mut planes[in_place..]);
             });
         }
         Ok(())
     }
 }
 
+/// Some channels of pixels that are `step` elements apart.
 struct Pixels<'a, T> {
     source: &'a [T],
     step: usize,
@@ -65,27 +68,30 @@ struct Pixels<'a, T> {
 }
 
 impl<'a, T: Stored> Pixels<'a, T> {
-    /// No more channels than [`ZEROS`] has.
+    /// `count` channels of a pixel from `start` on, or zeros if it is missing. [`ZEROS`] limits `count`.
     #[inline(always)]
     fn get(&self, pixel: usize, start: usize, count: usize) -> &'a [T] {
-        let (offset, zeros) = (pixel.wrapping_mul(self.step), bytemuck::cast_slice(&ZEROS));
+        let offset = pixel.wrapping_mul(self.step);
+        let zeros = bytemuck::cast_slice(&ZEROS);
         let own = self.source.get(start..).unwrap_or_default();
         if offset < (own.len() + 1).saturating_sub(count) { &own[offset..offset + count] } else { &zeros[..count] }
     }
 }
 
 #[allow(clippy::needless_range_loop)] // Plain counted loops are what unrolls into registers.
-impl Expand {
-    /// Other channels go through a copy.
-    fn expand_copies<T: Stored>(&self, cpu: Cpu, pixels: Pixels<'_, T>, planes: &mut [f32]) {
+impl InputTransform {
+    /// For channels that need rounding or do not fill a vector: copies each patch to `f32` first.
+    fn transform_copies<T: Stored>(&self, cpu: Cpu, pixels: Pixels<'_, T>, planes: &mut [f32]) {
         const STEP: usize = 4 * MAX_LANES;
         let [lines, columns] = if self.is_gradient { self.form.results() } else { self.form.points() };
         let mut copy = [0.0; MAX_POINTS * MAX_POINTS * STEP];
-        let places = |step: usize| std::array::from_fn(|index| (index * step) as u32);
-        let dense = [Square { lines: places(columns), columns: places(1) }];
+        let multiples = |step: usize| std::array::from_fn(|index| (index * step) as u32);
+        let dense = [Square { lines: multiples(columns), columns: multiples(1) }];
         for (index, square) in self.squares.iter().enumerate() {
             for start in pixels.channels.clone().step_by(STEP) {
-                let (count, target, pixels) = (STEP.min(pixels.channels.end - start), &mut copy, &pixels);
+                let count = STEP.min(pixels.channels.end - start);
+                let target = &mut copy;
+                let pixels = &pixels;
                 with_simd!(cpu, |simd| for line in 0..lines {
                     for column in 0..columns {
                         let source = pixels.get(square.pixel(line, column), start, count);
@@ -94,7 +100,7 @@ impl Expand {
                 });
                 let channels = 0..count.next_multiple_of(cpu.target().lanes());
                 let planes = &mut planes[index * self.planes.row_pitch + start - pixels.channels.start..];
-                self.expand(cpu, &dense, Pixels { source: &copy, step: STEP, channels }, planes);
+                self.transform(cpu, &dense, Pixels { source: &copy, step: STEP, channels }, planes);
             }
         }
     }
@@ -106,8 +112,8 @@ impl Expand {
         }
     }
 
-    /// The channels fill whole vectors.
-    fn expand<T: Stored>(&self, cpu: Cpu, squares: &[Square], pixels: Pixels<'_, T>, planes: &mut [f32]) {
+    /// The channels must fill whole vectors.
+    fn transform<T: Stored>(&self, cpu: Cpu, squares: &[Square], pixels: Pixels<'_, T>, planes: &mut [f32]) {
         with_form!(self.form, |L, C| match self.is_gradient {
             true => with_simd!(cpu, |simd| self.patches::<_, T, L, C, true>(simd, squares, pixels, planes)),
             false => with_simd!(cpu, |simd| self.patches::<_, T, L, C, false>(simd, squares, pixels, planes)),
@@ -134,7 +140,8 @@ impl Expand {
                 }
                 let target = &mut planes[index * self.planes.row_pitch + start - pixels.channels.start..];
                 for vector in 0..count / S::LANES {
-                    let (first, target) = (vector * S::LANES, &mut target[vector * S::LANES..]);
+                    let first = vector * S::LANES;
+                    let target = &mut target[vector * S::LANES..];
                     let pitch = checked_pitch::<S>(self.planes.pitch, L * C, target);
                     macro_rules! transform {
                         ($along:ident($($terms:ident)?), $from:ident) => {
@@ -149,9 +156,9 @@ impl Expand {
                         };
                     }
                     if IS_GRADIENT {
-                        transform!(values(results), results);
+                        transform!(evaluate(results), results);
                     } else {
-                        transform!(differences(), all);
+                        transform!(input_transform(), all);
                     }
                 }
             }

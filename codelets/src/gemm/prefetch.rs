@@ -1,4 +1,4 @@
-//! Asks for memory while the micro-kernels are busy, which is the only time when waiting for it costs nothing.
+//! Prefetching from inside the micro-kernels, where the arithmetic hides the latency of memory.
 
 use tilewright_runtime::simd::prefetch;
 use tilewright_runtime::{ALIGNMENT, DType};
@@ -20,18 +20,21 @@ impl Stream {
     }
 }
 
-/// The first few matrices of a finish. A core cannot wait for many more lines at once.
+/// Prefetches the first few matrices that an epilogue touches. A core cannot have many more cache misses in flight.
 #[derive(Default)]
-pub(super) struct Streams([Option<Stream>; 3]);
+pub(super) struct EpiloguePrefetcher([Option<Stream>; 3]);
 
-impl Streams {
-    pub(super) fn extend(&mut self, stream: Option<Stream>) {
-        self.0.iter_mut().find(|slot| slot.is_none()).into_iter().for_each(|slot| *slot = stream);
+impl EpiloguePrefetcher {
+    /// Adds a matrix, unless there are enough already.
+    pub(super) fn add(&mut self, stream: Stream) {
+        if let Some(slot) = self.0.iter_mut().find(|slot| slot.is_none()) {
+            *slot = Some(stream);
+        }
     }
 
-    /// Asks for the panel's part of some rows of each.
+    /// Prefetches the panel's columns in some rows of each matrix.
     #[inline(always)]
-    pub(super) fn ask(&self, rows: &[usize], panel: &Panel) {
+    pub(super) fn prefetch(&self, rows: &[usize], panel: &Panel) {
         for Stream { start, pitch, element_bytes } in self.0.iter().map_while(|&stream| stream) {
             for byte in (0..panel.width * element_bytes).step_by(ALIGNMENT) {
                 let start = start.wrapping_add(panel.column * element_bytes + byte);
@@ -41,15 +44,15 @@ impl Streams {
     }
 }
 
-/// Walks through the part of B that comes next, a little with each term. The first micro-tile there would otherwise
-/// wait for all of it, as the weights of most networks do not stay in the cache.
-pub(super) struct Walker {
+/// Prefetches the part of B that comes next, a little with each step. Its first micro-tile would otherwise wait for all
+/// of it, as the weights of most networks do not stay in the cache.
+pub(super) struct PanelPrefetcher {
     at: *const u8,
     step: usize,
 }
 
-impl Walker {
-    /// One that covers so many `words` in so many steps.
+impl PanelPrefetcher {
+    /// Covers `words` from `start` on in so many steps, but never more than a cache line in each.
     #[inline(always)]
     pub(super) fn new(start: *const f32, words: usize, steps: usize) -> Self {
         Self { at: start.cast(), step: (words * size_of::<f32>()).div_ceil(steps.max(1)).min(ALIGNMENT) }

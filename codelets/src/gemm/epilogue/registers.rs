@@ -1,12 +1,12 @@
-//! Finishing sums without storing them first.
+//! Applies a fixed epilogue to sums in registers, without storing them first.
 
 use tilewright_runtime::simd::{Simd, Stored};
 use tilewright_runtime::{DType, with_float};
 
-use crate::gemm::finish::{Plain, bounded};
+use super::fixed::{FixedWriter, bounded};
 
-/// A plain finish of whole vectors, straight from the registers.
-pub(super) struct Direct<S: Simd, const VECTORS: usize> {
+/// A [`FixedWriter`] for one panel of whole vectors, whose bounds have been checked once for all rows.
+pub struct RegisterWriter<S: Simd, const VECTORS: usize> {
     start: *mut u8,
     /// In elements.
     pitch: usize,
@@ -19,35 +19,35 @@ pub(super) struct Direct<S: Simd, const VECTORS: usize> {
 }
 
 #[allow(clippy::needless_range_loop)]
-impl<S: Simd, const VECTORS: usize> Direct<S, VECTORS> {
+impl<S: Simd, const VECTORS: usize> RegisterWriter<S, VECTORS> {
     #[inline(always)]
-    pub(super) fn new(simd: S, plain: &mut Plain<'_>, row_limit: usize, column: usize) -> Self {
-        let (start, pitch): (*mut u8, _) = with_float!(plain.dtype, |T| {
-            let (start, pitch) = plain.output.grid::<T>(row_limit, column.saturating_add(VECTORS * S::LANES));
+    pub fn new(simd: S, fixed: &mut FixedWriter<'_>, row_limit: usize, column: usize) -> Self {
+        let (start, pitch): (*mut u8, _) = with_float!(fixed.dtype, |T| {
+            let (start, pitch) = fixed.output.grid::<T>(row_limit, column.saturating_add(VECTORS * S::LANES));
             (start.wrapping_add(column).cast(), pitch)
         });
         // Adding -0 changes nothing, not even the sign of a zero.
-        let mut biases = (plain.scale != 1.0).then_some([simd.splat(-0.0); VECTORS]);
-        if let Some(bias) = plain.bias {
+        let mut biases = (fixed.scale != 1.0).then_some([simd.splat(-0.0); VECTORS]);
+        if let Some(bias) = fixed.bias {
             let vectors = biases.insert([simd.splat(0.0); VECTORS]);
             for vector in 0..VECTORS {
                 vectors[vector] = simd.load(&bias[column + vector * S::LANES..][..S::LANES]);
             }
         }
-        let addend = match plain.addend {
+        let addend = match fixed.addend {
             Some((addend, pitch)) => {
                 let last_row = row_limit.saturating_sub(1).saturating_mul(pitch);
                 Some((addend[column..][..last_row.saturating_add(VECTORS * S::LANES)].as_ptr(), pitch))
             }
-            None => (plain.adds && plain.dtype == DType::F32).then_some((start.cast_const().cast(), pitch)),
+            None => (fixed.accumulates && fixed.dtype == DType::F32).then_some((start.cast_const().cast(), pitch)),
         };
-        Self { start, pitch, dtype: plain.dtype, scale: plain.scale, biases, addend, bounds: plain.bounds }
+        Self { start, pitch, dtype: fixed.dtype, scale: fixed.scale, biases, addend, bounds: fixed.bounds }
     }
 
     /// # Safety
-    /// The targets must be below the `row_limit` that `new` got, and its `plain` must be alive and not in use.
+    /// The targets must be below the `row_limit` that `new` got, and its `fixed` must be alive and not in use.
     #[inline(always)]
-    pub(super) unsafe fn store<const ROWS: usize>(
+    pub unsafe fn write<const ROWS: usize>(
         &self,
         simd: S,
         mut sums: [[S::Vector; VECTORS]; ROWS],
@@ -62,7 +62,7 @@ impl<S: Simd, const VECTORS: usize> Direct<S, VECTORS> {
                 }
             };
         }
-        macro_rules! place {
+        macro_rules! target {
             ($T:ty, $row:ident, $vector:ident) => {{
                 let start = self.start.cast::<$T>().wrapping_add(targets[$row] * self.pitch + $vector * S::LANES);
                 // SAFETY: `new` found the columns, and rows up to the limit, inside an output of this type, which the
@@ -85,6 +85,6 @@ impl<S: Simd, const VECTORS: usize> Direct<S, VECTORS> {
         if let Some(bounds) = self.bounds {
             each!(|row, vector| sums[row][vector] = bounded(simd, sums[row][vector], bounds));
         }
-        with_float!(self.dtype, |T| each!(|row, vector| T::store(simd, sums[row][vector], place!(T, row, vector))));
+        with_float!(self.dtype, |T| each!(|row, vector| T::store(simd, sums[row][vector], target!(T, row, vector))));
     }
 }

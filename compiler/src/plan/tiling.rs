@@ -1,33 +1,25 @@
 //! The cost model of a product, and the blocking and split over tiles that it picks. None of it changes a result.
 
 use std::ops::Range;
-use tilewright_codelets::strip::STRIP;
 
 use serde::{Deserialize, Serialize};
-use tilewright_codelets::gemm::{Finish, Gemm, Job, MAX_BLOCK_ROWS, Product, Spread, TILE_ROWS};
-use tilewright_runtime::{BufferId, Operand, Region};
+use tilewright_codelets::gemm::{Epilogue, Gemm, Job, MAX_BLOCK_ROWS, MicroKernel};
+use tilewright_codelets::strip::STRIP;
 
-use super::{Columns, Task, read, write};
+use super::Columns;
 use crate::Machine;
 use crate::machine::{evenly, split};
 
+/// The bytes of a packed word, in any format.
 pub const WORD: usize = size_of::<f32>();
 /// Bytes that reach a core in a cycle from beyond its own caches.
 pub const FAR_BANDWIDTH: f64 = 12.0;
+/// The fixed cost of starting a vertex.
 pub const VERTEX_CYCLES: f64 = 600.0;
+/// The cost of a barrier between threads.
 pub const BARRIER_CYCLES: f64 = 3000.0;
-/// The share of one part by which threads finish apart.
+/// How much later the slowest thread finishes than the others, as a share of one part's time.
 const STRAGGLING: f64 = 0.15;
-
-/// The cycles that micro-tiles take over one panel, for `rows` sums of `steps` each.
-pub fn panel_cycles(machine: &Machine, columns: Columns, rows: f64, steps: f64) -> f64 {
-    let (vectors, tiles) = ((columns.words / machine.lanes()) as f64, (rows / TILE_ROWS as f64).ceil().max(1.0));
-    // Two multiplications or two loads start in a cycle, and a multiplication takes four.
-    let loads = if columns.spread == Spread::Channels { vectors } else { 0.0 };
-    let step = ((rows / tiles * vectors + loads) / 2.0).max(4.0);
-    let finish = if columns.spread == Spread::Terms { 20.0 + 4.0 * vectors } else { 4.0 + 2.0 * vectors };
-    tiles * (steps * step * 1.06 + 25.0) + rows * finish
-}
 
 /// The cycles until `parts` equal parts are done.
 pub fn parallel_cycles(machine: &Machine, part: f64, parts: usize) -> f64 {
@@ -62,7 +54,8 @@ impl Limits {
         ]
     }
 
-    /// The cheapest split of at most so many rows and panels. A fixed count is held to what there is.
+    /// The row parts and column parts that take the fewest `cycles`. A count that the user has fixed is clamped to
+    /// the rows, panels and tiles that there are.
     pub(crate) fn best_split(
         &self,
         machine: &Machine,
@@ -81,7 +74,7 @@ impl Limits {
         let with_columns = |rows: usize| {
             counts(self.column_parts, panels.min(machine.tiles / rows)).into_iter().map(move |columns| [rows, columns])
         };
-        // Whole rows on every tile let the next operation go on without a barrier, and from the cache.
+        // A split by rows alone gets a discount: the next operation then needs no barrier, and reads from the cache.
         let cost =
             |&[rows, columns]: &[usize; 2]| cycles(rows, columns) * if rows == machine.tiles { 0.96 } else { 1.0 };
         let splits = counts(self.row_parts, rows.min(machine.tiles / reserved)).into_iter().flat_map(with_columns);
@@ -92,6 +85,7 @@ impl Limits {
 /// A product of rows of A with packed panels of B.
 #[derive(Clone, Debug)]
 pub struct Workload {
+    pub kernel: &'static MicroKernel,
     /// The axes that the rows are made of.
     pub rows: Vec<usize>,
     pub columns: Columns,
@@ -140,11 +134,13 @@ impl Workload {
 
     /// The cycles that the slowest thread takes.
     pub fn cycles(&self, machine: &Machine, row_parts: usize, column_parts: usize) -> f64 {
-        let (rows, panels) = (self.row_count().div_ceil(row_parts), self.columns.panels().div_ceil(column_parts));
-        let compute = panels as f64 * panel_cycles(machine, self.columns, rows as f64, self.steps);
+        let rows = self.row_count().div_ceil(row_parts);
+        let panels = self.columns.panels().div_ceil(column_parts);
+        let compute = panels as f64 * self.columns.panel_cycles(self.kernel, rows as f64, self.steps);
         let sharing = if self.is_staged { 1 } else { column_parts.min(self.columns.groups) };
-        let (a_words, b_bytes) = (rows * self.row_words / sharing, panels * self.panel_bytes());
-        let b_stays = self.columns.panels() * self.panel_bytes() <= machine.cache_bytes[1] / 2;
+        let a_words = rows * self.row_words / sharing;
+        let b_bytes = panels * self.panel_bytes();
+        let b_stays = self.columns.panels() * self.panel_bytes() <= machine.l2_bytes / 2;
         let result_bytes = rows * panels * self.columns.width * WORD;
         let traffic =
             (a_words * WORD + result_bytes + if b_stays { b_bytes / 8 } else { b_bytes }) as f64 / FAR_BANDWIDTH;
@@ -153,20 +149,22 @@ impl Workload {
     }
 
     pub fn plan(&self, machine: &Machine, limits: &Limits) -> Tiling {
-        let ([near, far], panels) = (machine.cache_bytes, self.columns.panels());
+        let Machine { l1_bytes, l2_bytes, .. } = *machine;
+        let panels = self.columns.panels();
+        let tile_rows = self.kernel.tile.rows;
         let [row_parts, column_parts] =
             limits.best_split(machine, [self.row_count(), panels], |rows, columns| self.cycles(machine, rows, columns));
         let row_bytes = (self.row_words * WORD).max(1);
-        let block_rows = match panels.div_ceil(column_parts) * self.panel_bytes() <= near / 2 {
-            true => 4 * TILE_ROWS,
-            false => (far / 3 / row_bytes / TILE_ROWS * TILE_ROWS).max(8 * TILE_ROWS),
+        let block_rows = match panels.div_ceil(column_parts) * self.panel_bytes() <= l1_bytes / 2 {
+            true => 4 * tile_rows,
+            false => (l2_bytes / 3 / row_bytes / tile_rows * tile_rows).max(8 * tile_rows),
         };
         let staged_rows = if self.is_staged { machine.scratch_bytes / 2 / row_bytes } else { usize::MAX };
         Tiling {
             row_parts,
             column_parts,
-            vertex_rows: (far / 2 / row_bytes).max(MAX_BLOCK_ROWS).min(staged_rows),
-            vertex_panels: (far / 2 / self.panel_bytes()).max(4),
+            vertex_rows: (l2_bytes / 2 / row_bytes).max(MAX_BLOCK_ROWS).min(staged_rows),
+            vertex_panels: (l2_bytes / 2 / self.panel_bytes()).max(4),
             block_rows,
             block_depth: 0,
         }
@@ -175,12 +173,12 @@ impl Workload {
 }
 
 impl Tiling {
-    /// Its fields.
+    /// Its fields, in the order of [`Limits::fields`].
     pub fn fields(&self) -> [usize; 6] {
         [self.row_parts, self.column_parts, self.vertex_rows, self.vertex_panels, self.block_rows, self.block_depth]
     }
 
-    /// Sets the depth of a block, and brings the rest within the memory limit and the user's wishes.
+    /// Sets the depth of a block, and brings the rest within the memory limit and the user's `limits`.
     pub(crate) fn completed(self, machine: &Machine, columns: Columns, limits: &Limits) -> Self {
         let row_bytes = columns.words * WORD;
         let block_rows = limits.block_rows.unwrap_or(self.block_rows.min(machine.scratch_bytes / 2 / row_bytes));
@@ -189,7 +187,7 @@ impl Tiling {
             vertex_panels: limits.vertex_panels.unwrap_or(self.vertex_panels).clamp(1, columns.panels().max(1)),
             block_rows: block_rows.clamp(1, MAX_BLOCK_ROWS),
             // Streaming a panel from the second-level cache beats resuming the sums more often.
-            block_depth: limits.block_depth.unwrap_or(machine.cache_bytes[1] / 8 / row_bytes).max(1),
+            block_depth: limits.block_depth.unwrap_or(machine.l2_bytes / 8 / row_bytes).max(1),
             ..self
         }
     }
@@ -212,36 +210,36 @@ impl Tiling {
         parts
     }
 
-    /// A kernel with this blocking.
-    pub(crate) fn kernel(&self, jobs: Vec<Job>, columns: Columns, pairs: bool, finish: Finish) -> Gemm {
-        let product = Product { spread: columns.spread, pairs };
+    /// A product with this blocking.
+    pub(crate) fn gemm(
+        &self,
+        jobs: Vec<Job>,
+        kernel: &'static MicroKernel,
+        columns: Columns,
+        epilogue: Epilogue,
+    ) -> Gemm {
         Gemm {
             jobs,
-            product,
+            kernel,
+            axis: columns.axis,
             block_rows: self.block_rows,
             panel_width: columns.words,
-            finish,
-            earlier: None,
+            epilogue,
+            initial: None,
             open_panels: 1,
         }
     }
 }
 
-impl Task {
-    /// Adds a product of the words `a` and `b`. `rest` are the operands of its finish.
-    pub fn multiply(&mut self, tile: usize, kernel: Gemm, scratch: BufferId, [a, b]: [Region; 2], rest: Vec<Operand>) {
-        let sums = Region::contiguous(scratch, 0..kernel.scratch_bytes());
-        self.add(tile, kernel, [vec![write(sums), read(a), read(b)], rest].concat());
-    }
-}
-
-/// Keeps the sums of several panels open where that pays. A block of the left side that is too deep for the cache then
-/// passes them piece by piece, and an epilogue gets long rows, on which it is much faster.
-pub fn open_panels(kernel: &mut Gemm, machine: &Machine, depth: usize, panels: usize) {
-    let (cache_words, has_strips) = (machine.cache_bytes[1] / WORD, matches!(kernel.finish, Finish::Strips(_)));
-    if (has_strips || kernel.block_rows * depth > cache_words / 2) && machine.scratch_bytes == usize::MAX {
-        kernel.open_panels = panels.min(STRIP / kernel.panel_width);
-        let fitting = (cache_words / 4 / kernel.pitch()).max(8 * TILE_ROWS);
-        kernel.block_rows = kernel.block_rows.min(fitting / TILE_ROWS * TILE_ROWS);
+/// Sets [`Gemm::open_panels`] where that pays, which is in two cases. A block of A that is too deep for the cache is then
+/// read once for all open panels, and an expression epilogue gets long rows, on which it is much faster.
+pub fn open_panels(gemm: &mut Gemm, machine: &Machine, depth: usize, panels: usize) {
+    let cache_words = machine.l2_bytes / WORD;
+    let has_expression = matches!(gemm.epilogue, Epilogue::Expression { .. });
+    if (has_expression || gemm.block_rows * depth > cache_words / 2) && machine.scratch_bytes == usize::MAX {
+        gemm.open_panels = panels.min(STRIP / gemm.panel_width);
+        let tile_rows = gemm.kernel.tile.rows;
+        let fitting = (cache_words / 4 / gemm.pitch()).max(8 * tile_rows);
+        gemm.block_rows = gemm.block_rows.min(fitting / tile_rows * tile_rows);
     }
 }

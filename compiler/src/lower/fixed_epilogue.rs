@@ -1,18 +1,20 @@
 //! Recognises the epilogues that the micro-kernels apply in their registers.
 
 use tilewright_codelets::expr::{Binary, Comparison, Expr, Id, Node, Op, Unary};
-use tilewright_codelets::gemm::{EpilogueInput, Store};
+use tilewright_codelets::gemm::{Epilogue, EpilogueInput};
 use tilewright_runtime::DType;
 
 const SCALE: EpilogueInput = EpilogueInput { dtype: DType::F32, row_stride: 0, column_stride: 0 };
 const BIAS: EpilogueInput = EpilogueInput { column_stride: 1, ..SCALE };
 
-/// The store that computes `expr` to the bit, and the order in which it takes `inputs`. Input 0 of `expr` is the sums.
-pub(super) fn recognise(expr: &Expr, inputs: &[EpilogueInput], outputs: &[DType]) -> Option<(Store, Vec<usize>)> {
+/// The [`Epilogue::Fixed`] that computes `expr` to the bit, and the order in which it takes `inputs`. Input 0 of `expr` is
+/// the sums. The steps are matched from the last to the first.
+pub(super) fn recognise(expr: &Expr, inputs: &[EpilogueInput], outputs: &[DType]) -> Option<(Epilogue, Vec<usize>)> {
     let (&[id], &[dtype @ (DType::F32 | DType::F16 | DType::Bf16)]) = (&expr.outputs[..], outputs) else { return None };
     let mut rest = Rest { expr, inputs, id, taken: Vec::new() };
-    let [most, mut least] = [true, false].map(|is_upper| if dtype == DType::F32 { rest.bound(is_upper) } else { None });
-    // A ReLU does not care whether its input or its result is rounded.
+    let most = if dtype == DType::F32 { rest.bound(true) } else { None };
+    let mut least = if dtype == DType::F32 { rest.bound(false) } else { None };
+    // A ReLU commutes with rounding, so it is matched for any type.
     if least.is_none() && rest.peel(Op::Unary(Unary::Relu)) {
         least = Some(0.0);
     }
@@ -30,8 +32,8 @@ pub(super) fn recognise(expr: &Expr, inputs: &[EpilogueInput], outputs: &[DType]
         _ => [rest.operand(Binary::Mul, |input| input == SCALE).is_some(), false],
     };
     let bounds = most.or(least).map(|_| [least.unwrap_or(f32::NEG_INFINITY), most.unwrap_or(f32::INFINITY)]);
-    let store = Store { scale, bias, addend: addend.map(|input| input.row_stride), bounds, dtype };
-    (rest.node().op == Op::Input(0)).then(|| (store, rest.taken.into_iter().rev().collect()))
+    let epilogue = Epilogue::Fixed { scale, bias, addend: addend.map(|input| input.row_stride), bounds, dtype };
+    (rest.node().op == Op::Input(0)).then(|| (epilogue, rest.taken.into_iter().rev().collect()))
 }
 
 /// An expression whose last operations have been taken off.
@@ -48,10 +50,12 @@ impl<'a> Rest<'a> {
         &self.expr.nodes[self.id.0]
     }
 
+    /// The index in `inputs` of the node `id`, if it is one of them.
     fn input(&self, id: Id) -> Option<usize> {
         self.expr.nodes[id.0].op.input()?.checked_sub(1)
     }
 
+    /// Takes off the last operation if it is `op`.
     fn peel(&mut self, op: Op) -> bool {
         (self.node().op == op).then(|| self.id = self.node().arguments[0]).is_some()
     }
@@ -73,12 +77,13 @@ impl<'a> Rest<'a> {
             _ => None,
         };
         let (rest, bound) = match (&self.node().op, &self.node().arguments[..]) {
-            // Between zeros of two signs, these take the bound's.
+            // A bound of zero is left out: given -0 and +0, these return the bound, and the epilogue returns the value.
             (&Op::Binary(op), &[rest, bound]) if op == if is_upper { Binary::Minimum } else { Binary::Maximum } => {
                 (rest, constant(bound).filter(|&bound| bound != 0.0)?)
             }
             (Op::Select, &[test, bound, rest]) => {
-                let (test, sides) = (&self.expr.nodes[test.0], if is_upper { [bound, rest] } else { [rest, bound] });
+                let test = &self.expr.nodes[test.0];
+                let sides = if is_upper { [bound, rest] } else { [rest, bound] };
                 (rest, constant(bound).filter(|_| test.op == Op::Compare(Comparison::Less) && test.arguments == sides)?)
             }
             _ => return None,

@@ -1,4 +1,4 @@
-//! From weights to planes, and from planes to the weights' gradient.
+//! The filter transform, from weights to planes, and its transpose, from planes to the weights' gradient.
 
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::simd::Simd;
@@ -9,7 +9,7 @@ use super::{Form, all, checked_pitch, taps};
 
 /// Operands: weights as `[panels, layers, taps, length]`, and their planes as `[panels, planes, layers, length]`.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Widen {
+pub struct FilterTransform {
     /// The shape of a patch.
     pub form: Form,
     /// The kernel's size along a third axis.
@@ -18,35 +18,37 @@ pub struct Widen {
     pub length: usize,
 }
 
-impl Kernel for Widen {
+impl Kernel for FilterTransform {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        let (&Self { form, layers, length }, planes) = (self, operands.write::<f32>(1));
+        let &Self { form, layers, length } = self;
+        let planes = operands.write::<f32>(1);
         for (index, source) in operands.read(0).chunks(form.taps().iter().product::<usize>() * length).enumerate() {
             let target = &mut planes[(index / layers * form.planes() * layers + index % layers) * length..];
-            widen(cpu, form, (source, length), (target, layers * length), length);
+            transform(cpu, form, (source, length), (target, layers * length), length);
         }
         Ok(())
     }
 }
 
 /// Transforms `length` words of each tap. Taps and planes come with their pitches.
-pub(super) fn widen(cpu: Cpu, form: Form, source: (&[f32], usize), target: (&mut [f32], usize), length: usize) {
-    with_form!(form, |L, C| with_simd!(cpu, |simd| widen_vectors::<_, L, C>(simd, source, target, length)));
+pub(super) fn transform(cpu: Cpu, form: Form, source: (&[f32], usize), target: (&mut [f32], usize), length: usize) {
+    with_form!(form, |L, C| with_simd!(cpu, |simd| transform_vectors::<_, L, C>(simd, source, target, length)));
 }
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop)] // Plain counted loops are what unrolls into registers.
-fn widen_vectors<S: Simd, const L: usize, const C: usize>(
+fn transform_vectors<S: Simd, const L: usize, const C: usize>(
     simd: S,
     (source, tap_pitch): (&[f32], usize),
     (target, plane_pitch): (&mut [f32], usize),
     length: usize,
 ) {
     for vector in 0..length / S::LANES {
-        let (source, target) = (&source[vector * S::LANES..], &mut target[vector * S::LANES..]);
+        let source = &source[vector * S::LANES..];
+        let target = &mut target[vector * S::LANES..];
         let tap_pitch = checked_pitch::<S>(tap_pitch, taps(L) * taps(C), source);
         let plane_pitch = checked_pitch::<S>(plane_pitch, L * C, target);
-        both_axes!(simd.values::<L, C>(taps), taps => all, |line, column| {
+        both_axes!(simd.evaluate::<L, C>(taps), taps => all, |line, column| {
             let start = (line * taps(C) + column) * tap_pitch;
             // SAFETY: `checked_pitch` found a vector in each tap.
             simd.load(unsafe { source.get_unchecked(start..start + S::LANES) })
@@ -65,34 +67,39 @@ fn scaled<S: Simd, const L: usize, const C: usize>(simd: S, value: S::Vector, li
 
 /// Operands: sums as `[planes, layers, channels, columns]`, and the rows `[layers, taps, channels]` of the gradient.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Narrow {
+pub struct FilterGradientTransform {
     /// The shape of a patch.
     pub form: Form,
-    /// The layers, the channels and the columns.
-    pub sizes: [usize; 3],
+    /// The kernel's size along a third axis.
+    pub layers: usize,
+    /// The input channels of a group.
+    pub channels: usize,
+    /// The output channels.
+    pub columns: usize,
     /// Where the sums lie.
     pub sums: super::Planes,
 }
 
-impl Kernel for Narrow {
+impl Kernel for FilterGradientTransform {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        let (sums, target) = (operands.read(0), operands.output(1));
-        with_form!(self.form, |L, C| with_simd!(cpu, |simd| self.narrow::<_, L, C>(simd, sums, target)));
+        let sums = operands.read(0);
+        let target = operands.output(1);
+        with_form!(self.form, |L, C| with_simd!(cpu, |simd| self.transform::<_, L, C>(simd, sums, target)));
         Ok(())
     }
 }
 
-impl Narrow {
+impl FilterGradientTransform {
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    fn narrow<S: Simd, const L: usize, const C: usize>(&self, simd: S, sums: &[f32], mut target: Output<'_>) {
-        let [layers, channels, columns] = self.sizes;
+    fn transform<S: Simd, const L: usize, const C: usize>(&self, simd: S, sums: &[f32], mut target: Output<'_>) {
+        let Self { layers, channels, columns, .. } = *self;
         for row in 0..layers * channels {
             let first_row = row / channels * taps(L) * taps(C) * channels + row % channels;
             for first in (0..columns).step_by(S::LANES) {
                 let sums = &sums[row * self.sums.row_pitch + first..];
                 let pitch = checked_pitch::<S>(self.sums.pitch, L * C, sums);
-                both_axes!(simd.moments::<L, C>(taps), all => taps, |line, column| {
+                both_axes!(simd.evaluate_transposed::<L, C>(taps), all => taps, |line, column| {
                     let start = (line * C + column) * pitch;
                     // SAFETY: `checked_pitch` found a vector in each plane.
                     scaled::<S, L, C>(simd, simd.load(unsafe { sums.get_unchecked(start..start + S::LANES) }), line, column)

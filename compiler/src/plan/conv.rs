@@ -8,13 +8,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use once_cell::sync::Lazy;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::{DType, Result, fail, machine::memory_bytes};
+use tilewright_runtime::{BufferId, DType, Result, fail, machine::memory_bytes};
 
-use super::{ConvShape, Geometry, Pass, direct, weights, winograd};
+use super::{Limits, Tiling};
 use crate::Machine;
-use crate::lower::{Limits, Tiling};
+use crate::ops::conv::{ConvShape, Geometry, Pass, direct, weights, winograd};
 
+/// With so many plans in the cache, those that nothing uses are dropped.
 const MAX_CACHED: usize = 1024;
+/// The planner takes [`Method::FewChannels`] only below this.
 const FEW_CHANNELS: usize = 16;
 
 /// How a pass of a convolution is computed.
@@ -86,7 +88,7 @@ pub struct Request {
     pub dtypes: [DType; 2],
     /// The type that they are rounded to.
     pub round: DType,
-    /// The user's wishes.
+    /// What the user has fixed.
     pub constraints: Constraints,
 }
 
@@ -109,15 +111,29 @@ pub struct Plan {
     pub shared_bytes: usize,
     /// Only lowering needs it.
     #[serde(skip)]
-    pub(super) geometry: Geometry,
+    pub(crate) geometry: Geometry,
 }
 
-/// One method's part of the planner.
-pub(super) trait Model {
+/// A plan, with the memory that one use of it was given.
+pub(crate) struct Planned {
+    pub plan: Arc<Plan>,
+    pub scratch: Vec<BufferId>,
+    pub shared: Option<BufferId>,
+}
+
+/// The memory that a tiling needs.
+pub(crate) struct Footprint {
+    /// The scratch memory of a tile.
+    pub tile_bytes: usize,
+    /// The memory for packed weights or partial sums.
+    pub shared_bytes: usize,
+}
+
+/// The cost model of one method. Each is beside that method's lowering, in `ops/conv/`.
+pub(crate) trait Model {
     fn tiling(&self, machine: &Machine, limits: &Limits) -> Tiling;
     fn cycles(&self, machine: &Machine, tiling: &Tiling) -> f64;
-    /// The bytes on a tile, and the shared ones.
-    fn bytes(&self, machine: &Machine, tiling: &Tiling) -> [usize; 2];
+    fn footprint(&self, machine: &Machine, tiling: &Tiling) -> Footprint;
 }
 
 impl Request {
@@ -125,11 +141,13 @@ impl Request {
     pub fn plan(&self, machine: Machine) -> Result<Arc<Plan>> {
         type Cache = FxHashMap<(Request, Machine), Arc<Plan>>;
         static CACHE: Lazy<Mutex<Cache>> = Lazy::new(Mutex::default);
-        let (key, cache) = ((self.clone(), machine), || CACHE.lock().unwrap_or_else(PoisonError::into_inner));
+        let key = (self.clone(), machine);
+        let cache = || CACHE.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(plan) = cache().get(&key) {
             return Ok(plan.clone());
         }
-        let (plan, mut cache) = (Arc::new(self.search(machine)?), cache());
+        let plan = Arc::new(self.search(machine)?);
+        let mut cache = cache();
         if cache.len() >= MAX_CACHED {
             cache.retain(|_, plan| Arc::strong_count(plan) > 1);
         }
@@ -172,15 +190,21 @@ impl Request {
         let Self { shape, pass, constraints, .. } = self;
         let geometry =
             if *pass == Pass::Input { Geometry::backward(&shape.axes) } else { Geometry::forward(&shape.axes) };
-        let standard =
-            Machine { tiles: 1, threads: 1, cache_bytes: [32 << 10, 1 << 20], scratch_bytes: usize::MAX, ..machine };
+        let standard = Machine {
+            tiles: 1,
+            threads: 1,
+            l1_bytes: 32 << 10,
+            l2_bytes: 1 << 20,
+            scratch_bytes: usize::MAX,
+            ..machine
+        };
         let cost = |model: &dyn Model| model.cycles(&standard, &model.tiling(&standard, &Limits::default()));
         let models: Vec<_> = Method::ALL
             .iter()
             .filter_map(|&(method, _)| Some((method, self.model(method, &geometry, &machine)?)))
             .collect();
         let is_suitable = |method| match method {
-            // With many channels, it loses in the caches what the model does not see.
+            // With many channels it has cache misses that the cost model does not count.
             Method::FewChannels => {
                 FEW_CHANNELS > if *pass == Pass::Forward { shape.output_channels } else { shape.input_channels }
             }
@@ -200,13 +224,15 @@ impl Request {
             );
         };
         let tiling = model.tiling(&machine, &constraints.limits);
-        let (cycles, [tile_bytes, shared_bytes]) = (model.cycles(&machine, &tiling), model.bytes(&machine, &tiling));
+        let cycles = model.cycles(&machine, &tiling);
+        let Footprint { tile_bytes, shared_bytes } = model.footprint(&machine, &tiling);
         drop(models);
         check_kept(*pass, &constraints.limits, &tiling, machine.tiles)?;
         Ok(Plan { request: self.clone(), machine, method, tiling, cycles, tile_bytes, shared_bytes, geometry })
     }
 }
 
+/// Fails if `tiling` differs from what the user has fixed.
 fn check_kept(pass: Pass, limits: &Limits, tiling: &Tiling, tiles: usize) -> Result {
     let mut limits = *limits;
     for ((name, fixed), planned) in limits.fields().into_iter().zip(tiling.fields()) {

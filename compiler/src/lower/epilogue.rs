@@ -1,0 +1,140 @@
+//! Lowers the map that was fused with a product to that product's [`Epilogue`], and gives the results their memory.
+
+use std::{ops::Range, sync::Arc};
+
+use tilewright_codelets::expr::Expr;
+use tilewright_codelets::gemm::{Epilogue, EpilogueInput, MicroKernel};
+use tilewright_codelets::strip::Program;
+use tilewright_runtime::{DType, Operand, Region, Result};
+
+use super::{Lowering, Strided, Task, fixed_epilogue, read, write};
+use crate::graph::Node;
+use crate::ops::Primitive;
+
+/// The tensors that a product's epilogue writes and reads. Each result is a dense matrix whose columns are its
+/// innermost axis.
+pub struct ProductResults<'a> {
+    pub epilogue: Epilogue,
+    width: usize,
+    outputs: Vec<Strided>,
+    inputs: Vec<(Strided, EpilogueInput)>,
+    scratch: Option<Region>,
+    /// The map that was fused with the product.
+    map: Option<&'a Node>,
+    /// Whether `epilogue` applies that map. Otherwise it gets a task of its own.
+    applies_map: bool,
+}
+
+fn expression(map: &Node) -> &Expr {
+    match map.op.primitive() {
+        Some(Primitive::Map(expr)) => expr,
+        _ => unreachable!("only maps are fused"),
+    }
+}
+
+impl<'a> ProductResults<'a> {
+    /// Gives the results of `node` memory that is dense in `order`. With `only_bias`, the kernel can apply nothing but
+    /// a bias in `f32`.
+    pub fn new(lowering: &mut Lowering<'_>, node: &'a Node, order: &[usize], only_bias: bool) -> Self {
+        if let Some(fused) = Self::fused(lowering, node, order, only_bias) {
+            return fused;
+        }
+        let sums = lowering.output(node.outputs[0], order);
+        Self {
+            epilogue: Epilogue::identity(sums.dtype),
+            width: sums.shape[order[order.len() - 1]],
+            outputs: vec![sums],
+            inputs: Vec::new(),
+            scratch: None,
+            map: node.epilogue.as_deref(),
+            applies_map: false,
+        }
+    }
+
+    /// None if there is no map, or it cannot or should not run inside the product.
+    fn fused(lowering: &mut Lowering<'_>, node: &'a Node, order: &[usize], only_bias: bool) -> Option<Self> {
+        let map = node.epilogue.as_deref()?;
+        let graph = lowering.graph;
+        let sums = node.outputs[0];
+        let shape = graph.shape(sums);
+        let (row_axes, column_axis) = order.split_at(order.len() - 1);
+        let as_matrix = |view: &Strided| {
+            let row_stride = view.merged_stride(row_axes)?;
+            let column_stride = view.merged_stride(column_axis)?;
+            Some((view.clone(), EpilogueInput { dtype: view.dtype, row_stride, column_stride }))
+        };
+        let others = map.inputs.iter().filter(|&&input| input != sums);
+        let mut inputs: Vec<_> = others.map(|&input| as_matrix(lowering.place(input))).collect::<Option<_>>()?;
+        let described: Vec<EpilogueInput> = inputs.iter().map(|(_, input)| *input).collect();
+
+        // Each input's type, and whether it is one number. The sums come first, in `f32`.
+        let mut kinds = vec![(DType::F32, false)];
+        kinds.extend(described.iter().map(|input| (input.dtype, input.row_stride == 0 && input.column_stride == 0)));
+        let expr = Expr::new(&kinds.iter().map(|(dtype, _)| *dtype).collect::<Vec<_>>(), |builder, ids| {
+            let mut arguments = ids[1..].to_vec();
+            let position = map.inputs.iter().take_while(|&&input| input != sums).count();
+            arguments.insert(position, builder.cast(ids[0], graph.dtype(sums)));
+            builder.inline(expression(map), &arguments)
+        });
+        let dtypes: Vec<DType> = map.outputs.iter().map(|&output| graph.dtype(output)).collect();
+
+        let epilogue = if let Some((epilogue, taken)) = fixed_epilogue::recognise(&expr, &described, &dtypes) {
+            let is_bias =
+                matches!(epilogue, Epilogue::Fixed { dtype: DType::F32, scale: false, addend: None, bounds: None, .. });
+            if only_bias && !is_bias {
+                return None;
+            }
+            inputs = taken.into_iter().map(|input| inputs[input].clone()).collect();
+            epilogue
+        } else {
+            // A panel of few rows makes short strips, and a loop's sums are in the cache anyway.
+            let rows: usize = row_axes.iter().map(|&axis| shape[axis]).product();
+            if only_bias || lowering.deals(shape) || rows < MicroKernel::for_f32(lowering.machine.target).tile.rows {
+                return None;
+            }
+            let program = Arc::new(Program::new(&expr, &kinds, &dtypes));
+            Epilogue::Expression { program, inputs: described.into(), outputs: dtypes.into() }
+        };
+        let outputs = map.outputs.iter().map(|&output| lowering.output(output, order)).collect();
+        let scratch = match &epilogue {
+            Epilogue::Expression { program, .. } => {
+                Some(Region::contiguous(lowering.scratch(), 0..program.scratch_bytes()))
+            }
+            _ => None,
+        };
+        Some(Self {
+            epilogue,
+            width: shape[column_axis[0]],
+            outputs,
+            inputs,
+            scratch,
+            map: Some(map),
+            applies_map: true,
+        })
+    }
+
+    /// The operands that follow A and B, for a block of the result.
+    pub fn operands(&self, rows: &Range<usize>, columns: &Range<usize>) -> Vec<Operand> {
+        let outputs = self.outputs.iter().map(|output| write(output.block(rows, columns, self.width)));
+        let inputs = self.inputs.iter().map(|(view, input)| {
+            let offset = |row: usize, column: usize| row * input.row_stride + column * input.column_stride;
+            read(view.rows(&(offset(rows.start, columns.start)..offset(rows.end - 1, columns.end - 1) + 1), 1))
+        });
+        outputs.chain(inputs).chain(self.scratch.map(write)).collect()
+    }
+
+    /// Adds the product's task, and then the map's if the epilogue does not apply it.
+    pub fn close(self, lowering: &mut Lowering<'_>, mut task: Task) -> Result {
+        if let Some(map) = self.map
+            && self.applies_map
+        {
+            task.set.name = format!("{} with {}", task.set.name, map.op.name());
+            task.is_fallible = expression(map).is_fallible();
+        }
+        lowering.push(task);
+        match self.map {
+            Some(map) if !self.applies_map => map.op.lower(map, lowering),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Cuts the columns of a product into panels that its micro-kernel can take.
+
+use std::ops::Range;
+
+use tilewright_codelets::gemm::{MicroKernel, Panel, VectorAxis};
+
+/// The columns of a result, cut into panels that do not straddle groups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Columns {
+    pub groups: usize,
+    pub per_group: usize,
+    pub axis: VectorAxis,
+    /// The columns of a panel.
+    pub width: usize,
+    /// The words of one step of a panel, in whole vectors.
+    pub words: usize,
+}
+
+impl Columns {
+    /// Panels as wide as the registers allow, and as even as can be.
+    pub fn new(kernel: &MicroKernel, axis: VectorAxis, groups: usize, per_group: usize) -> Self {
+        Self::within(kernel.tile.vectors, kernel, axis, groups, per_group)
+    }
+
+    /// The panels of a matrix product of which each tile takes so many rows.
+    pub fn for_rows(kernel: &MicroKernel, rows: usize, columns: usize) -> Self {
+        let tile = if rows <= kernel.flat_tile.rows { kernel.flat_tile } else { kernel.tile };
+        Self::within(tile.vectors, kernel, VectorAxis::Columns, 1, columns)
+    }
+
+    /// The panels of the kernel's routine for one row, if it has one.
+    pub fn for_one_row(kernel: &MicroKernel, columns: usize) -> Option<Self> {
+        Some(Self::within(kernel.row_vectors?, kernel, VectorAxis::Columns, 1, columns))
+    }
+
+    /// The cycles that `kernel` takes over one panel, for `rows` sums of `steps` each.
+    pub fn panel_cycles(self, kernel: &MicroKernel, rows: f64, steps: f64) -> f64 {
+        kernel.panel_cycles(self.axis, self.words / kernel.lanes, rows, steps)
+    }
+
+    fn within(widest: usize, kernel: &MicroKernel, axis: VectorAxis, groups: usize, per_group: usize) -> Self {
+        let in_vector = if axis == VectorAxis::Terms { 1 } else { kernel.lanes };
+        let vectors = per_group.div_ceil(in_vector).max(1);
+        let vectors = vectors.div_ceil(vectors.div_ceil(widest));
+        Self { groups, per_group, axis, width: vectors * in_vector, words: vectors * kernel.lanes }
+    }
+
+    /// Whether the sums of neighbouring panels make one row without gaps.
+    pub fn are_adjacent(self) -> bool {
+        self.width == self.words && (self.groups == 1 || self.per_group.is_multiple_of(self.width))
+    }
+
+    pub fn panels_per_group(self) -> usize {
+        self.per_group.div_ceil(self.width)
+    }
+
+    pub fn panels(self) -> usize {
+        self.groups * self.panels_per_group()
+    }
+
+    pub fn group(self, panel: usize) -> usize {
+        panel / self.panels_per_group()
+    }
+
+    /// The columns that some panels cover.
+    pub fn of(self, panels: &Range<usize>) -> Range<usize> {
+        let start = |panel: usize| self.group(panel) * self.per_group + panel % self.panels_per_group() * self.width;
+        start(panels.start)..start(panels.end)
+    }
+
+    /// The parts of `panels` that lie in one group each.
+    pub fn by_group(self, panels: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let count = self.panels_per_group();
+        let groups = self.group(panels.start)..panels.end.div_ceil(count);
+        groups.map(move |group| panels.start.max(group * count)..panels.end.min((group + 1) * count))
+    }
+
+    /// The panels for a vertex whose outputs start at the first of them. `offsets` gives each one's offsets in A and B.
+    pub fn list(self, panels: &Range<usize>, offsets: impl Fn(usize) -> [usize; 2]) -> Vec<Panel> {
+        let first = self.of(panels).start;
+        let panel = |index: usize| {
+            let columns = self.of(&(index..index + 1));
+            let [a, b] = offsets(index);
+            Panel { a, b, column: columns.start - first, width: columns.len() }
+        };
+        panels.clone().map(panel).collect()
+    }
+}
