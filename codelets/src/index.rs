@@ -23,10 +23,10 @@ pub struct Indices {
     pub first: usize,
     /// The operation and the tensor, for the error.
     pub place: Arc<str>,
-    /// What there are `limit` of.
+    /// What the indices count, such as rows, for the error.
     #[serde(deserialize_with = "text::read")]
     pub counted: Text,
-    /// Whether -1 is the last.
+    /// Whether negative indices count from the end.
     pub wraps: bool,
 }
 
@@ -52,14 +52,17 @@ impl Indices {
     }
 }
 
-/// Operands: a length for each row, which may reach the limit, and a truth value for each step and row.
+/// Marks the steps that lie within each row's length.
+///
+/// Operands: a length for each row, from 0 to the limit inclusive, and the mask `[steps, rows]`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LiveSteps(pub Indices);
 
 impl Kernel for LiveSteps {
     fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
-        let (Indices { dtype, limit, place, .. }, lengths, live) =
-            (&self.0, operands.read::<u8>(0), operands.write::<u8>(1));
+        let Indices { dtype, limit, place, .. } = &self.0;
+        let lengths = operands.read::<u8>(0);
+        let live = operands.write::<u8>(1);
         let rows = lengths.len() / dtype.bytes();
         for row in 0..rows {
             let value = self.0.value(lengths, row);
@@ -73,7 +76,9 @@ impl Kernel for LiveSteps {
     }
 }
 
-/// Operands: the table, the indices, and a row of the result for each.
+/// Copies the rows of a table that indices name.
+///
+/// Operands: the table, the indices, and a row of the result for each index.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Gather {
     /// Which rows.
@@ -84,7 +89,9 @@ pub struct Gather {
 
 impl Kernel for Gather {
     fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
-        let (table, indices, output) = (operands.read::<u8>(0), operands.read::<u8>(1), operands.write::<u8>(2));
+        let table = operands.read::<u8>(0);
+        let indices = operands.read::<u8>(1);
+        let output = operands.write::<u8>(2);
         for position in 0..indices.len() / self.indices.dtype.bytes() {
             let row = &table[self.indices.get(indices, position)? * self.row_bytes..][..self.row_bytes];
             output[position * self.row_bytes..][..self.row_bytes].copy_from_slice(row);
@@ -93,9 +100,11 @@ impl Kernel for Gather {
     }
 }
 
-/// Operands: one index, the same columns of every entry of a remote buffer, and those columns of a tensor.
+/// Loads or stores some columns of one entry of a remote buffer.
 ///
-/// To load, the entries are read, and so are whole. To store, they are written.
+/// Operands: the index, those columns of every entry, and those columns of the tensor.
+///
+/// A read operand is contiguous, so for a load it covers the whole entries.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Entry {
     /// Which entry.
@@ -114,7 +123,9 @@ impl Kernel for Entry {
     }
 }
 
-/// Operands: all updates, all indices, and some rows of the sums as `f32` or `i64`. Updates are added in order.
+/// Adds each update to the row that its index names, in the order of the updates.
+///
+/// Operands: all updates, all indices, and this vertex's rows of the sums as `f32` or `i64`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ScatterSum {
     /// The row that each update goes to.
@@ -165,7 +176,9 @@ fn add_row<S: Simd, T: Stored>(simd: S, update: &[T], sums: &mut [f32]) {
     }
 }
 
-/// Operands: rows, updates, the row of each update, and the rows after the updates have been combined with them in order.
+/// Combines each update with the row that its index names, in the order of the updates.
+///
+/// Operands: the rows, the updates, the indices, and the result.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Scatter {
     /// The row that each update goes to.
@@ -180,7 +193,9 @@ pub struct Scatter {
 
 impl Kernel for Scatter {
     fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
-        let (updates, indices, output) = (operands.read::<i64>(1), operands.read::<u8>(2), operands.write::<i64>(3));
+        let updates = operands.read::<i64>(1);
+        let indices = operands.read::<u8>(2);
+        let output = operands.write::<i64>(3);
         output.copy_from_slice(operands.read(0));
         for position in 0..indices.len() / self.indices.dtype.bytes() {
             let row = &mut output[self.indices.get(indices, position)? * self.width..][..self.width];
@@ -192,7 +207,9 @@ impl Kernel for Scatter {
     }
 }
 
-/// Operands: part of the result, then whole rows of each input. A row of the result is a row of each input in turn.
+/// Concatenates: a row of the result is a row of each input in turn.
+///
+/// Operands: part of the result, then whole rows of each input.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Concat {
     /// The size of a row of each input.
@@ -203,7 +220,9 @@ pub struct Concat {
 
 impl Kernel for Concat {
     fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
-        let (mut output, mut skipped, mut row) = (operands.write::<u8>(0), self.skipped, 0);
+        let mut output = operands.write::<u8>(0);
+        let mut skipped = self.skipped;
+        let mut row = 0;
         while !output.is_empty() {
             for (input, &bytes) in self.row_bytes.iter().enumerate() {
                 let source = &operands.read::<u8>(1 + input)[row * bytes..][skipped.min(bytes)..bytes];

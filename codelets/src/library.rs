@@ -1,8 +1,8 @@
-//! Fixed chains that are hot enough to deserve code of their own.
+//! Built-in element codelets: optimiser steps and activations, which would be slow one operation at a time.
 
 use tilewright_macros::codelet;
 
-/// That of the normal distribution: `1 / sqrt(2π)`.
+/// The normal distribution's density at zero: `1 / sqrt(2π)`.
 const DENSITY_AT_ZERO: f32 = 0.398_942_3;
 
 /// Zero in place of a value that is about to turn subnormal, which would slow every later step.
@@ -58,7 +58,8 @@ pub fn momentum_sgd(parameter: f32, velocity: f32, gradient: f32, rate: f32, mom
 /// within 1e-5 of the tail itself. Beyond `|x|` of 12.6 both are cut to zero, before they turn subnormal and slow.
 #[codelet(derivative = normal_slope)]
 fn normal(x: f32) -> (f32, f32) {
-    let (exponent, t) = (x * x * -0.5, 1.0 / x.abs().mul_add(0.340_625, 1.0));
+    let exponent = x * x * -0.5;
+    let t = 1.0 / x.abs().mul_add(0.340_625, 1.0);
     let bell = if exponent < -80.0 { 0.0 } else { exponent.max(-80.0).exp() };
     let high = t.mul_add(0.044_604_633, -0.198_406_25).mul_add(t, 0.258_347_5).mul_add(t, -0.025_684_806);
     let tail = high.mul_add(t, 0.154_362_57).mul_add(t, 0.130_552_86).mul_add(t, 0.136_223_51) * (t * bell);
@@ -112,7 +113,7 @@ mod tests {
     use crate::expr::{Expr, Function};
     use crate::strip::{Program, STRIP, Slot};
 
-    /// Calling a codelet with this gives the codelet itself.
+    /// An argument type that makes a call return the codelet's [`Function`] instead of running it.
     #[derive(Clone, Copy)]
     struct Quoted(Option<fn() -> Function>);
 
@@ -135,7 +136,8 @@ mod tests {
     }
 
     fn bits(cpu: Cpu, function: Function, inputs: usize) -> Vec<u32> {
-        let (inputs, outputs) = (vec![DType::F32; inputs], vec![DType::F32; function.body.outputs.len()]);
+        let inputs = vec![DType::F32; inputs];
+        let outputs = vec![DType::F32; function.body.outputs.len()];
         let expr = Expr::new(&inputs, |builder, inputs| builder.call(function, inputs));
         let program = Program::new(&expr, &vec![(DType::F32, false); inputs.len()], &outputs);
         let mut scratch = vec![0u64; program.scratch_bytes() / size_of::<u64>()];

@@ -1,4 +1,4 @@
-//! Slice codelets in files. They travel by name, with their scalar arguments, and must be linked into the reader.
+//! Serialising slice codelets. They are stored by name, with their scalar arguments, and must be linked into the reader.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -13,13 +13,14 @@ use crate::slice::SliceCodelet;
 pub struct LinkedSlice(pub fn() -> Identity, pub fn(&[Vec<u8>]) -> Option<SliceCodelet>);
 inventory::collect!(LinkedSlice);
 
-/// The generic ones, which the linker cannot list.
+/// The generic codelets that have been used. The linker cannot list those, so they register at run time.
 static REGISTERED: Mutex<Vec<(Identity, LinkedSlice)>> = Mutex::new(Vec::new());
 
 impl LinkedSlice {
-    /// Makes it known to this process.
+    /// Registers the codelet, so that this process can load programs that use it.
     pub fn register(self) {
-        let (identity, mut registered) = (self.0(), REGISTERED.lock().unwrap_or_else(PoisonError::into_inner));
+        let identity = self.0();
+        let mut registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner);
         if registered.iter().all(|(other, _)| *other != identity) {
             registered.push((identity, self));
         }
@@ -58,11 +59,11 @@ impl<'de> Deserialize<'de> for SliceCodelet {
 /// A scalar's type, on which method resolution finds [`Storable`] or else [`Unstorable`].
 pub struct Scalar<T>(pub std::marker::PhantomData<T>);
 
-/// For a type that serde knows.
+/// The methods that are found for a scalar type that serde can serialise.
 pub trait Storable<T> {
-    /// Its bytes.
+    /// Serialises the scalar.
     fn encode(&self, value: &T) -> Option<Vec<u8>>;
-    /// Its value.
+    /// Deserialises the scalar.
     fn decode(&self, bytes: &[u8]) -> Option<T>;
 }
 
@@ -76,14 +77,14 @@ impl<T: Serialize + DeserializeOwned> Storable<T> for Scalar<T> {
     }
 }
 
-/// For any other.
+/// The fallback for any other scalar type.
 pub trait Unstorable<T> {
-    /// Nothing.
+    /// Always `None`.
     fn encode(&self, _: &T) -> Option<Vec<u8>> {
         None
     }
 
-    /// Nothing.
+    /// Always `None`.
     fn decode(&self, _: &[u8]) -> Option<T> {
         None
     }
@@ -91,7 +92,7 @@ pub trait Unstorable<T> {
 
 impl<T> Unstorable<T> for &Scalar<T> {}
 
-/// The bytes of each scalar, if all have some.
+/// The bytes of each scalar, or `None` if any cannot be serialised.
 pub fn all_stored<const N: usize>(scalars: [Option<Vec<u8>>; N]) -> Option<Vec<Vec<u8>>> {
     scalars.into_iter().collect()
 }

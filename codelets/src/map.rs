@@ -18,9 +18,9 @@ pub struct MapInput {
     pub dtype: DType,
     /// In elements, for each of the plan's dimensions.
     pub strides: Vec<usize>,
-    /// The output that it is, if it is updated in place. It then has no operand of its own.
+    /// The index of the output that overwrites it in place, if one does. It then has no operand of its own.
     pub in_place: Option<usize>,
-    /// Otherwise, its operand.
+    /// The index of its operand, unless it is updated in place.
     pub operand: Option<usize>,
     /// Whether its elements follow one another as the outputs' do.
     pub is_dense: bool,
@@ -41,6 +41,8 @@ pub struct MapPlan {
     pub writes_rows: bool,
 }
 
+/// Evaluates a range of the outputs' elements, strip by strip.
+///
 /// Operands: scratch, the outputs, then the inputs.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Map {
@@ -57,12 +59,13 @@ impl MapPlan {
         self.shape[self.shape.len() - 1]
     }
 
-    /// Writes the offset of `column` in each row from `first` on.
+    /// Fills `offsets` with the offsets of consecutive rows of a strided input, from row `first` on, each plus `start`.
     fn row_offsets(&self, strides: &[usize], first: usize, start: isize, offsets: &mut [usize]) {
         let inner = self.shape.len() - 2;
         let mut done = 0;
         while done < offsets.len() {
-            let (mut rest, mut offset) = (first + done, 0);
+            let mut rest = first + done;
+            let mut offset = 0;
             let count = (self.shape[inner] - rest % self.shape[inner]).min(offsets.len() - done);
             for axis in (0..=inner).rev() {
                 offset += rest % self.shape[axis] * strides[axis];
@@ -78,11 +81,12 @@ impl MapPlan {
 
 impl Kernel for Map {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        let (plan, columns) = (&*self.plan, self.plan.columns());
+        let plan = &*self.plan;
+        let columns = self.plan.columns();
         let bytes = |input: usize| plan.inputs[input].operand.map_or(&[][..], |operand| operands.read::<u8>(operand));
         let transposed = plan.inputs.iter().any(|input| matches!(input.strides[..], [.., 1, step] if step > 1));
         let longest = STRIP.min(self.elements.len());
-        let mut machine = plan.program.start(cpu, operands.write(0), longest, &mut |input, slot| {
+        let mut interpreter = plan.program.start(cpu, operands.write(0), longest, &mut |input, slot| {
             Source { bytes: bytes(input), dtype: plan.inputs[input].dtype, step: 0 }.load(cpu, &[0], longest, slot);
         })?;
 
@@ -93,7 +97,9 @@ impl Kernel for Map {
         let mut offsets = [0; MAX_ROWS];
         let mut at = self.elements.start;
         while at < self.elements.end {
-            let (row, first_column, left) = (at / columns, at % columns, self.elements.end - at);
+            let row = at / columns;
+            let first_column = at % columns;
+            let left = self.elements.end - at;
             let rows = if first_column == 0 { block_rows.min(left / columns).max(1) } else { 1 };
             let end_column = columns.min(first_column + left);
             for column in (first_column..end_column).step_by(STRIP / rows) {
@@ -101,8 +107,9 @@ impl Kernel for Map {
                 // Whole rows follow one another in the outputs, and in dense inputs.
                 let (runs, run_length) = if width == columns { (1, rows * width) } else { (rows, width) };
                 let start = row * columns + column;
-                machine.run(rows * width, &mut |index, slot: Slot<'_>| {
-                    let (input, origin) = (&plan.inputs[index], self.origins[index]);
+                interpreter.run(rows * width, &mut |index, slot: Slot<'_>| {
+                    let input = &plan.inputs[index];
+                    let origin = self.origins[index];
                     let source = Source { bytes: bytes(index), dtype: input.dtype, step: 1 };
                     if !input.is_dense {
                         let step = input.strides[input.strides.len() - 1];
@@ -132,7 +139,8 @@ impl Kernel for Map {
                     offsets[..rows].iter_mut().zip(row..).for_each(|(target, row)| *target = row);
                 }
                 for (index, &dtype) in plan.outputs.iter().enumerate() {
-                    let (slot, mut output) = (machine.output(index), operands.output(1 + index));
+                    let slot = interpreter.output(index);
+                    let mut output = operands.output(1 + index);
                     if plan.writes_rows {
                         strip::store_rows(cpu, &slot, dtype, &mut output, &offsets[..rows], column..column + width);
                         continue;

@@ -17,7 +17,7 @@ pub struct MaxPool {
     pub channels: usize,
     /// The type of the data.
     pub dtype: DType,
-    /// `U8` or `F32`.
+    /// The type that holds the index of the winning tap: `U8` or `F32`.
     pub winner_dtype: DType,
     /// What is computed.
     pub pass: PoolPass,
@@ -37,7 +37,8 @@ pub enum PoolPass {
 impl Kernel for MaxPool {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
         with_float!(self.dtype, |T| with_stored!(@match self.winner_dtype, W, {
-            let (source, target) = (operands.read::<T>(0), operands.write::<T>(1));
+            let source = operands.read::<T>(0);
+            let target = operands.write::<T>(1);
             if self.pass == PoolPass::Gradient {
                 let winners = operands.read::<W>(2);
                 with_simd!(cpu, |simd| self.gradient(simd, source, winners, target));
@@ -101,7 +102,8 @@ impl MaxPool {
                 let source = &source[(anchor + tap.offset) as usize * self.channels + first..][..width];
                 let index = simd.splat(tap.index as i32 as f32);
                 for vector in 0..V {
-                    let (value, old) = (T::load(simd, &source[vector * S::LANES..]), best[vector]);
+                    let value = T::load(simd, &source[vector * S::LANES..]);
+                    let old = best[vector];
                     let wins = simd.both(simd.not(simd.less_equal(value, old)), simd.equal(old, old));
                     best[vector] = simd.select(wins, value, old);
                     winner[vector] = simd.select(wins, index, winner[vector]);
@@ -121,7 +123,8 @@ impl MaxPool {
             let mut sums = [simd.splat(0.0); V];
             for tap in taps {
                 let start = (anchor + tap.offset) as usize * self.channels + first;
-                let (source, winners) = (&source[start..][..width], &winners[start..][..width]);
+                let source = &source[start..][..width];
+                let winners = &winners[start..][..width];
                 let index = simd.splat(tap.index as i32 as f32);
                 for vector in 0..V {
                     let won = simd.equal(W::load(simd, &winners[vector * S::LANES..]), index);

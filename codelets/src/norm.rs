@@ -17,7 +17,7 @@ pub struct Norm {
     pub dtype: DType,
     /// The elements in a row: at least 1.
     pub length: usize,
-    /// Whether the mean is taken off. Otherwise it counts as zero.
+    /// Whether the mean is subtracted, as in layer norm. For RMS norm it counts as zero.
     pub centres: bool,
     /// Added to the variance.
     pub epsilon: f32,
@@ -35,7 +35,8 @@ impl Kernel for Norm {
     }
 }
 
-/// Runs `$body` for the start and the width of each vector of a row. Whole ones are compiled apart.
+/// Runs `$body` for the start and the width of each vector of a row. The body is expanded twice, so that the loop over
+/// whole vectors has a constant width.
 macro_rules! each_vector {
     ($S:ident, $length:expr, |$at:ident, $width:ident| $body:block) => {
         let whole = $length / $S::LANES * $S::LANES;
@@ -44,7 +45,8 @@ macro_rules! each_vector {
             $body
         }
         if whole < $length {
-            let ($at, $width) = (whole, $length - whole);
+            let $at = whole;
+            let $width = $length - whole;
             $body
         }
     };
@@ -72,8 +74,12 @@ macro_rules! sum_vectors {
 impl Norm {
     #[inline(always)]
     fn forward<S: Simd, T: Stored>(&self, simd: S, operands: &Operands<'_>) {
-        let (rows, weights, biases) = (operands.read::<T>(0), operands.read::<f32>(1), operands.read::<f32>(2));
-        let (results, means, factors) = (operands.write::<T>(3), operands.write::<f32>(4), operands.write::<f32>(5));
+        let rows = operands.read::<T>(0);
+        let weights = operands.read::<f32>(1);
+        let biases = operands.read::<f32>(2);
+        let results = operands.write::<T>(3);
+        let means = operands.write::<f32>(4);
+        let factors = operands.write::<f32>(5);
         let count = simd.splat(self.length as f32);
         for (index, (row, results)) in rows.chunks(self.length).zip(results.chunks_mut(self.length)).enumerate() {
             let mean = if self.centres { simd.div(Reduction::Sum.of_slice(simd, row), count) } else { simd.splat(0.0) };
@@ -96,12 +102,18 @@ impl Norm {
 
     #[inline(always)]
     fn gradient<S: Simd, T: Stored>(&self, simd: S, operands: &Operands<'_>) {
-        let (rows, weights, seeds) = (operands.read::<T>(0), operands.read::<f32>(1), operands.read::<T>(2));
-        let (results, means, factors) = (operands.write::<T>(3), operands.read::<f32>(4), operands.read::<f32>(5));
-        let (count, zero) = (simd.splat(self.length as f32), simd.splat(0.0));
+        let rows = operands.read::<T>(0);
+        let weights = operands.read::<f32>(1);
+        let seeds = operands.read::<T>(2);
+        let results = operands.write::<T>(3);
+        let means = operands.read::<f32>(4);
+        let factors = operands.read::<f32>(5);
+        let count = simd.splat(self.length as f32);
+        let zero = simd.splat(0.0);
         for (index, (row, results)) in rows.chunks(self.length).zip(results.chunks_mut(self.length)).enumerate() {
-            let (mean, factor, seeds) =
-                (simd.splat(means[index]), simd.splat(factors[index]), &seeds[index * self.length..]);
+            let mean = simd.splat(means[index]);
+            let factor = simd.splat(factors[index]);
+            let seeds = &seeds[index * self.length..];
             macro_rules! terms {
                 ($at:ident, $width:ident) => {
                     (
@@ -110,7 +122,8 @@ impl Norm {
                     )
                 };
             }
-            let (mut total, mut along) = (zero, zero);
+            let mut total = zero;
+            let mut along = zero;
             sum_vectors!(simd, S, self.length, [total, along], |at, width| {
                 let (normal, seed) = terms!(at, width);
                 (total, along) = (simd.add(total, seed), simd.mul_add(seed, normal, along));

@@ -19,7 +19,7 @@ fn scramble(state: u32) -> u32 {
     state ^ state >> 16
 }
 
-/// The positions that share a key.
+/// How many consecutive positions share one derived key.
 const SPAN: usize = 1 << 16;
 
 /// Operands: `f32` results, which are multiples of 2⁻²⁴ from 0 to below 1, and an `i64` key.
@@ -27,7 +27,7 @@ const SPAN: usize = 1 << 16;
 pub struct Uniform {
     /// The position in the tensor of the first result.
     pub first: usize,
-    /// Whether a `u32` follows, which gives each replica numbers of its own.
+    /// Whether a third operand holds the replica's index as a `u32`, so that each replica draws different numbers.
     pub has_replica: bool,
 }
 
@@ -35,10 +35,12 @@ impl Kernel for Uniform {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
         let replica = if self.has_replica { u64::from(operands.read::<u32>(2)[0]) } else { 0 };
         let key = mix(operands.read::<u64>(1)[0]) ^ replica << 32;
-        let (mut results, mut position) = (operands.write::<f32>(0), self.first);
+        let mut results = operands.write::<f32>(0);
+        let mut position = self.first;
         while !results.is_empty() {
             let (span, rest) = results.split_at_mut(results.len().min(SPAN - position % SPAN));
-            let (key, start) = (mix(key ^ (position / SPAN) as u64), (position % SPAN) as u32);
+            let key = mix(key ^ (position / SPAN) as u64);
+            let start = (position % SPAN) as u32;
             position += span.len();
             with_simd!(cpu, |_simd| {
                 for (offset, result) in span.iter_mut().enumerate() {

@@ -6,9 +6,9 @@ use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, with_stored};
 /// Operands: a `u32` of scratch for each element of a row, whole rows, and `count` positions as `u32` for each.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Rank {
-    /// `f32`, `f64`, `i64` or `u64`.
+    /// The type of the rows: `f32`, `f64`, `i64` or `u64`.
     pub dtype: DType,
-    /// At least 1.
+    /// How many positions each row gives: at least 1.
     pub count: usize,
     /// Whether the smallest come first. NaN is the largest, and equal elements keep their order.
     pub smallest: bool,
@@ -27,7 +27,8 @@ impl Rank {
         let is_nan = |value: &T| value.partial_cmp(value).is_none();
         for (row, best) in rows.chunks(positions.len()).zip(output.chunks_mut(self.count)) {
             let compare = |first: u32, second: u32| {
-                let (a, b) = (&row[first as usize], &row[second as usize]);
+                let a = &row[first as usize];
+                let b = &row[second as usize];
                 let rising = a.partial_cmp(b).unwrap_or_else(|| is_nan(a).cmp(&is_nan(b)));
                 if self.smallest { rising } else { rising.reverse() }.then(first.cmp(&second))
             };

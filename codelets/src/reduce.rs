@@ -35,7 +35,8 @@ pub struct Chunks {
 impl Chunks {
     /// The rows of `inner` elements that an item covers.
     pub fn rows(self, item: usize) -> Range<usize> {
-        let (outer, chunk) = (item / self.count, item % self.count);
+        let outer = item / self.count;
+        let chunk = item % self.count;
         let start = |chunk| outer * self.length + chunk * self.length / self.count;
         start(chunk)..start(chunk + 1)
     }
@@ -152,7 +153,8 @@ pub(crate) fn load_or<S: Simd, T: Stored>(simd: S, elements: &[T], filler: f32) 
 impl Reduce {
     #[inline(always)]
     fn item<'a, T>(&self, input: &'a [T], item: usize) -> &'a [T] {
-        let (origin, rows) = (self.chunks.rows(self.items.start).start, self.chunks.rows(item));
+        let origin = self.chunks.rows(self.items.start).start;
+        let rows = self.chunks.rows(item);
         &input[(rows.start - origin) * self.inner..(rows.end - origin) * self.inner]
     }
 
@@ -188,7 +190,8 @@ impl Reduce {
         // Few enough rows to stay in the cache while each block of columns walks down them.
         const ROWS_AT_ONCE: usize = 32;
         for item in self.items.clone() {
-            let (input, totals) = (self.item(input, item), output.row::<f32>(item - self.items.start));
+            let input = self.item(input, item);
+            let totals = output.row::<f32>(item - self.items.start);
             if self.inner == 1 {
                 totals[0] = simd.first(reduction.of_slice(simd, input));
                 continue;

@@ -19,10 +19,11 @@ pub struct Softmax {
     pub logarithm: bool,
 }
 
-/// The row's maximum, and the sum of the exponentials of the row less that. They go to `keep`, if it is not empty.
+/// The row's maximum, and the sum of `exp(x - maximum)`. The exponentials are stored in `keep`, unless that is empty.
 #[inline(always)]
 fn exponentials<S: Simd, T: Stored>(simd: S, row: &[T], keep: &mut [f32]) -> (S::Vector, S::Vector) {
-    let (largest, mut sum) = (Reduction::Max.of_slice(simd, row), simd.splat(0.0));
+    let largest = Reduction::Max.of_slice(simd, row);
+    let mut sum = simd.splat(0.0);
     let mut start = 0;
     for span in row.chunks(SPAN_STEPS * S::LANES) {
         let mut span_sum = simd.splat(0.0);
@@ -80,12 +81,14 @@ pub struct CrossEntropy {
 
 impl Kernel for CrossEntropy {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        let (labels, length) = (operands.read::<u8>(1), self.labels.limit);
+        let labels = operands.read::<u8>(1);
+        let length = self.labels.limit;
         let [losses, maxima, log_sums] = [2, 3, 4].map(|index| operands.write::<f32>(index));
         with_float!(self.dtype, |T| with_simd!(cpu, |simd| {
             let logits = operands.read::<T>(0);
             for (index, loss) in losses.iter_mut().enumerate() {
-                let (label, row) = (self.labels.get(labels, index)?, &logits[index * length..][..length]);
+                let label = self.labels.get(labels, index)?;
+                let row = &logits[index * length..][..length];
                 let (largest, sum) = exponentials(simd, row, &mut []);
                 (maxima[index], log_sums[index]) = (simd.first(largest), simd.first(math::ln(simd, sum)));
                 *loss = log_sums[index] - (row[label].widen(simd) - maxima[index]);

@@ -19,11 +19,11 @@ pub trait Codelet<const I: usize, const O: usize> {
     /// See [`Function::derivative`].
     const DERIVATIVE: Option<fn() -> Function> = None;
 
-    /// Computes it.
+    /// Evaluates the body on vectors or on symbols, as `R` decides.
     fn evaluate<R: Real>(real: R, inputs: [Number<R>; I]) -> [Number<R>; O];
 }
 
-/// The codelet as data.
+/// Traces the codelet's body into an expression.
 pub fn trace<C: Codelet<I, O>, const I: usize, const O: usize>() -> Function {
     let builder = RefCell::new(Builder::default());
     let real = Tracer(&builder);
@@ -32,7 +32,7 @@ pub fn trace<C: Codelet<I, O>, const I: usize, const O: usize>() -> Function {
     Function { name: C::NAME, body: builder.borrow().finish(&outputs), native: C::NATIVE, derivative: C::DERIVATIVE }
 }
 
-/// The codelet as a [`Native`].
+/// Runs the codelet on the interpreter's registers. This is its [`Native`] code.
 #[inline(always)]
 pub fn run_native<C: Codelet<I, O>, const I: usize, const O: usize>(
     cpu: Cpu,
@@ -68,7 +68,7 @@ fn run_lanes<S: Simd, C: Codelet<I, O>, const I: usize, const O: usize>(
     }
 }
 
-/// An argument, where the codelet's results are of a richer kind than plain numbers.
+/// An argument of a call in which plain `f32` numbers may be mixed with vectors or tensors.
 #[derive(Clone, Copy)]
 pub enum Argument<T> {
     /// The same for every element.
@@ -77,9 +77,9 @@ pub enum Argument<T> {
     Varying(T),
 }
 
-/// What a codelet can give.
+/// The type of a codelet's results: an `f32`, a [`Number`] inside another codelet, or a tensor.
 pub trait Value: Copy {
-    /// What its arguments have in common.
+    /// The type that each varying argument is passed as.
     type Handle: Copy;
     /// Runs or records `C`.
     #[track_caller]
@@ -92,17 +92,17 @@ pub trait Value: Copy {
     note = "pass `f32` numbers, or float tensors of one element type"
 )]
 pub trait Operand<V: Value> {
-    /// Forgets the type.
+    /// Converts it to the form that all arguments of the call share.
     fn into_argument(self) -> Argument<V::Handle>;
 }
 
-/// The kind of result that two arguments lead to.
+/// The result type of a call with arguments of both types.
 #[diagnostic::on_unimplemented(
     message = "a codelet cannot take `{Self}` together with `{Other}`",
     note = "pass `f32` numbers, or float tensors of one element type whose trailing dimensions agree"
 )]
 pub trait Join<Other> {
-    /// The richer of the two.
+    /// `f32` if both are, and otherwise the type that varies between elements.
     type Output: Value;
 }
 
@@ -186,7 +186,7 @@ impl<R: Real> Value for Number<R> {
     note = "put `#[codelet]` on the function, or use a method such as `x.exp()`"
 )]
 pub trait PassesAs<Taken> {
-    /// Gives the number back.
+    /// Returns the number unchanged.
     fn pass(self) -> Taken;
 }
 
@@ -213,7 +213,7 @@ impl<Taken> Parameter<Taken> {
 pub trait Callable<Taken> {
     /// A [`Parameter`] for each.
     type Parameters;
-    /// Makes them.
+    /// The value of that tuple.
     const PARAMETERS: Self::Parameters;
 }
 

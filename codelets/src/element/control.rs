@@ -2,15 +2,15 @@
 
 use super::{Mask, Number, Real};
 
-/// Turns ordinary values into ones that may differ between elements.
+/// Converts a plain `f32` or `bool` to the type that it has inside a codelet.
 #[diagnostic::on_unimplemented(
     message = "a codelet cannot compute with `{Self}` here",
     note = "values that depend on the arguments are `f32`, `bool`, or tuples and arrays of them; convert a constant with `as f32`"
 )]
 pub trait Lift<R: Real>: Sized {
-    /// The result.
+    /// The type inside the codelet.
     type Lifted;
-    /// The same value in every element.
+    /// Broadcasts the value to every element.
     fn lift(self, real: R) -> Self::Lifted;
 }
 

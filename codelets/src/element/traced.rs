@@ -10,7 +10,7 @@ use crate::expr::{Builder, Id};
 pub struct Traced<'a, 'b>(&'a RefCell<&'b mut Builder>, Id);
 
 impl Traced<'_, '_> {
-    /// The outputs that `body` makes of `inputs`.
+    /// Adds the nodes that `body` computes from `inputs`, and returns its outputs.
     pub fn run<const I: usize, const O: usize>(
         builder: &mut Builder,
         inputs: [Id; I],

@@ -6,7 +6,7 @@ use tilewright_runtime::DType;
 
 use super::{Binary, Callee, Comparison, Expr, Function, Id, IntegerOp, Node, Op, Unary};
 
-/// Builds an expression, and shares nodes that are alike.
+/// Builds an expression. Adding a node that exists already returns the existing one.
 #[derive(Debug, Default)]
 pub struct Builder {
     nodes: Vec<Node>,
@@ -14,7 +14,7 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Any node.
+    /// Adds a node that applies `op` to earlier nodes.
     pub fn push(&mut self, op: Op, arguments: &[Id]) -> Id {
         let nodes = &mut self.nodes;
         *self.known.entry(Node { op, arguments: arguments.to_vec() }).or_insert_with_key(|node| {
@@ -28,7 +28,7 @@ impl Builder {
         self.push(if dtype.is_wide() { Op::Integer(IntegerOp::Input(index)) } else { Op::Input(index) }, &[])
     }
 
-    /// A float.
+    /// A constant float.
     pub fn constant(&mut self, value: f32) -> Id {
         self.push(Op::Constant(value.to_bits()), &[])
     }
@@ -43,23 +43,23 @@ impl Builder {
         self.push(Op::Binary(op), &[a, b])
     }
 
-    /// A test of two floats or two integers.
+    /// Compares two floats or two integers.
     pub fn compare(&mut self, op: Comparison, a: Id, b: Id) -> Id {
         self.push(if self.is_integer(a) { Op::Integer(IntegerOp::Compare(op)) } else { Op::Compare(op) }, &[a, b])
     }
 
-    /// One of two floats or two integers.
+    /// Picks one of two floats or two integers by a condition.
     pub fn select(&mut self, condition: Id, a: Id, b: Id) -> Id {
         self.push(if self.is_integer(a) { Op::Integer(IntegerOp::Select) } else { Op::Select }, &[condition, a, b])
     }
 
-    /// One more than an `i64`.
+    /// Adds 1 to an `i64`.
     pub fn successor(&mut self, a: Id) -> Id {
         let one = self.push(Op::Integer(IntegerOp::Constant(1)), &[]);
         self.push(Op::Integer(IntegerOp::Binary(Binary::Add, DType::I64)), &[a, one])
     }
 
-    /// A float held between two bounds. NaN stays NaN.
+    /// Clamps a float between two bounds. NaN stays NaN.
     pub fn clamp(&mut self, a: Id, least: f32, most: f32) -> Id {
         let [least, most] = [least, most].map(|bound| self.constant(bound));
         let is_low = self.compare(Comparison::Less, a, least);
@@ -68,12 +68,12 @@ impl Builder {
         self.select(is_high, most, raised)
     }
 
-    /// True where both are.
+    /// The logical and.
     pub fn both(&mut self, a: Id, b: Id) -> Id {
         self.binary(Binary::Min, a, b)
     }
 
-    /// True where either is.
+    /// The logical or.
     pub fn either(&mut self, a: Id, b: Id) -> Id {
         self.binary(Binary::Max, a, b)
     }
@@ -85,7 +85,7 @@ impl Builder {
         self.compare(Comparison::Equal, a, zero)
     }
 
-    /// `a` as a value of `dtype`. [`Self::convert`] knows `f64` and `u64` too.
+    /// Casts `a` to `dtype`. Use [`Self::convert`] if either type may be `f64` or `u64`.
     pub fn cast(&mut self, a: Id, dtype: DType) -> Id {
         match (self.is_integer(a), dtype) {
             (_, DType::Bool) => {
@@ -103,7 +103,7 @@ impl Builder {
         }
     }
 
-    /// The outputs of a codelet.
+    /// Calls a codelet, and returns its outputs.
     pub fn call(&mut self, function: Function, arguments: &[Id]) -> Vec<Id> {
         let outputs = function.body.outputs.len();
         let call = self.push(Op::Call(Callee(Arc::new(function))), arguments);
@@ -149,7 +149,8 @@ impl Builder {
                 node.arguments.iter().for_each(|argument| needed[argument.0] = true);
             }
         }
-        let (mut nodes, mut renamed) = (Vec::new(), Vec::new());
+        let mut nodes = Vec::new();
+        let mut renamed = Vec::new();
         for (node, needed) in self.nodes.iter().zip(needed) {
             renamed.push(Id(nodes.len()));
             if needed {

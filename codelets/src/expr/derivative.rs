@@ -31,7 +31,8 @@ pub fn gradient(
     let flat_outputs = flat.inline_calls(expr, &own_inputs, &|function| function.derivative.is_none());
     let expr = flat.finish(&flat_outputs);
 
-    let (mut values, varies) = (Vec::<Id>::new(), expr.varying(wanted));
+    let mut values = Vec::<Id>::new();
+    let varies = expr.varying(wanted);
     for (index, node) in expr.nodes.iter().enumerate() {
         let arguments: Vec<Id> = node.arguments.iter().map(|argument| values[argument.0]).collect();
         // A stored result may be rounded, so it stands in only where nothing else is computed from it.
@@ -46,7 +47,9 @@ pub fn gradient(
 
     let mut sweep = Sweep { builder, values, varies, adjoints: vec![None; expr.nodes.len()] };
     for (&output, seed) in expr.outputs.iter().zip(seeds) {
-        seed.iter().for_each(|&value| sweep.add(output, Adjoint { value, guard: None }));
+        if let Some(value) = *seed {
+            sweep.add(output, Adjoint { value, guard: None });
+        }
     }
     let mut gradients = vec![None; inputs.len()];
     for (index, node) in expr.nodes.iter().enumerate().rev() {
@@ -109,7 +112,9 @@ impl Sweep<'_> {
     fn through_call(&mut self, expr: &Expr, call: Id, Callee(function): &Callee) {
         let mut seeds = vec![None; function.body.outputs.len()];
         for (node, adjoint) in expr.nodes.iter().zip(&self.adjoints) {
-            if let (Op::Result(output), true) = (&node.op, node.arguments == [call]) {
+            if let Op::Result(output) = &node.op
+                && node.arguments == [call]
+            {
                 seeds[*output] = *adjoint;
             }
         }
@@ -134,7 +139,8 @@ impl Sweep<'_> {
     fn through(&mut self, node: &Node, result: Id, adjoint: Adjoint) {
         let arguments = &node.arguments;
         let values: Vec<Id> = arguments.iter().map(|argument| self.values[argument.0]).collect();
-        let (builder, seed) = (&mut *self.builder, adjoint.value);
+        let builder = &mut *self.builder;
+        let seed = adjoint.value;
         let parts = match node.op {
             Op::Select => return self.branch(values[0], [arguments[1], arguments[2]], adjoint),
             Op::Binary(op @ (Binary::Max | Binary::Min)) => {
@@ -158,7 +164,7 @@ impl Sweep<'_> {
                 vec![first, second, seed]
             }
             Op::Round(_) | Op::RoundAtRandom(_) => vec![seed],
-            // A call collects from its results, and the rest never vary.
+            // `through_call` handles a call together with its results. The other operations have no derivative.
             _ => vec![],
         };
         arguments.iter().zip(parts).for_each(|(&argument, value)| self.add(argument, Adjoint { value, ..adjoint }));
@@ -172,11 +178,13 @@ macro_rules! formula {
         $b.select(parts[0], parts[1], parts[2])
     }};
     ($b:ident, ($x:tt is $op:ident $y:tt)) => {{
-        let (x, y) = (formula!($b, $x), formula!($b, $y));
+        let x = formula!($b, $x);
+        let y = formula!($b, $y);
         $b.compare(Comparison::$op, x, y)
     }};
     ($b:ident, ($op:ident $x:tt $y:tt)) => {{
-        let (x, y) = (formula!($b, $x), formula!($b, $y));
+        let x = formula!($b, $x);
+        let y = formula!($b, $y);
         $b.binary(Binary::$op, x, y)
     }};
     ($b:ident, ($op:ident $x:tt)) => {{

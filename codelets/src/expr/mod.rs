@@ -1,4 +1,4 @@
-//! What is done to each element, as data: for fusion, derivatives and the strip interpreter.
+//! Elementwise expressions, which can be fused, differentiated, and run by the strip interpreter.
 //!
 //! A value is an `f32` or an `i64`, whatever type it is stored in. A truth value is the float 0 or 1, and
 //! an `f64` or a `u64` is the `i64` with its bits.
@@ -30,7 +30,8 @@ use crate::register::Register;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Id(pub usize);
 
-/// Compiled code over the first so many elements of the input and output registers.
+/// A codelet's compiled code. It takes all registers, the indices of its inputs and outputs among them, and the length of
+/// the strip.
 pub type Native = fn(Cpu, &mut [Register], inputs: &[usize], outputs: &[usize], usize);
 
 /// An element codelet.
@@ -40,7 +41,7 @@ pub struct Function {
     pub name: &'static str,
     /// What it computes.
     pub body: Expr,
-    /// The same as vector code, unless its crate was built without optimisation.
+    /// The body compiled to vector code. `None` if its crate was built without optimisation.
     pub native: Option<Native>,
     /// Makes the codelet that takes the inputs and the outputs' gradients, and gives the inputs' gradients.
     pub derivative: Option<fn() -> Function>,
@@ -69,7 +70,7 @@ impl Hash for Callee {
 pub struct Node {
     /// What it does.
     pub op: Op,
-    /// What it does it to.
+    /// The nodes that it reads.
     pub arguments: Vec<Id>,
 }
 
@@ -83,7 +84,7 @@ pub struct Expr {
     pub outputs: Vec<Id>,
 }
 
-/// What builds the outputs of an expression from its inputs.
+/// A closure that builds the outputs of an expression from its inputs.
 pub type Body<'a> = Box<dyn FnOnce(&mut Builder, &[Id]) -> Vec<Id> + 'a>;
 
 impl Expr {
@@ -92,7 +93,7 @@ impl Expr {
         Self::of_body(inputs, Box::new(body))
     }
 
-    /// As [`Self::new`], compiled once for all callers.
+    /// The part of [`Self::new`] that is not generic, so that it is compiled once.
     pub fn of_body(inputs: &[DType], body: Body<'_>) -> Self {
         let mut builder = Builder::default();
         let inputs: Vec<Id> = inputs.iter().enumerate().map(|(index, &dtype)| builder.input(index, dtype)).collect();
@@ -100,7 +101,7 @@ impl Expr {
         builder.finish(&outputs)
     }
 
-    /// Gives its one input.
+    /// The expression whose one output is its one input.
     pub fn identity(dtype: DType) -> Self {
         Self::new(&[dtype], |_, inputs| inputs.to_vec())
     }
@@ -115,7 +116,7 @@ impl Expr {
         self.nodes.iter().any(|node| node.op.input() == Some(input))
     }
 
-    /// Whether some data make it fail.
+    /// Whether it can fail at run time, as an integer division by zero does.
     pub fn is_fallible(&self) -> bool {
         self.nodes.iter().any(|node| {
             matches!(
@@ -130,7 +131,7 @@ impl Expr {
         })
     }
 
-    /// For each node, whether it changes smoothly with the marked inputs.
+    /// For each node, whether a gradient can flow from it to the marked inputs.
     pub fn varying(&self, inputs: &[bool]) -> Vec<bool> {
         let mut varies = Vec::<bool>::new();
         for node in &self.nodes {

@@ -1,4 +1,4 @@
-//! What a node can do. Saved graphs hold these names.
+//! The operations of an expression. Their names are part of the format of saved graphs.
 
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::DType;
@@ -10,13 +10,13 @@ use super::{Binary, Callee, Comparison, Unary};
 pub enum Op {
     /// An input that is a float or a truth value.
     Input(usize),
-    /// The bits of an `f32`.
+    /// A constant, as the bits of an `f32`.
     Constant(u32),
     /// A function of one float.
     Unary(Unary),
     /// A function of two floats.
     Binary(Binary),
-    /// A test of two floats.
+    /// A comparison of two floats.
     Compare(Comparison),
     /// `a * b + c`.
     MulAdd,
@@ -24,7 +24,7 @@ pub enum Op {
     Select,
     /// The nearest value of a narrower float type.
     Round(DType),
-    /// One of the two nearest such values, picked without bias by a second argument between 0 and 1.
+    /// Stochastic rounding to a narrower float type. The second argument is a uniform random number from 0 to 1.
     RoundAtRandom(DType),
     /// Its argument, with no derivative.
     Detach,
@@ -41,15 +41,15 @@ pub enum Op {
 pub enum IntegerOp {
     /// An input.
     Input(usize),
-    /// A number.
+    /// A constant.
     Constant(i64),
     /// Division truncates, and fails on a zero divisor.
     Binary(Binary, DType),
-    /// A test of two integers.
+    /// A comparison of two integers.
     Compare(Comparison),
     /// `if a { b } else { c }`.
     Select,
-    /// From another integer type.
+    /// A wrapping cast from another integer type.
     Wrap(DType),
     /// From a float, as Rust's `as`: truncating and saturating, with NaN as 0.
     FromFloat(DType),
@@ -57,7 +57,7 @@ pub enum IntegerOp {
     ToFloat(DType),
     /// The float `2^scale`. It fails unless the scale is from -32 to 31.
     Scale,
-    /// What a division leaves, with the sign of the dividend. It fails on a zero divisor.
+    /// The remainder, with the sign of the dividend. It fails on a zero divisor.
     Remainder(DType),
     /// An operation on the bits of two integers.
     Bits(BitOp, DType),
@@ -67,7 +67,7 @@ pub enum IntegerOp {
     Double(DoubleOp),
 }
 
-/// The operations on bits. A shift by less than none or by all bits leaves only copies of the sign.
+/// The operations on bits. A shift by a negative count, or by the type's width or more, shifts every bit out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum BitOp {
@@ -81,15 +81,15 @@ pub enum BitOp {
 /// The operations on `f64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum DoubleOp {
-    /// A function of one.
+    /// A function of one `f64`.
     Unary(Unary),
-    /// A function of two.
+    /// A function of two `f64`.
     Binary(Binary),
-    /// What a division leaves, with the sign of the dividend.
+    /// The remainder, with the sign of the dividend.
     Remainder,
-    /// A test of two.
+    /// A comparison of two `f64`.
     Compare(Comparison),
-    /// From another type.
+    /// A cast from another type.
     From(DType),
     /// To another type, as [`IntegerOp::FromFloat`] and [`IntegerOp::ToFloat`] do it.
     To(DType),

@@ -15,7 +15,7 @@ pub(crate) enum Cost {
 }
 
 impl Cost {
-    /// Roughly, for one vector.
+    /// The approximate cycles for one vector.
     pub fn cycles(self) -> usize {
         if self == Self::Fast { 1 } else { 10 }
     }
@@ -115,7 +115,7 @@ pub(crate) fn min<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
     simd.select(simd.equal(b, b), simd.min(a, b), a)
 }
 
-/// Where the values of a float type lie.
+/// The spacing of the values that a float type can represent.
 #[derive(Clone, Copy)]
 pub(crate) struct Grid {
     least_normal: f32,
@@ -135,13 +135,14 @@ impl Grid {
     }
 }
 
-/// For an exponent from -126 to 127.
+/// `2^exponent`, for an exponent from -126 to 127.
 #[inline(always)]
 pub(crate) fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((127 + exponent) as u32) << 23)
 }
 
-/// The grid's next value above `x` if `chance` is below the share of the way that `x` has gone, or else the one below.
+/// Stochastic rounding to one of the two values of `grid` around `x`. It rounds up if `chance` is less than the distance
+/// from the lower one, as a fraction of their spacing.
 #[inline(always)]
 pub(crate) fn round_at_random<S: Simd>(simd: S, x: S::Vector, chance: S::Vector, grid: Grid) -> S::Vector {
     let binade = simd.min(simd.bits_and(x, simd.splat(f32::INFINITY)), simd.splat_bits(254 << 23));

@@ -1,4 +1,4 @@
-//! Expressions in files. An element codelet travels as its body, and finds its compiled code again if that is linked in.
+//! Serialising expressions. An element codelet is stored as its body. The reader uses its compiled code if that is linked in.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ inventory::collect!(LinkedElement);
 struct Stored<Name, Body> {
     name: Name,
     body: Body,
-    /// Only tells the compile cache one build from another.
+    /// Used only by the compile cache, to tell builds of the codelet apart.
     is_compiled: bool,
 }
 

@@ -14,7 +14,7 @@ impl Builder {
         self.push(Op::Integer(IntegerOp::Constant(value)), &[])
     }
 
-    /// A number.
+    /// A constant of `dtype`.
     pub fn constant_of(&mut self, dtype: DType, value: f64) -> Id {
         match dtype {
             DType::F64 => self.integer(value.to_bits() as i64),
@@ -53,7 +53,7 @@ impl Builder {
         }
     }
 
-    /// What a division leaves, exactly, with the sign of `a`.
+    /// The exact remainder, with the sign of `a`.
     pub fn remainder_of(&mut self, dtype: DType, a: Id, b: Id) -> Id {
         if dtype.is_integer() {
             return self.push(Op::Integer(IntegerOp::Remainder(dtype)), &[a, b]);
@@ -63,7 +63,7 @@ impl Builder {
         self.convert(remainder, DType::F64, dtype)
     }
 
-    /// A test of two numbers.
+    /// A comparison of two numbers.
     pub fn compare_of(&mut self, dtype: DType, op: Comparison, a: Id, b: Id) -> Id {
         match dtype {
             DType::F64 => self.double(DoubleOp::Compare(op), &[a, b]),
@@ -77,7 +77,7 @@ impl Builder {
         }
     }
 
-    /// `a`, which is a value of `from`, as one of `to`.
+    /// Casts `a` from the type `from` to the type `to`.
     pub fn convert(&mut self, a: Id, from: DType, to: DType) -> Id {
         match (from, to) {
             _ if from == to => a,

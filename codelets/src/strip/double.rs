@@ -31,7 +31,8 @@ pub(super) fn compare(op: Comparison, a: f64, b: f64) -> bool {
     }
 }
 
-/// An `f32` whose last bit remembers any lost bits, so that rounding it again equals rounding `value` once.
+/// Rounds to odd: the last bit of the `f32` is set if any bits were lost. Rounding that to a narrower type then gives
+/// the same as rounding `value` once.
 pub(super) fn round_to_odd(value: f64) -> f32 {
     let nearest = value as f32;
     if f64::from(nearest) == value || value.is_nan() {

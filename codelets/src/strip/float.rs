@@ -7,7 +7,7 @@ use super::{Register, STRIP};
 use crate::expr::ops::{Grid, binary_table, comparison_table, round_at_random, unary_table};
 use crate::expr::{Binary, Comparison, Op, Unary};
 
-/// The result's register is never an argument's.
+/// Applies `op` to registers. The result's register must differ from those of the arguments.
 pub(super) fn execute(
     cpu: Cpu,
     op: &Op,

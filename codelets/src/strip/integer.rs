@@ -105,7 +105,8 @@ pub(crate) fn combine(op: Binary, dtype: DType, a: i64, b: i64) -> Result<i64> {
     if dtype == DType::F64 {
         return Ok(to_bits(double::binary(op, from_bits(a), from_bits(b))));
     }
-    let (x, y) = (exact(a, dtype), exact(b, dtype));
+    let x = exact(a, dtype);
+    let y = exact(b, dtype);
     let result = match op {
         Binary::Add => x + y,
         Binary::Sub => x - y,
@@ -132,7 +133,8 @@ fn bits(op: BitOp, a: i128, b: i64) -> i64 {
     }
 }
 
-/// An `f32` whose last bit remembers any lost bits, so that rounding it again equals rounding `value` once.
+/// Rounds to odd: the last bit of the `f32` is set if any bits were lost. Rounding that to a narrower type then gives
+/// the same as rounding `value` once.
 fn round_to_odd(value: i64) -> f32 {
     let magnitude = value.unsigned_abs();
     let lost = (u64::BITS - magnitude.leading_zeros()).saturating_sub(f32::MANTISSA_DIGITS);

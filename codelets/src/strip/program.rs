@@ -15,7 +15,7 @@ struct Instruction {
     results: Vec<usize>,
 }
 
-/// A stored program calls only compiled code, which the process that reads it may not have.
+/// Deserialises an operation, and refuses a call of a codelet whose compiled code this process lacks.
 fn runnable<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Op, D::Error> {
     match Op::deserialize(deserializer)? {
         Op::Call(Callee(function)) if function.native.is_none() => {
@@ -28,13 +28,20 @@ fn runnable<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Op, D::
 /// An expression, ready to run.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Program {
-    /// What is the same for every strip.
+    /// The instructions whose results are the same for every strip. They run once.
     setup: Vec<Instruction>,
     body: Vec<Instruction>,
-    /// The register of each output, and whether it holds integers.
-    outputs: Vec<(usize, bool)>,
+    outputs: Vec<Output>,
+    /// How many registers of each kind it needs.
     floats: usize,
     integers: usize,
+}
+
+/// The register that holds an output.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Output {
+    register: usize,
+    is_integer: bool,
 }
 
 /// One register.
@@ -52,8 +59,9 @@ struct RegisterFile {
 }
 
 impl RegisterFile {
-    fn take(&mut self, unused: bool) -> usize {
-        let reused = if unused { None } else { self.free.pop() };
+    /// Allocates a register. A fresh one has not been used before.
+    fn take(&mut self, is_fresh: bool) -> usize {
+        let reused = if is_fresh { None } else { self.free.pop() };
         reused.unwrap_or_else(|| {
             self.count += 1;
             self.count - 1
@@ -62,7 +70,7 @@ impl RegisterFile {
 }
 
 impl Program {
-    /// Each input has a type, and says whether all its elements are the same one.
+    /// Allocates registers for `expr`. Each input is given as its type, and whether it is one broadcast element.
     pub fn new(expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Self {
         let expr = simplified(expr, inputs, outputs);
         let mut last_use = vec![0; expr.nodes.len()];
@@ -72,8 +80,10 @@ impl Program {
         expr.outputs.iter().for_each(|output| last_use[output.0] = usize::MAX);
 
         let mut files = [RegisterFile::default(), RegisterFile::default()];
-        let (mut setup, mut body) = (Vec::new(), Vec::new());
-        let (mut registers, mut uniform) = (Vec::<Vec<usize>>::new(), Vec::<bool>::new());
+        let mut setup = Vec::new();
+        let mut body = Vec::new();
+        let mut registers = Vec::<Vec<usize>>::new();
+        let mut uniform = Vec::<bool>::new();
         for (index, node) in expr.nodes.iter().enumerate() {
             let from_arguments = || node.arguments.iter().all(|argument| uniform[argument.0]);
             uniform.push(node.op.input().map_or_else(from_arguments, |input| inputs[input].1));
@@ -99,7 +109,10 @@ impl Program {
                 }
             }
         }
-        let output = |output: &Id| (registers[output.0][0], expr.nodes[output.0].op.gives_integer());
+        let output = |output: &Id| Output {
+            register: registers[output.0][0],
+            is_integer: expr.nodes[output.0].op.gives_integer(),
+        };
         Self {
             setup,
             body,
@@ -114,7 +127,7 @@ impl Program {
         self.floats * size_of::<Register>() + self.integers * size_of::<IntegerRegister>()
     }
 
-    /// Prepares for strips of up to `length`. `load` fills that many elements with an input whose elements are all the same.
+    /// Runs the setup for strips of up to `length`. `load` fills that many elements of a register with a broadcast input.
     pub fn start<'a>(
         &'a self,
         cpu: Cpu,
@@ -149,7 +162,8 @@ fn simplified(expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Expr 
     let flat = Expr::new(&dtypes, |builder, inputs| {
         builder.inline_calls(expr, inputs, &|function| function.native.is_none() || has_long_chain(&function.body))
     });
-    let (mut builder, mut copies) = (Builder::default(), Vec::<Id>::new());
+    let mut builder = Builder::default();
+    let mut copies = Vec::<Id>::new();
     for node in &flat.nodes {
         let arguments: Vec<Id> = node.arguments.iter().map(|argument| copies[argument.0]).collect();
         let loaded = node.arguments.first().and_then(|argument| flat.nodes[argument.0].op.input());
@@ -185,7 +199,7 @@ impl Interpreter<'_> {
 
     /// A result of the last strip.
     pub fn output(&mut self, index: usize) -> Slot<'_> {
-        let (register, is_integer) = self.program.outputs[index];
+        let Output { register, is_integer } = self.program.outputs[index];
         self.slot(register, is_integer)
     }
 

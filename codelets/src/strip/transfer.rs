@@ -1,4 +1,4 @@
-//! Moves blocks of rows between tensors and registers, where they lie without gaps.
+//! Moves blocks of rows between tensors and registers. In a register, the rows are contiguous.
 
 use std::ops::Range;
 
@@ -18,7 +18,7 @@ pub struct Source<'a> {
     pub bytes: &'a [u8],
     /// Their type.
     pub dtype: DType,
-    /// From one column to the next.
+    /// The stride from one column to the next.
     pub step: usize,
 }
 
@@ -77,7 +77,8 @@ fn load_floats<S: Simd, T: Stored>(
 ) {
     let mut row = 0;
     while row < rows.len() {
-        let (start, target) = (rows[row], &mut register[row * columns..]);
+        let start = rows[row];
+        let target = &mut register[row * columns..];
         if const { size_of::<T>() > 1 && is_common::<S>() }
             && step > 1
             && rows.get(row..row + S::LANES).is_some_and(|next| next.is_sorted_by(|a, b| a + 1 == *b))
@@ -107,7 +108,7 @@ fn load_floats<S: Simd, T: Stored>(
     }
 }
 
-/// Up to `count` elements that lie `step` apart, with zeros behind them.
+/// Loads up to `count` elements that lie `step` apart into a vector, whose other lanes are zero.
 #[inline(always)]
 pub(crate) fn gather<S: Simd, T: Stored>(simd: S, source: &[T], step: usize, count: usize) -> S::Vector {
     let count = count.min(S::LANES);
@@ -175,7 +176,10 @@ pub fn store_rows(
     rows: &[usize],
     columns: Range<usize>,
 ) {
-    if let (Slot::Float(register), false) = (slot, dtype == DType::F32 && columns.len() >= LONG_ROW) {
+    let is_plain_copy = dtype == DType::F32 && columns.len() >= LONG_ROW;
+    if let Slot::Float(register) = slot
+        && !is_plain_copy
+    {
         return with_stored!(dtype, |T| with_simd!(cpu, |simd| for (index, &row) in rows.iter().enumerate() {
             store_floats::<_, T>(simd, &register[index * columns.len()..], &mut output.row(row)[columns.clone()]);
         }));
