@@ -14,7 +14,7 @@ pub struct RuntimeFlags {
     /// Worker threads [default: TILEWRIGHT_THREADS, or every core]
     #[arg(long)]
     threads: Option<NonZeroUsize>,
-    /// Print the time in compute, exchange and waiting for each step
+    /// Print where the time goes, by kind of operation and by source, and why data are copied
     #[arg(long)]
     profile: bool,
     /// Write the profile as text, as an HTML page and as a Perfetto trace to this folder

@@ -33,19 +33,31 @@ pub struct Buffer {
 }
 
 /// Whether a set of vertices computes or only moves data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SetKind {
     /// Arithmetic.
+    #[default]
     Compute,
     /// Copies, layout changes and casts.
     Exchange,
 }
 
 /// A compute set or an exchange: vertices that were made for one operation.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SetInfo {
-    /// The operation.
+    /// The operation, with what is fused into it, such as `matmul with add, gelu`.
     pub name: String,
+    /// The kind of operation under which a profile totals it, such as `matmul` or `elementwise`.
+    pub category: String,
+    /// The shapes of the operation's main operands and of its result.
+    pub shapes: String,
+    /// The floating-point operations in one execution, or 0 if they are not counted. Where an operation has several
+    /// sets, one of them has the whole count.
+    pub flops: f64,
+    /// Why the data are moved, if it is an exchange.
+    pub copy_reason: Option<String>,
+    /// Whether it is hoisted out of the runs, and is repeated only after a variable changes.
+    pub is_hoisted: bool,
     /// The step that it belongs to, such as `fwd`.
     pub step: String,
     /// The line of the user's source that it comes from.
@@ -72,7 +84,7 @@ pub struct Phase {
     pub tiles: Vec<TileWork>,
     /// The iterations of the innermost loop around it, or 1.
     pub iterations: usize,
-    /// Whether it is that whole loop: each tile runs all iterations at its own pace, with no barrier.
+    /// Whether the phase is the whole body of that loop and needs no barrier, so each tile runs all iterations at once.
     pub runs_freely: bool,
 }
 
@@ -90,7 +102,7 @@ pub enum Pattern {
 /// One exchange between replicas, which goes on while phases run.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Collective {
-    /// Who gets what.
+    /// Which replicas get which bytes.
     pub pattern: Pattern,
     /// What is sent.
     pub from: BufferId,
@@ -103,9 +115,9 @@ pub struct Collective {
 pub enum Step {
     /// Steps in order.
     Sequence(Vec<Step>),
-    /// A step, so many times.
+    /// Runs a step a fixed number of times.
     Repeat(usize, Box<Step>),
-    /// As `Repeat`, with a counter that moves buffers.
+    /// As `Repeat`, with a counter that the offsets of moving buffers follow.
     Loop(usize, Box<Step>),
     /// Consecutive phases of the executable.
     Phases(Range<usize>),
@@ -115,13 +127,14 @@ pub enum Step {
     Download(usize, BufferId),
     /// Calls the host's function of this number.
     Call(usize),
-    /// Hands the host what the collective of this index sends.
+    /// Starts the collective of this index, by handing its bytes to the host.
     Start(usize),
-    /// Waits for its result.
+    /// Waits for the result of the collective of this index.
     Finish(usize),
     /// The first step if the buffer's first byte is not zero, and otherwise the second.
     If(BufferId, Box<[Step; 2]>),
-    /// The first step, and then the second and all of this again for as long as the buffer's first byte is not zero.
+    /// A loop. The first step computes the condition. While the buffer's first byte is not zero, the second step runs
+    /// and the first runs again.
     While(BufferId, Box<[Step; 2]>),
     /// A step whose time is counted under the label of this index.
     Labelled(usize, Box<Step>),
@@ -139,7 +152,7 @@ pub struct Program {
 /// Everything that the engine needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Executable {
-    /// What the kernels' parameters assume.
+    /// The instruction set that the kernels were planned for.
     pub target: Target,
     /// How many tiles there are.
     pub tiles: usize,
@@ -155,7 +168,7 @@ pub struct Executable {
     pub collectives: Vec<Collective>,
     /// The memory plan.
     pub buffers: Vec<Buffer>,
-    /// What the vertices are for.
+    /// The description of each set. A vertex names its set by an index into this.
     pub sets: Vec<SetInfo>,
     /// All phases of all programs.
     pub phases: Vec<Phase>,
@@ -230,11 +243,11 @@ impl Executable {
             tiles.dedup();
             let SetInfo { name, step, kind, .. } = &self.sets[set];
             let kind = if *kind == SetKind::Compute { "compute" } else { "exchange" };
-            let place = match tiles[..] {
+            let tiles = match tiles[..] {
                 [tile] => format!("tile {tile}"),
                 _ => format!("{} tiles", tiles.len()),
             };
-            writeln!(f, "{:indent$}  {kind:8} {step}: {name}, on {place}", "")?;
+            writeln!(f, "{:indent$}  {kind:8} {step}: {name}, on {tiles}", "")?;
         }
         Ok(())
     }

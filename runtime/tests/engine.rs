@@ -67,9 +67,8 @@ fn ring() -> Executable {
         sets: vec![SetInfo {
             name: "pass on".into(),
             step: "fwd".into(),
-            place: String::new(),
             kind: SetKind::Exchange,
-            alternates: false,
+            ..SetInfo::default()
         }],
         phases: vec![phase(0), phase(1)],
         programs: vec![Program { name: "turn".into(), body: Step::Repeat(5001, Box::new(Step::Phases(0..2))) }],

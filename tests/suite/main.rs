@@ -28,6 +28,7 @@ mod optimisers;
 mod padding;
 mod planner;
 mod positions;
+mod profile;
 mod programs;
 mod random;
 mod recurrent;

@@ -15,6 +15,16 @@ pub(crate) trait Operator: StoredOperator + Any + fmt::Debug + Send + Sync {
     /// What profiles and messages call it.
     fn name(&self) -> String;
 
+    /// The kind of operation under which a profile totals it.
+    fn category(&self) -> String {
+        self.name()
+    }
+
+    /// The floating-point operations of `node`, for a profile's GFLOP/s. Only products count theirs: 2 for each term.
+    fn flops(&self, _node: &Node, _graph: &Graph) -> f64 {
+        0.0
+    }
+
     /// What it computes, for the rules that match graphs and for those who write them in other formats.
     fn primitive(&self) -> Option<Primitive<'_>> {
         None

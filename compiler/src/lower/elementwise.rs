@@ -25,7 +25,15 @@ impl Lowering<'_> {
     /// Matrices that a loop deals out may have gaps between their rows.
     pub fn map(&mut self, expr: &Expr, inputs: &[Strided], outputs: &[Strided], order: &[usize]) {
         let moves_only = expr.nodes.iter().all(|node| node.op.input().is_some() || matches!(node.op, Op::Round(_)));
-        let mut task = self.task(expr.to_string(), if moves_only { SetKind::Exchange } else { SetKind::Compute });
+        let task = match inputs.first() {
+            Some(source) if moves_only => self.copy_task(source, self.reason_for_identity(source, &outputs[0])),
+            _ => self.task(expr.to_string(), SetKind::Compute),
+        };
+        self.push_map(task, expr, inputs, outputs, order);
+    }
+
+    /// Fills the empty `task` with the vertices of a map, and adds it to the block.
+    fn push_map(&mut self, mut task: Task, expr: &Expr, inputs: &[Strided], outputs: &[Strided], order: &[usize]) {
         task.is_fallible = expr.is_fallible();
         let (scratch, shape) = (self.scratch(), &outputs[0].shape);
         if let Some(deal) = self.deal.filter(|_| self.deals(shape) && order.is_sorted() && outputs[0].elements() > 0) {
@@ -58,9 +66,11 @@ impl Lowering<'_> {
         self.map(&zero, &[], &[output], order);
     }
 
-    pub fn copy_into(&mut self, source: &Strided, target: &Strided, order: &[usize]) {
-        let (source, target) = (std::slice::from_ref(source), std::slice::from_ref(target));
-        self.map(&Expr::identity(source[0].dtype), source, target, order);
+    /// Copies `source` to `target`, which is dense in `order`. The profile shows `reason`.
+    pub fn copy_into(&mut self, source: &Strided, target: &Strided, order: &[usize], reason: impl Into<String>) {
+        let task = self.copy_task(source, reason.into());
+        let identity = Expr::identity(source.dtype);
+        self.push_map(task, &identity, std::slice::from_ref(source), std::slice::from_ref(target), order);
     }
 
     /// Reduces the middle axis of a dense tensor. The order of the terms depends only on the sizes.

@@ -112,7 +112,8 @@ impl Lowering<'_> {
     /// The place of `value`, or of a copy if that moves with the counter of a loop around the next one.
     pub fn still(&mut self, value: Value) -> Strided {
         let place = self.place(value).clone();
-        if self.moves(&place) { self.copy(&place, &place.order(), place.dtype) } else { place }
+        let reason = "an inner loop needs a step of the outer loop at a fixed address";
+        if self.moves(&place) { self.copy_because(&place, &place.order(), place.dtype, reason) } else { place }
     }
 
     /// Gives `value` a place in memory that a loop has filled.
@@ -145,7 +146,12 @@ impl Lowering<'_> {
                 && place.dtype == DType::Bf16
                 && (offset as isize | motion.shift(1)) % 4 != 0
             {
-                place = inner.copy(&place, &place.order(), place.dtype);
+                place = inner.copy_because(
+                    &place,
+                    &place.order(),
+                    place.dtype,
+                    "a step of bf16 must start at a whole word",
+                );
             }
             inner.alias(leaf, place);
             inner.deliver(leaf);
@@ -207,9 +213,10 @@ impl Lowering<'_> {
         for target in self.destinations.remove(&value).unwrap_or_default() {
             let (mut source, order) = (self.place(value).clone(), row_major(target.shape.len()));
             if source.buffer == target.buffer {
-                source = self.copy(&source, &order, source.dtype);
+                source =
+                    self.copy_because(&source, &order, source.dtype, "a result overlaps the memory that it goes to");
             }
-            self.copy_into(&source, &target, &order);
+            self.copy_into(&source, &target, &order, "a loop or a branch needs a result in its own buffer");
         }
     }
 }

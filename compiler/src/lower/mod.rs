@@ -1,5 +1,6 @@
 //! Turns nodes into tasks, and gives values their places.
 
+mod describe;
 mod elementwise;
 mod epilogue;
 mod fixed_epilogue;
@@ -8,6 +9,7 @@ mod product;
 mod strided;
 mod task;
 
+use describe::Subject;
 pub(crate) use epilogue::ProductResults;
 pub(crate) use looping::{Body, Deal};
 pub(crate) use product::stage_flat;
@@ -15,7 +17,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use strided::Strided;
 pub(crate) use strided::row_major;
 pub(crate) use task::{Life, Storage, Task, Work, read, write};
-use tilewright_runtime::{BufferId, DType, Result, SetInfo, SetKind, Step};
+use tilewright_runtime::{BufferId, DType, Result, Step};
 
 use crate::graph::{Graph, Node, Origin, Place, Role, Value};
 use crate::passes::prune::Blocks;
@@ -44,6 +46,7 @@ pub(crate) struct Lowering<'a> {
     /// The rest is about the block that is being lowered.
     step: &'static str,
     source: Place,
+    subject: Subject,
     tasks: Tasks,
     steady: FxHashSet<BufferId>,
     copies: FxHashMap<(Strided, Vec<usize>, DType), Strided>,
@@ -96,6 +99,7 @@ impl<'a> Lowering<'a> {
             collectives: Vec::new(),
             step,
             source: graph.place,
+            subject: Subject::default(),
             skipped: &[],
             tasks,
             steady,
@@ -119,6 +123,7 @@ impl<'a> Lowering<'a> {
                 results.iter().for_each(|&result| drop(self.output_row_major(result)));
                 continue;
             }
+            self.subject = Subject::of(node, self.graph);
             node.op.lower(node, self)?;
             results.iter().for_each(|&result| self.deliver(result));
             if node.op.is_view() {
@@ -141,7 +146,12 @@ impl<'a> Lowering<'a> {
         } else if is_exported || is_stale && storage.life == Life::Variable {
             let order = self.preferred_order(value, std::slice::from_ref(&view));
             let copy = self.output(value, &order);
-            self.copy_into(&view, &copy, &order);
+            let reason = if is_exported {
+                "a view is kept for a later step or for the host"
+            } else {
+                "a view of a variable is read after the variable is assigned"
+            };
+            self.copy_into(&view, &copy, &order, reason);
         }
     }
 
@@ -156,7 +166,7 @@ impl<'a> Lowering<'a> {
         let staged = self.temporary(&self.graph.describe(value), place.dtype, &place.shape);
         self.storage[staged.buffer.0].life = Life::Shared;
         let (from, to) = if is_upload { (&staged, &place) } else { (&place, &staged) };
-        self.copy_into(from, to, &to.order());
+        self.copy_into(from, to, &to.order(), describe::reason_for_transfer(&place, is_upload));
         (staged.buffer, self.finish().each_run)
     }
 
@@ -258,6 +268,17 @@ impl<'a> Lowering<'a> {
 
     /// A copy as `dtype`, dense in `order`, which later callers share.
     pub fn copy(&mut self, source: &Strided, order: &[usize], dtype: DType) -> Strided {
+        self.copy_because(source, order, dtype, self.reason_for_layout(source, order, dtype))
+    }
+
+    /// As [`Self::copy`], where the profile should give another reason than the operation's need for a layout or a type.
+    pub fn copy_because(
+        &mut self,
+        source: &Strided,
+        order: &[usize],
+        dtype: DType,
+        reason: impl Into<String>,
+    ) -> Strided {
         let key = (source.clone(), order.to_vec(), dtype);
         if let Some(copy) = self.copies.get(&key) {
             return copy.clone();
@@ -265,18 +286,9 @@ impl<'a> Lowering<'a> {
         // In a chain of copies, the name would otherwise grow with each.
         let name = format!("a copy of {}", self.storage[source.buffer.0].name.trim_start_matches("a copy of "));
         let copy = Strided::dense(self.temporary(&name, dtype, &source.shape).buffer, dtype, &source.shape, order);
-        self.copy_into(source, &copy, order);
+        self.copy_into(source, &copy, order, reason);
         self.copies.insert(key, copy.clone());
         copy
-    }
-
-    pub fn task(&self, name: String, kind: SetKind) -> Task {
-        Task {
-            set: SetInfo { name, step: self.step.into(), place: self.source.to_string(), kind, alternates: false },
-            vertices: Vec::new(),
-            is_fallible: false,
-            plan: None,
-        }
     }
 
     /// Marks `task` as the work of the latest plan, and notes that plan's memory.
@@ -292,6 +304,7 @@ impl<'a> Lowering<'a> {
         if task.vertices.is_empty() {
             return;
         }
+        self.complete_description(&mut task);
         let operands = task.operands().map(|(_, operand)| (operand.region.buffer, operand.writes));
         let buffers: FxHashSet<_> =
             operands.filter(|(buffer, _)| self.storage[buffer.0].life != Life::Scratch).collect();
@@ -308,6 +321,7 @@ impl<'a> Lowering<'a> {
         if self.deal.is_none() {
             written.for_each(|buffer| self.storage[buffer.0].life = Life::Persistent);
             task.set.step = "prepare".into();
+            task.set.is_hoisted = true;
         }
         self.tasks.ahead.push(task);
     }

@@ -62,6 +62,13 @@ impl Task {
         Self { is_fallible: true, ..self }
     }
 
+    /// Makes it a copy, which the profile explains by `reason`.
+    pub fn because(mut self, reason: impl Into<String>) -> Self {
+        self.set.category = "copy".into();
+        self.set.copy_reason = Some(reason.into());
+        self
+    }
+
     pub fn add(&mut self, tile: usize, kernel: impl Kernel + StoredKernel + 'static, operands: Vec<Operand>) {
         self.vertices.push((tile, Vertex { kernel: Arc::new(kernel), operands, set: 0 }));
     }

@@ -155,6 +155,15 @@ impl Operator for Attention {
         is_equal(self, other)
     }
 
+    fn flops(&self, node: &Node, graph: &Graph) -> f64 {
+        let [q, k, v] = [0, 1, 2].map(|index| graph.shape(node.inputs[index]));
+        let keys_seen = |query: usize| if self.is_causal { k[2].min(query + 1) } else { k[2] };
+        let scores = (q[0] * q[1]) as f64 * (0..q[2]).map(|query| keys_seen(query) as f64).sum::<f64>();
+        // The gradient computes the scores again, and then four more products.
+        let terms = if self.is_gradient { 3 * q[3] + 2 * v[3] } else { q[3] + v[3] };
+        2.0 * scores * terms as f64
+    }
+
     fn primitive(&self) -> Option<Primitive<'_>> {
         let Self { scale, is_causal, is_gradient, undefined, .. } = *self;
         (!is_gradient).then_some(Primitive::Attention { scale, is_causal, undefined })

@@ -56,7 +56,12 @@ impl Operator for HostCall {
         let mut steps = Vec::new();
         for &argument in &node.inputs[1..] {
             let staged = lowering.for_host(argument);
-            lowering.copy_into(&lowering.place(argument).clone(), &staged, &staged.order());
+            lowering.copy_into(
+                &lowering.place(argument).clone(),
+                &staged,
+                &staged.order(),
+                "a host function needs its argument in a row-major buffer",
+            );
             steps.push(Step::Download(argument.0, staged.buffer));
         }
         steps.push(Step::Call(node.inputs[0].0));
@@ -79,7 +84,7 @@ impl Operator for Returned {
         let source = lowering.place(node.inputs[0]).clone();
         let order = lowering.preferred_order(node.outputs[0], std::slice::from_ref(&source));
         let copy = lowering.output(node.outputs[0], &order);
-        lowering.copy_into(&source, &copy, &order);
+        lowering.copy_into(&source, &copy, &order, "the next call of the function would overwrite its result");
         Ok(())
     }
 }

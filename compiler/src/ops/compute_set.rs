@@ -91,7 +91,9 @@ impl Operator for ComputeSet {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let mut exchange = lowering.task(format!("inputs of {}", self.name), SetKind::Exchange);
+        let mut exchange = lowering
+            .task(format!("inputs of {}", self.name), SetKind::Exchange)
+            .because("a compute set reads a variable that it also writes");
         let mut compute = lowering.task(self.name(), SetKind::Compute).fallible();
         let written: Vec<_> = node.writes.iter().map(|&target| lowering.place(target).buffer).collect();
         let mut inputs = node.inputs.iter();

@@ -205,6 +205,10 @@ impl Operator for Map {
         matches!(other.primitive(), Some(Primitive::Map(expr)) if compute_alike(&self.0, expr))
     }
 
+    fn category(&self) -> String {
+        "elementwise".into()
+    }
+
     fn primitive(&self) -> Option<Primitive<'_>> {
         Some(Primitive::Map(&self.0))
     }
@@ -287,7 +291,12 @@ impl Operator for Map {
         // Another view of a target would see some elements after they were written.
         for input in &mut inputs {
             if outputs.iter().any(|output| output.buffer == input.buffer && output != input) {
-                *input = lowering.copy(input, &order, input.dtype);
+                *input = lowering.copy_because(
+                    input,
+                    &order,
+                    input.dtype,
+                    "an assignment reads another view of the variable that it writes",
+                );
             }
         }
         lowering.map(&expr, &inputs, &outputs, &order);

@@ -33,7 +33,7 @@ use tilewright_runtime::{DType, Result, fail};
 use crate::graph::{Graph, Operator, Stacked, Value};
 
 impl Graph {
-    fn check_axis(&self, value: Value, axis: usize) -> Result<usize> {
+    pub(crate) fn check_axis(&self, value: Value, axis: usize) -> Result<usize> {
         match self.shape(value).get(axis) {
             Some(&size) => Ok(size),
             None => fail!(Graph, "there is no axis {axis} in the shape {:?}", self.shape(value)),

@@ -55,8 +55,10 @@ impl Operator for Remote {
             _ => (lowering.place(node.inputs[1]).clone(), lowering.output_row_major(node.outputs[0])),
         };
         let (entries, width, bytes) = (buffer.shape[0], tensor.elements(), tensor.dtype.bytes());
-        let mut task =
-            lowering.task(if stores { "remote_store" } else { "remote_load" }.into(), SetKind::Exchange).fallible();
+        let mut task = lowering
+            .task(if stores { "remote_store" } else { "remote_load" }.into(), SetKind::Exchange)
+            .because("the tensor lies in a remote buffer")
+            .fallible();
         for (tile, elements) in lowering.machine.deal(&tensor.shape, width * bytes / 8) {
             let operands = match stores {
                 true => vec![

@@ -27,6 +27,8 @@ pub struct Timings {
     pub sets: Vec<Vec<Duration>>,
     /// For each phase, the time from its start to the end of its last tile.
     pub phases: Vec<Duration>,
+    /// For each phase, how often it ran.
+    pub phase_runs: Vec<u64>,
     /// For each label, how often its steps ran, and for how long.
     pub labels: Vec<(u64, Duration)>,
     /// The events of the latest runs: of programs, of labels and of phases.
@@ -46,6 +48,7 @@ pub(super) struct Clocks {
     origin: Instant,
     phase_start: AtomicU64,
     phases: Vec<AtomicU64>,
+    phase_runs: Vec<AtomicU64>,
     sets: Vec<Vec<AtomicU64>>,
     labels: Vec<[AtomicU64; 2]>,
     events: Vec<Mutex<Vec<Event>>>,
@@ -61,6 +64,7 @@ impl Clocks {
             origin: Instant::now(),
             phase_start: AtomicU64::new(0),
             phases: defaults(executable.phases.len()),
+            phase_runs: defaults(executable.phases.len()),
             sets: executable.sets.iter().map(|_| defaults(executable.tiles)).collect(),
             labels: defaults(executable.labels.len()),
             events: (0..THREADS + threads).map(|_| Mutex::new(Vec::with_capacity(MAX_EVENTS))).collect(),
@@ -109,6 +113,7 @@ impl Clocks {
         let end = self.note(PHASES, phase, 0, start);
         self.phase_start.store(end, Relaxed);
         self.phases[phase].fetch_add(end.saturating_sub(start), Relaxed);
+        self.phase_runs[phase].fetch_add(1, Relaxed);
     }
 
     pub fn end_vertex(&self, set: usize, tile: usize, thread: usize, start: u64) {
@@ -125,6 +130,7 @@ impl Clocks {
         Timings {
             sets: self.sets.iter().map(|tiles| tiles.iter().map(time).collect()).collect(),
             phases: self.phases.iter().map(time).collect(),
+            phase_runs: self.phase_runs.iter().map(|count| count.load(Relaxed)).collect(),
             labels: self.labels.iter().map(|[count, clock]| (count.load(Relaxed), time(clock))).collect(),
             spans: [PROGRAMS, LABELS, PHASES].map(|list| self.list(list).clone()),
             threads: (THREADS..self.events.len()).map(|list| self.list(list).clone()).collect(),
@@ -133,7 +139,7 @@ impl Clocks {
 
     pub fn reset(&self) {
         let clocks = self.sets.iter().flatten().chain(&self.phases).chain(self.labels.iter().flatten());
-        clocks.for_each(|clock| clock.store(0, Relaxed));
+        clocks.chain(&self.phase_runs).for_each(|clock| clock.store(0, Relaxed));
         (0..self.events.len()).for_each(|list| self.list(list).clear());
     }
 }

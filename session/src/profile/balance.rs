@@ -1,70 +1,77 @@
-//! What the plan would cost with a core for each of its threads, which this machine need not have.
+//! A forecast of the plan's load balance with one core for each of its threads. This machine may have fewer.
 
 use std::{fmt, time::Duration};
 
-use tilewright_runtime::{ALIGNMENT, Executable, Operand, Phase, Space, TileWork, Timings, sorting};
+use tilewright_runtime::{ALIGNMENT, Executable, Operand, Phase, Space, TileWork, Timings};
 
 use super::{milliseconds, plain};
 
 const WORST_PHASES: usize = 5;
 
-/// The measured times of the tiles, dealt out as the engine does.
+/// The measured times of the tiles, assigned to the planned threads as the engine would.
 pub(super) struct Balance<'a> {
     threads: usize,
-    phases: Vec<Share<'a>>,
+    phases: Vec<PhaseForecast<'a>>,
     exchanged_bytes: usize,
 }
 
-struct Share<'a> {
+struct PhaseForecast<'a> {
     phase: &'a Phase,
     /// Its costliest operation.
     name: &'a str,
+    /// The time of all its tiles together.
     work: Duration,
-    /// Until its last tile is done.
+    /// The time until its last tile is done.
     span: Duration,
 }
 
 impl<'a> Balance<'a> {
     pub(super) fn new(executable: &'a Executable, timings: &Timings, threads: usize) -> Self {
         let run = executable.phases.iter().zip(&timings.phases).filter(|(_, elapsed)| !elapsed.is_zero());
-        let share = |phase: &'a Phase| {
+        let forecast = |phase: &'a Phase| {
             let sets = |work: &'a TileWork| work.vertices.chunk_by(|a, b| a.set == b.set).map(|set| set[0].set);
             let mut ends = vec![Duration::ZERO; threads];
             for work in &phase.tiles {
-                // Whoever is free takes the next tile.
+                // The thread that is free first takes the next tile.
                 let time: Duration = sets(work).map(|set| timings.sets[set][work.tile]).sum();
-                ends.iter_mut().min().into_iter().for_each(|end| *end += time);
+                if let Some(end) = ends.iter_mut().min() {
+                    *end += time;
+                }
             }
             let all = phase.tiles.iter().flat_map(|work| sets(work).map(|set| (timings.sets[set][work.tile], set)));
             let name = all.max().map_or("", |(_, set)| &executable.sets[set].name);
-            Share { phase, name, work: ends.iter().sum(), span: ends.into_iter().max().unwrap_or_default() }
+            PhaseForecast { phase, name, work: ends.iter().sum(), span: ends.into_iter().max().unwrap_or_default() }
         };
-        let phases: Vec<Share<'a>> = run.map(|(phase, _)| share(phase)).collect();
-        let mut lines = Lines { executable, threads, holders: vec![0; executable.shared_bytes.div_ceil(ALIGNMENT)] };
-        let mut round = |()| {
+        let phases: Vec<PhaseForecast<'a>> = run.map(|(phase, _)| forecast(phase)).collect();
+        let mut lines =
+            CacheLines { executable, threads, holders: vec![0; executable.shared_bytes.div_ceil(ALIGNMENT)] };
+        let mut round = || {
             let mut bytes = 0;
             for body in phases.chunk_by(|a, b| a.phase.iterations == b.phase.iterations) {
                 for iteration in 0..body[0].phase.iterations {
-                    bytes += body.iter().map(|share| lines.pass(share.phase, iteration)).sum::<usize>();
+                    bytes += body.iter().map(|forecast| lines.pass(forecast.phase, iteration)).sum::<usize>();
                 }
             }
             bytes
         };
-        // The first round leaves the weights where a run finds them.
-        let [_, exchanged_bytes] = [(); 2].map(&mut round);
+        // The first round only warms the simulated caches, as earlier runs would have.
+        round();
+        let exchanged_bytes = round();
         Self { threads, phases, exchanged_bytes }
     }
 }
 
-/// For each cache line that has been written, the threads that hold it, modulo 64.
-struct Lines<'a> {
+/// A simulation of which threads hold each cache line of the shared arena.
+struct CacheLines<'a> {
     executable: &'a Executable,
     threads: usize,
+    /// For each line, a bit for each thread (modulo 64) that holds it. It is 0 until the line is written.
     holders: Vec<u64>,
 }
 
-impl Lines<'_> {
-    /// The bytes that threads read from one another in a phase. An operand counts whole.
+impl CacheLines<'_> {
+    /// Simulates a phase, and returns the bytes that threads read from other threads' caches. It assumes that a vertex
+    /// reads the whole of each operand.
     fn pass(&mut self, phase: &Phase, iteration: usize) -> usize {
         let mut fetched = 0;
         for work in &phase.tiles {
@@ -95,13 +102,16 @@ impl Lines<'_> {
 
 impl fmt::Display for Balance<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [work, span] = [|share: &Share<'_>| share.work, |share: &Share<'_>| share.span]
-            .map(|time| self.phases.iter().map(time).sum::<Duration>());
+        let work: Duration = self.phases.iter().map(|forecast| forecast.work).sum();
+        let span: Duration = self.phases.iter().map(|forecast| forecast.span).sum();
         if self.threads == 1 || span.is_zero() {
             return Ok(());
         }
-        let barriers: usize =
-            self.phases.iter().map(|Share { phase, .. }| if phase.runs_freely { 1 } else { phase.iterations }).sum();
+        let barriers: usize = self
+            .phases
+            .iter()
+            .map(|PhaseForecast { phase, .. }| if phase.runs_freely { 1 } else { phase.iterations })
+            .sum();
         writeln!(
             f,
             "\non {} cores: balance {:.0}%, {barriers} barriers, {:.1} MB exchanged",
@@ -109,13 +119,14 @@ impl fmt::Display for Balance<'_> {
             100.0 * work.div_duration_f64(span) / self.threads as f64,
             self.exchanged_bytes as f64 / 1e6
         )?;
-        let idle = |share: &Share<'_>| share.span.saturating_sub(share.work / self.threads as u32);
-        let mut worst: Vec<&Share<'_>> = self.phases.iter().collect();
-        sorting::sort_by_key(&mut worst, |share| std::cmp::Reverse(idle(share)));
+        let idle = |forecast: &PhaseForecast<'_>| forecast.span.saturating_sub(forecast.work / self.threads as u32);
+        let mut worst: Vec<&PhaseForecast<'_>> = self.phases.iter().collect();
+        worst.sort_by_key(|forecast| std::cmp::Reverse(idle(forecast)));
         writeln!(f, "{:>10} {:>12} {:>6}  phase", "tiles", "idle ms", "share")?;
-        for share in worst.into_iter().take(WORST_PHASES) {
-            let (tiles, part) = (share.phase.tiles.len(), 100.0 * idle(share).div_duration_f64(span));
-            writeln!(f, "{tiles:10} {:12.3} {part:5.1}%  {}", milliseconds(idle(share)), plain(share.name))?;
+        for forecast in worst.into_iter().take(WORST_PHASES) {
+            let tiles = forecast.phase.tiles.len();
+            let part = 100.0 * idle(forecast).div_duration_f64(span);
+            writeln!(f, "{tiles:10} {:12.3} {part:5.1}%  {}", milliseconds(idle(forecast)), plain(forecast.name))?;
         }
         Ok(())
     }

@@ -2,30 +2,50 @@
 
 mod balance;
 mod page;
+mod tables;
+mod text;
+mod totals;
 mod trace;
 
-use std::{fmt, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::Path, sync::Arc, time::Duration};
 
 use tilewright_compiler::Compiled;
-use tilewright_runtime::{Result, SetInfo, SetKind, Timings, sorting};
+use tilewright_runtime::{Result, SetKind, Timings};
+use totals::{Cost, Operation};
 
 use crate::{files, plan::Measured};
 
-/// The time that threads spent in compute, in exchange and in waiting. It prints as tables.
+/// Where the time of a session's runs went.
 ///
-/// Times are means over the threads, so those of all steps add up to the time in phases.
+/// It prints as tables. The totals by kind of operation, by source line and by the reason for a copy come first, and the
+/// costliest operations last. The format `{:#}` lists every operation.
 #[derive(Clone, Debug)]
 pub struct Profile {
-    /// Each step's compute, exchange and waiting.
-    steps: Vec<(String, [Duration; 3])>,
-    sets: Vec<(SetInfo, Duration)>,
+    steps: Vec<StepTimes>,
+    operations: Vec<Operation>,
     plans: Vec<Measured>,
-    /// Programs, labelled runs and labelled steps, with how often each ran.
-    labels: Vec<(String, u64, Duration)>,
+    /// Programs, labelled runs and labelled steps.
+    labels: Vec<Label>,
     code: Arc<Compiled>,
     timings: Timings,
-    /// Those that it was planned for.
+    /// The threads that the plan was made for. A profiled session runs on fewer if it has fewer cores.
     planned_threads: usize,
+}
+
+/// The times of one step, such as `fwd`. They are means over the threads, so all steps add up to the time in phases.
+#[derive(Clone, Debug, Default)]
+struct StepTimes {
+    name: String,
+    compute: Duration,
+    exchange: Duration,
+    waiting: Duration,
+}
+
+#[derive(Clone, Debug)]
+struct Label {
+    name: String,
+    runs: u64,
+    time: Duration,
 }
 
 impl Profile {
@@ -36,47 +56,71 @@ impl Profile {
         runs: &[(String, u64, Duration)],
     ) -> Self {
         let Compiled { executable, plans, .. } = &*code;
-        let busy: Vec<Duration> =
-            timings.sets.iter().map(|tiles| tiles.iter().sum::<Duration>() / threads as u32).collect();
         let plans = plans.iter().map(|used| Measured::new(used, &timings.sets[used.set], threads)).collect();
-        let steps =
-            executable.labels.iter().zip(&timings.labels).map(|(label, &(count, time))| (label.clone(), count, time));
-        let labels = runs.iter().cloned().chain(steps).filter(|(_, count, _)| *count > 0).collect();
-        let mut profile = Self {
-            steps: Vec::new(),
-            sets: Vec::new(),
-            plans,
-            labels,
-            code: code.clone(),
-            timings: timings.clone(),
-            planned_threads,
-        };
-        for (phase, &elapsed) in executable.phases.iter().zip(&timings.phases).filter(|(_, elapsed)| !elapsed.is_zero())
-        {
-            let mut sets: Vec<usize> =
-                phase.tiles.iter().flat_map(|work| &work.vertices).map(|vertex| vertex.set).collect();
-            sorting::sort(&mut sets);
-            sets.dedup();
-            for &set in &sets {
-                let info = &executable.sets[set];
-                profile.step(&info.step)[usize::from(info.kind == SetKind::Exchange)] += busy[set];
-                profile.sets.push((info.clone(), busy[set]));
-            }
-            // The wait at a barrier is charged to the step that kept the phase busiest.
-            if let Some(&longest) = sets.iter().max_by_key(|&&set| busy[set]) {
-                profile.step(&executable.sets[longest].step)[2] +=
-                    elapsed.saturating_sub(sets.iter().map(|&set| busy[set]).sum());
-            }
+        let of_runs = runs.iter().cloned().map(|(name, runs, time)| Label { name, runs, time });
+        let of_steps = executable.labels.iter().zip(&timings.labels);
+        let of_steps = of_steps.map(|(name, &(runs, time))| Label { name: name.clone(), runs, time });
+        let labels = of_runs.chain(of_steps).filter(|label| label.runs > 0).collect();
+        let mut profile =
+            Self { steps: Vec::new(), operations: Vec::new(), plans, labels, code, timings, planned_threads };
+        for phase in 0..profile.timings.phases.len() {
+            profile.add_phase(phase, threads);
         }
         profile
     }
 
-    fn step(&mut self, name: &str) -> &mut [Duration; 3] {
-        let position = self.steps.iter().position(|(step, _)| step == name).unwrap_or(self.steps.len());
-        if position == self.steps.len() {
-            self.steps.push((name.into(), Default::default()));
+    /// Divides a phase's time among its sets, in proportion to the time in their vertices. So each set also pays its
+    /// share of the wait at the barrier, and one that leaves threads idle shows what it really costs.
+    fn add_phase(&mut self, index: usize, threads: usize) {
+        let executable = self.code.executable.clone();
+        let phase = &executable.phases[index];
+        let runs = self.timings.phase_runs[index];
+        if runs == 0 {
+            return;
         }
-        &mut self.steps[position].1
+        let executions = runs as f64 * if phase.runs_freely { phase.iterations as f64 } else { 1.0 };
+        let sets: BTreeSet<usize> =
+            phase.tiles.iter().flat_map(|work| &work.vertices).map(|vertex| vertex.set).collect();
+        let busy: Vec<Duration> =
+            sets.iter().map(|&set| self.timings.sets[set].iter().sum::<Duration>() / threads as u32).collect();
+        let all_busy: Duration = busy.iter().sum();
+        let all_waiting = self.timings.phases[index].saturating_sub(all_busy);
+        for (&set, busy) in sets.iter().zip(busy) {
+            let info = &executable.sets[set];
+            // A coarse clock may have seen no time at all in the vertices.
+            let share = if all_busy.is_zero() { 1.0 / sets.len() as f64 } else { busy.div_duration_f64(all_busy) };
+            let waiting = all_waiting.mul_f64(share);
+            let step = self.step(&info.step);
+            step.waiting += waiting;
+            match info.kind {
+                SetKind::Compute => step.compute += busy,
+                SetKind::Exchange => step.exchange += busy,
+            }
+            let cost = Cost { time: busy + waiting, waiting, flops: info.flops * executions, sets: 1 };
+            self.operations.push(Operation { info: info.clone(), cost });
+        }
+    }
+
+    fn step(&mut self, name: &str) -> &mut StepTimes {
+        let position = self.steps.iter().position(|step| step.name == name).unwrap_or(self.steps.len());
+        if position == self.steps.len() {
+            self.steps.push(StepTimes { name: name.into(), ..StepTimes::default() });
+        }
+        &mut self.steps[position]
+    }
+
+    /// One line on the total, and on what it was measured with.
+    fn headline(&self) -> String {
+        let executable = &self.code.executable;
+        let threads = self.timings.threads.len();
+        let flops = totals::total(self.operations.iter().map(|operation| &operation.cost)).flops;
+        format!(
+            "{:.3} ms in phases, with {:.3} GFLOP in products (threads: {threads}, tiles: {}, {})",
+            milliseconds(self.total()),
+            flops / 1e9,
+            executable.tiles,
+            executable.target.isa
+        )
     }
 
     /// What each pass of each convolution took.
@@ -86,7 +130,7 @@ impl Profile {
 
     /// The time in the runs of a program, in the runs with a label, or in the steps with a label.
     pub fn time(&self, name: &str) -> Option<Duration> {
-        self.labels.iter().filter(|(own, ..)| own == name).map(|(.., time)| *time).reduce(|a, b| a + b)
+        self.labels.iter().filter(|label| label.name == name).map(|label| label.time).reduce(|a, b| a + b)
     }
 
     /// The time that each tile spent in compute and exchange.
@@ -97,7 +141,7 @@ impl Profile {
     /// Writes `profile.txt`, `profile.html` and, for Perfetto, `trace.json` to a folder, which is made if need be.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result {
         let folder = folder.as_ref();
-        let texts = [("profile.txt", self.to_string()), ("profile.html", self.html()), ("trace.json", self.trace())];
+        let texts = [("profile.txt", format!("{self:#}")), ("profile.html", self.html()), ("trace.json", self.trace())];
         texts.into_iter().try_for_each(|(name, text)| {
             files::replace_file(folder.join(name), |writer| Ok(writer.write_all(text.as_bytes())?))
         })
@@ -105,38 +149,7 @@ impl Profile {
 
     /// The time in all phases.
     pub fn total(&self) -> Duration {
-        self.steps.iter().flat_map(|(_, times)| times).sum()
-    }
-}
-
-impl fmt::Display for Profile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{:>8} {:>12}  program or label", "runs", "ms")?;
-        for (name, count, time) in &self.labels {
-            writeln!(f, "{count:8} {:12.3}  {}", milliseconds(*time), plain(name))?;
-        }
-        writeln!(f, "\n{:10} {:>12} {:>12} {:>12}", "step", "compute ms", "exchange ms", "waiting ms")?;
-        for (name, times) in &self.steps {
-            let [compute, exchange, waiting] = times.map(milliseconds);
-            writeln!(f, "{:10} {compute:12.3} {exchange:12.3} {waiting:12.3}", plain(name))?;
-        }
-        let tiles: Vec<String> =
-            self.tile_times().into_iter().map(|time| format!("{:.3}", milliseconds(time))).collect();
-        writeln!(f, "\nms on each tile: {}", tiles.join(" "))?;
-        balance::Balance::new(&self.code.executable, &self.timings, self.planned_threads).fmt(f)?;
-        writeln!(f, "\n{:10} {:>12} {:>6}  operation", "step", "ms", "share")?;
-        for (SetInfo { name, step, place, .. }, time) in &self.sets {
-            let share = 100.0 * time.div_duration_f64(self.total());
-            writeln!(
-                f,
-                "{:10} {:12.3} {share:5.1}%  {} ({})",
-                plain(step),
-                milliseconds(*time),
-                plain(name),
-                plain(place)
-            )?;
-        }
-        Ok(())
+        self.steps.iter().map(|step| step.compute + step.exchange + step.waiting).sum()
     }
 }
 
@@ -144,7 +157,7 @@ fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
-/// A name that cannot steer a terminal.
+/// Replaces control characters, so that a name from a model file cannot send escape codes to a terminal.
 fn plain(name: &str) -> String {
     name.replace(char::is_control, " ")
 }

@@ -9,7 +9,10 @@ impl Profile {
     /// The latest runs as JSON for Perfetto, with a track for each tile, and for the programs, labels and phases.
     pub fn trace(&self) -> String {
         let executable = &self.code.executable;
-        let name = |kind: &str, process: usize, track: usize, name: &str| json!({"ph": "M", "name": kind, "pid": process, "tid": track, "args": {"name": name}});
+        let name = |kind: &str, process: usize, track: usize, name: &str| {
+            let arguments = json!({"name": name});
+            json!({"ph": "M", "name": kind, "pid": process, "tid": track, "args": arguments})
+        };
         let mut events = vec![name("process_name", 1, 0, "session"), name("process_name", 2, 0, "tiles")];
         events.extend(
             ["programs", "labels", "phases"]
@@ -32,7 +35,10 @@ impl Profile {
                 let set = &executable.sets[event.index];
                 let mut span = span([2, event.tile + 1], event, &set.name);
                 span["cat"] = json!(if set.kind == SetKind::Compute { "compute" } else { "exchange" });
-                span["args"] = json!({"step": set.step, "source": set.place, "thread": thread});
+                span["args"] = json!({"step": set.step, "shapes": set.shapes, "source": set.place, "thread": thread});
+                if let Some(reason) = &set.copy_reason {
+                    span["args"]["reason"] = json!(reason);
+                }
                 span
             }));
         }

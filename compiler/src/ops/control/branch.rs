@@ -135,7 +135,7 @@ impl Operator for Branch {
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let condition = lowering.place(node.inputs[0]).clone();
         let test = lowering.for_host(node.inputs[0]);
-        lowering.copy_into(&condition, &test, &[]);
+        lowering.copy_into(&condition, &test, &[], "the engine reads a branch's condition from a buffer of its own");
 
         let arguments: Vec<Strided> = node.inputs[1..].iter().map(|&input| lowering.place(input).clone()).collect();
         let invariant: Vec<bool> = arguments.iter().map(|argument| lowering.is_steady(argument)).collect();

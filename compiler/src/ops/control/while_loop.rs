@@ -78,7 +78,12 @@ impl Operator for While {
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let copy = |lowering: &mut Lowering<'_>, from: &[Strided], to: &[Strided]| {
             for (from, to) in from.iter().zip(to) {
-                lowering.copy_into(from, to, &row_major(to.shape.len()));
+                lowering.copy_into(
+                    from,
+                    to,
+                    &row_major(to.shape.len()),
+                    "a while loop carries its state in buffers of its own",
+                );
             }
         };
         let mut arguments: Vec<Strided> = node.inputs.iter().map(|&input| lowering.place(input).clone()).collect();

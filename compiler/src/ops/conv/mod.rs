@@ -130,6 +130,13 @@ impl ConvShape {
         if pass == Pass::Input { self.input_channels } else { self.output_channels }
     }
 
+    /// The operations of any one pass by the direct method, counting the taps that meet padding too.
+    fn flops(&self) -> f64 {
+        let channels = [self.batch, self.groups, self.input_channels, self.output_channels];
+        let taps = self.axes.iter().flat_map(|axis| [axis.output, axis.kernel]);
+        2.0 * channels.into_iter().chain(taps).map(|size| size as f64).product::<f64>()
+    }
+
     /// The pixels of an image, or the positions of the kernel, in a pass's result.
     fn pixels(&self, pass: Pass) -> usize {
         self.result(pass)[2..].iter().product()
@@ -195,6 +202,10 @@ impl Operator for Conv {
 
     fn equals(&self, other: &dyn Operator) -> bool {
         is_equal(self, other)
+    }
+
+    fn flops(&self, _: &Node, _: &Graph) -> f64 {
+        self.shape.flops()
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

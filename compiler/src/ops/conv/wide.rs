@@ -43,6 +43,10 @@ impl Operator for WideConv {
         if self.is_transposed { "wide transposed conv" } else { "wide conv" }.into()
     }
 
+    fn flops(&self, _: &Node, _: &Graph) -> f64 {
+        self.shape.flops()
+    }
+
     fn prefer(&self, node: &Node, layouts: &mut Layouts<'_>) {
         let rank = self.shape.axes.len() + 2;
         layouts.prefer(node.inputs[0], channels_last(rank));

@@ -114,6 +114,12 @@ impl Matmul {
     }
 }
 
+/// A multiplication and an addition for each term of each element of the result.
+fn product_flops(node: &Node, graph: &Graph) -> f64 {
+    let terms = graph.shape(node.inputs[0]).last().copied().unwrap_or(1);
+    2.0 * graph.ty(node.outputs[0]).elements() as f64 * terms as f64
+}
+
 impl Operator for Matmul {
     fn name(&self) -> String {
         "matmul".into()
@@ -121,6 +127,10 @@ impl Operator for Matmul {
 
     fn equals(&self, other: &dyn Operator) -> bool {
         is_equal(self, other)
+    }
+
+    fn flops(&self, node: &Node, graph: &Graph) -> f64 {
+        product_flops(node, graph)
     }
 
     fn primitive(&self) -> Option<Primitive<'_>> {

@@ -41,6 +41,10 @@ impl Operator for WideMatmul {
         format!("matmul of {}", self.dtype)
     }
 
+    fn flops(&self, node: &Node, graph: &Graph) -> f64 {
+        super::product_flops(node, graph)
+    }
+
     fn primitive(&self) -> Option<Primitive<'_>> {
         Some(Primitive::Matmul { round: self.dtype })
     }

@@ -46,7 +46,7 @@ impl Operator for Start {
             storage.life = Life::Persistent;
         } else {
             let source = std::mem::replace(&mut from, lowering.for_host(node.inputs[0]));
-            lowering.copy_into(&source, &from, &from.order());
+            lowering.copy_into(&source, &from, &from.order(), "a collective sends from a buffer of its own");
         }
         lowering.push_host(Step::Start(lowering.collectives.len()));
         lowering.collectives.push(Collective { pattern: self.0, from: from.buffer, to: to.buffer });

@@ -64,7 +64,13 @@ impl Operator for Loop {
                         .map(|(slot, direction)| lowering.window(&history, slot, direction, Motion::Alternating)),
                 )
             };
-            lowering.copy_into(&lowering.place(initial).clone(), &history.at(start), &row_major(ty.shape.len()));
+            let reason = "a scan needs its first state in the loop's own buffer";
+            lowering.copy_into(
+                &lowering.place(initial).clone(),
+                &history.at(start),
+                &row_major(ty.shape.len()),
+                reason,
+            );
             lowering.keep(last, history.at(end));
             let [now, later] = windows;
             leaves.push((state, now));

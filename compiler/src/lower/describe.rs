@@ -1,0 +1,151 @@
+//! What a profile says about a task: the operation that it belongs to, and why data are copied.
+
+use std::fmt::Write;
+
+use tilewright_runtime::{BufferId, DType, SetInfo, SetKind};
+
+use super::{Life, Lowering, Strided, Task};
+use crate::graph::{Graph, Node};
+
+/// The operation that is being lowered. All of its tasks are reported under it.
+#[derive(Default)]
+pub(super) struct Subject {
+    category: String,
+    shapes: String,
+    /// Its floating-point operations, until one of its tasks is credited with them.
+    flops: f64,
+}
+
+impl Subject {
+    pub fn of(node: &Node, graph: &Graph) -> Self {
+        let flops = node.op.flops(node, graph);
+        Self { category: node.op.category(), shapes: shapes(node, graph, flops > 0.0), flops }
+    }
+}
+
+/// As in `[32,784], [784,10] → [32,10]`: the first two inputs and the first result. If all have one shape, the inputs are
+/// left out, except those of a product.
+fn shapes(node: &Node, graph: &Graph, is_product: bool) -> String {
+    let Some(result) = node.outputs.first().or(node.writes.first()).map(|&result| graph.ty(result)) else {
+        return String::new();
+    };
+    let result_text = type_text(result.dtype, &result.shape);
+    let inputs = node.inputs.iter().take(2).map(|&input| graph.ty(input));
+    if !is_product && inputs.clone().all(|input| input.shape == result.shape) {
+        return result_text;
+    }
+    let inputs: Vec<String> = inputs.map(|input| type_text(input.dtype, &input.shape)).collect();
+    format!("{} → {result_text}", inputs.join(", "))
+}
+
+/// As in `bf16[32,10]`. The usual type, `f32`, is left out.
+fn type_text(dtype: DType, shape: &[usize]) -> String {
+    let dtype = if dtype == DType::F32 { String::new() } else { dtype.to_string() };
+    dtype + &list_text(shape)
+}
+
+fn list_text(numbers: &[usize]) -> String {
+    let mut text = String::from("[");
+    for (index, number) in numbers.iter().enumerate() {
+        _ = write!(text, "{}{number}", if index == 0 { "" } else { "," });
+    }
+    text + "]"
+}
+
+/// The usual name of an order of axes in memory, which runs from the outermost to the innermost.
+fn layout_text(order: &[usize]) -> String {
+    match order {
+        _ if order.is_sorted() => "row-major".into(),
+        [1, 0] => "column-major".into(),
+        [0, spatial @ .., 1] if spatial.is_sorted() => "channels-last".into(),
+        _ => format!("axis order {}", list_text(order)),
+    }
+}
+
+impl Lowering<'_> {
+    /// An empty task of the operation that is being lowered.
+    ///
+    /// An exchange that has the operator's own name, as a gather's does, is that operation. One with another name is
+    /// taken to pack an operand for the operator's kernel, unless [`Task::because`] gives another reason.
+    pub fn task(&self, name: String, kind: SetKind) -> Task {
+        let Subject { category, shapes, .. } = &self.subject;
+        let mut set = SetInfo {
+            category: category.clone(),
+            shapes: shapes.clone(),
+            step: self.step.into(),
+            place: self.source.to_string(),
+            kind,
+            ..SetInfo::default()
+        };
+        if kind == SetKind::Exchange {
+            if name == *category {
+                set.copy_reason = Some("the operation itself moves data".into());
+            } else {
+                set.category = "pack".into();
+            }
+        }
+        Task { set: SetInfo { name, ..set }, vertices: Vec::new(), is_fallible: false, plan: None }
+    }
+
+    /// An empty task that copies or casts `source`.
+    pub(super) fn copy_task(&self, source: &Strided, reason: String) -> Task {
+        let mut task = self.task("copy".into(), SetKind::Exchange).because(reason);
+        task.set.shapes = type_text(source.dtype, &source.shape);
+        task
+    }
+
+    /// Why the current operation cannot read `source` as it is, if it needs `dtype`, dense in `order`.
+    pub(super) fn reason_for_layout(&self, source: &Strided, order: &[usize], dtype: DType) -> String {
+        let user = &self.subject.category;
+        if dtype != source.dtype {
+            return format!("{user} needs {dtype}, not {}", source.dtype);
+        }
+        let needed = layout_text(order);
+        if source.is_broadcast() {
+            format!("{user} needs {needed}, not a broadcast")
+        } else if source.is_dense(order) {
+            format!("{user} needs an aligned operand")
+        } else if source.is_dense(&source.order()) {
+            format!("{user} needs {needed}, not {}", layout_text(&source.order()))
+        } else {
+            format!("{user} needs {needed}, not a slice with gaps")
+        }
+    }
+
+    /// Why a map with no arithmetic in it is there.
+    pub(super) fn reason_for_identity(&self, source: &Strided, target: &Strided) -> String {
+        if source.dtype != target.dtype {
+            format!("the program casts {} to {}", source.dtype, target.dtype)
+        } else if self.storage[target.buffer.0].life == Life::Variable {
+            "the program assigns a variable".into()
+        } else {
+            "the graph gives a tensor memory of its own".into()
+        }
+    }
+
+    /// Completes the description of a task, now that its operands are known.
+    pub(super) fn complete_description(&mut self, task: &mut Task) {
+        let reads = task.operands().filter(|(_, operand)| !operand.writes).map(|(_, operand)| operand.region.buffer);
+        let sources: Vec<BufferId> = reads.filter(|buffer| self.storage[buffer.0].life != Life::Scratch).collect();
+        // A task that reads no tensor only fills one, so it is not the operation's arithmetic.
+        if task.set.kind == SetKind::Compute && !sources.is_empty() {
+            task.set.flops += std::mem::take(&mut self.subject.flops);
+        }
+        if task.set.kind == SetKind::Exchange && task.set.copy_reason.is_none() {
+            let is_weights =
+                |buffer: &BufferId| self.steady.contains(buffer) || self.storage[buffer.0].life == Life::Variable;
+            let operand = if sources.iter().any(is_weights) { "its weights" } else { "an operand" };
+            task.set.copy_reason = Some(format!("{} needs {operand} packed", self.subject.category));
+        }
+    }
+}
+
+/// Why a tensor is copied on its way between the host, whose data are row-major, and its `view` on the tiles.
+pub(super) fn reason_for_transfer(view: &Strided, is_upload: bool) -> String {
+    let transfer = if is_upload { "an upload" } else { "a download" };
+    if view.is_dense(&view.order()) && !view.is_row_major() {
+        format!("{transfer} is row-major, but the tensor is kept in {}", layout_text(&view.order()))
+    } else {
+        format!("{transfer} needs a whole buffer, but the tensor is a view")
+    }
+}
