@@ -24,7 +24,7 @@ pub use recurrent::{
     RecurrentOf, RecurrentState, Reverse, Rnn, RnnCell, RnnOf,
 };
 use tilewright_compiler::Initial;
-pub use tilewright_compiler::recurrent::Activation;
+pub use tilewright_compiler::nn::activation::Activation;
 use tilewright_runtime::Result;
 pub use window::{Causal, Pad, Padding, Same, Stride, Striding, Unit, Valid};
 

@@ -1,9 +1,9 @@
 //! Normalisation layers. Statistics are taken in `f32`.
 
 use std::marker::PhantomData;
-use tilewright_compiler::ops::replica::Averaged;
 
-use tilewright_codelets::expr::{Binary, Builder, Id, Op, Unary};
+use tilewright_codelets::expr::{Binary, Id, Op};
+use tilewright_compiler::nn::norm::{Moments, Parameters, Replicas};
 use tilewright_compiler::{self as compiler, Initial, Value};
 use tilewright_runtime::{DType, Float, Result, fail};
 use tilewright_session::BATCH_COUNT;
@@ -11,7 +11,6 @@ use tilewright_session::BATCH_COUNT;
 use super::plain_value;
 use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{AnyDim, AnyShape, Const, Dim, EndsWith, HasAxis};
-use crate::tensor::convolution::along_channels;
 use crate::tensor::handle::Handle;
 use crate::{Module, Tensor};
 
@@ -34,48 +33,13 @@ fn register<C: Dim>(scope: &Scope<'_>, handles: &mut [Handle]) {
     }
 }
 
-/// The mean and the biased variance over `axes`, which are in rising order.
-/// Those `of_batch` are over all data-parallel replicas.
-fn moments(graph: &mut compiler::Graph, x: Value, axes: &[usize], of_batch: bool) -> Result<[Value; 2]> {
-    let average = |graph: &mut compiler::Graph, x: Value| {
-        let own = graph.mean(x, axes, DType::F32)?;
-        if of_batch { graph.averaged(own, Averaged::Statistic) } else { Ok(own) }
-    };
-    let mean = average(graph, x)?;
-    // For any constant `c`, the variance is `mean((x - c)²) - (mean - c)²`. With the mean's own value as `c`, the
-    // backward pass sums nothing for it. The last term and its slope are then zero, but its second derivative is not.
-    let centre = graph.detach(mean)?;
-    let spread_centre = graph.unsqueeze(centre, axes)?;
-    let squares = graph.map_one(&[x, spread_centre], DType::F32, |builder, x| {
-        let deviation = builder.binary(Binary::Sub, x[0], x[1]);
-        builder.binary(Binary::Mul, deviation, deviation)
-    })?;
-    let mean_square = average(graph, squares)?;
-    let variance = graph.map_one(&[mean_square, mean, centre], DType::F32, |builder, x| {
-        let offset = builder.binary(Binary::Sub, x[1], x[2]);
-        let excess = builder.binary(Binary::Mul, offset, offset);
-        builder.binary(Binary::Sub, x[0], excess)
-    })?;
-    Ok([mean, variance])
-}
-
-/// `weight / sqrt(variance + epsilon)`.
-fn gain(graph: &mut compiler::Graph, weight: Value, variance: Value, epsilon: f32) -> Result<Value> {
+/// Checks the parameters of a norm over the channels of `x`.
+fn parameters(graph: &compiler::Graph, x: Value, weight: Value, bias: Value, epsilon: f32) -> Result<Parameters> {
+    graph.check_per_channel(bias, x)?;
     if !(epsilon >= 0.0 && epsilon.is_finite()) {
         fail!(Graph, "epsilon is {epsilon}, but must be finite and at least 0");
     }
-    graph.map_one(&[weight, variance], DType::F32, |builder, x| {
-        let epsilon = builder.constant(epsilon);
-        let sum = builder.binary(Binary::Add, x[1], epsilon);
-        let deviation = builder.unary(Unary::Sqrt, sum);
-        builder.binary(Binary::Div, x[0], deviation)
-    })
-}
-
-/// `(x - mean) * gain + bias`.
-fn normalised(builder: &mut Builder, x: &[Id]) -> Id {
-    let deviation = builder.binary(Binary::Sub, x[0], x[1]);
-    builder.push(Op::MulAdd, &[deviation, x[2], x[3]])
+    Ok(Parameters { weight, bias, epsilon })
 }
 
 macro_rules! accessors {
@@ -141,15 +105,16 @@ impl<C: Dim> BatchNormOf<C> {
     #[track_caller]
     pub fn forward<T: Float, S: HasAxis<1, Dim = C>>(&self, x: Tensor<T, S>, mode: Mode) -> Tensor<T, S> {
         Tensor::build("BatchNorm", &[&[x.handle], &self.variables[..]].concat(), |graph, values| {
-            let (x, running) = (values[0], [values[3], values[4]]);
-            let bias = along_channels(graph, values[2], x)?;
-            let [mean, variance] = if mode == Mode::Train { self.observe(graph, x, running)? } else { running };
+            let &[x, weight, bias, mean, variance, batches] = values else {
+                fail!(Internal, "a batch norm has five variables");
+            };
+            let parameters = parameters(graph, x, weight, bias, self.epsilon)?;
+            let mut moments = Moments { mean, variance };
             if mode == Mode::Train {
-                graph.increment(values[5])?;
+                moments = self.observe(graph, x, moments)?;
+                graph.increment(batches)?;
             }
-            let gain = gain(graph, values[1], variance, self.epsilon)?;
-            let inputs = [x, along_channels(graph, mean, x)?, along_channels(graph, gain, x)?, bias];
-            graph.map_one(&inputs, T::DTYPE, normalised)
+            graph.batch_norm(x, moments, parameters)
         })
     }
 
@@ -159,21 +124,23 @@ impl<C: Dim> BatchNormOf<C> {
         self.forward(x.retyped::<(AnyDim, C)>(), mode).retyped()
     }
 
-    /// Gives the batch's statistics, and moves the running ones towards them.
-    fn observe(&self, graph: &mut compiler::Graph, x: Value, running: [Value; 2]) -> Result<[Value; 2]> {
+    /// Returns the batch's statistics, and moves the running ones towards them.
+    fn observe(&self, graph: &mut compiler::Graph, x: Value, running: Moments) -> Result<Moments> {
         let shape = graph.shape(x);
-        let axes: Vec<usize> = (0..shape.len()).filter(|&axis| axis != 1).collect();
-        let count: usize = axes.iter().map(|&axis| shape[axis]).product();
+        let count = shape[0] * shape[2..].iter().product::<usize>();
         if count < 2 {
             fail!(Graph, "training needs at least 2 values of each channel, but {shape:?} has {count}");
         }
         if !(0.0..=1.0).contains(&self.momentum) {
             fail!(Graph, "the momentum is {}, but must be from 0 to 1", self.momentum);
         }
-        let (seen, replicas) = (moments(graph, x, &axes, true)?, graph.replica_count(true)?);
-        graph.update(&running, &[&running[..], &seen, &[replicas]].concat(), |builder, x| {
+        let seen = graph.batch_moments(x, Replicas::All)?;
+        let replicas = graph.replica_count(true)?;
+        let inputs = [running.mean, running.variance, seen.mean, seen.variance, replicas];
+        graph.update(&[running.mean, running.variance], &inputs, |builder, x| {
             let [keep, take, one, own] =
                 [1.0 - self.momentum, self.momentum, 1.0, count as f32].map(|number| builder.constant(number));
+            // The running variance is unbiased, so the batch's is scaled by n / (n - 1), where n counts all replicas.
             let replicas = builder.cast(x[4], DType::F32);
             let all = builder.binary(Binary::Mul, own, replicas);
             let others = builder.binary(Binary::Sub, all, one);
@@ -226,28 +193,8 @@ impl<const GROUPS: usize, C: Dim> GroupNormOf<GROUPS, C> {
     #[track_caller]
     pub fn forward<T: Float, S: HasAxis<1, Dim = C>>(&self, x: Tensor<T, S>) -> Tensor<T, S> {
         Tensor::build("GroupNorm", &[x.handle, self.variables[0], self.variables[1]], |graph, values| {
-            let (x, bias) = (values[0], along_channels(graph, values[2], values[0])?);
-            let shape = graph.shape(x).to_vec();
-            let (batch, channels, field) = (shape[0], shape[1], (2..shape.len()).collect::<Vec<_>>());
-            if GROUPS == 0 || !channels.is_multiple_of(GROUPS) {
-                fail!(Graph, "{channels} channels do not make {GROUPS} equal groups");
-            }
-            // Each channel's statistics come first, since those are taken without moving the channels.
-            let grouped = [batch, GROUPS, channels / GROUPS];
-            let [means, variances] =
-                moments(graph, x, &field, false)?.map(|statistic| graph.reshape(statistic, &grouped));
-            let ([mean, between], within) =
-                (moments(graph, means?, &[2], false)?, graph.mean(variances?, &[2], DType::F32)?);
-            let variance =
-                graph.map_one(&[between, within], DType::F32, |builder, x| builder.binary(Binary::Add, x[0], x[1]))?;
-            let [mean, variance] = [mean, variance].map(|statistic| {
-                let column = graph.unsqueeze(statistic, &[2])?;
-                let repeated = graph.broadcast(column, &grouped)?;
-                graph.reshape(repeated, &[batch, channels])
-            });
-            let gain = gain(graph, values[1], variance?, self.epsilon)?;
-            let inputs = [x, graph.unsqueeze(mean?, &field)?, graph.unsqueeze(gain, &field)?, bias];
-            graph.map_one(&inputs, T::DTYPE, normalised)
+            let parameters = parameters(graph, values[0], values[1], values[2], self.epsilon)?;
+            graph.group_norm(values[0], GROUPS, parameters)
         })
     }
 

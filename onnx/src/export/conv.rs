@@ -6,7 +6,7 @@ use tilewright_runtime::{Result, fail};
 use super::writer::{Wire, Writer, int, ints};
 use crate::proto::Attribute;
 
-/// Whether it has only what attributes can say: a stride, the input's padding and the kernel's dilation.
+/// Whether ONNX's attributes can express the window: they have a stride, the input's padding and the kernel's dilation.
 fn is_plain(window: Window) -> bool {
     let input = Transform { padding: window.input.padding, ..Transform::default() };
     let kernel = Transform { dilation: window.kernel.dilation, ..Transform::default() };
@@ -57,8 +57,9 @@ pub fn conv(w: &Writer, [mut x, mut weights]: [Wire; 2], shape: &ConvShape, pass
     if pass != Pass::Forward {
         return transposed(w, [x, weights], shape, pass);
     }
-    let (mut input_shape, mut weights_shape, mut windows) =
-        (shape.result(Pass::Input), shape.result(Pass::Weights), Vec::new());
+    let mut input_shape = shape.result(Pass::Input);
+    let mut weights_shape = shape.result(Pass::Weights);
+    let mut windows = Vec::new();
     for (axis, &Axis { window, .. }) in (2..).zip(&shape.axes) {
         if !is_plain(window) {
             x = transformed(w, x, &mut input_shape, axis, window.input);
@@ -79,9 +80,11 @@ pub fn conv(w: &Writer, [mut x, mut weights]: [Wire; 2], shape: &ConvShape, pass
 }
 
 fn transposed(w: &Writer, operands: [Wire; 2], shape: &ConvShape, pass: Pass) -> Result<Wire> {
-    let (mut windows, mut zeros) = (Vec::new(), Vec::new());
+    let mut windows = Vec::new();
+    let mut zeros = Vec::new();
     for &Axis { mut window, input, kernel, output, .. } in &shape.axes {
-        let (reached, before) = (input - std::mem::take(&mut window.input.truncation[1]), window.input.padding[0]);
+        let reached = input - std::mem::take(&mut window.input.truncation[1]);
+        let before = window.input.padding[0];
         window.output_truncation[1] = 0;
         if pass != Pass::Input || !is_plain(window) {
             fail!(

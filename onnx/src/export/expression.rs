@@ -7,8 +7,9 @@ use tilewright_runtime::{DType, Result, fail};
 
 use super::writer::{Wire, Writer, carrier, int};
 
+/// A tensor in the exported graph, with what an expression needs to know about it.
 #[derive(Clone, Copy)]
-pub struct Operand {
+pub struct TypedWire {
     pub wire: Wire,
     /// `f32`, `i64` or `bool`.
     pub carrier: DType,
@@ -16,30 +17,36 @@ pub struct Operand {
     pub is_whole: bool,
 }
 
-/// The outputs of `expr`, rounded to `dtypes`.
-pub fn spell(writer: &Writer, expr: &Expr, inputs: &[Operand], dtypes: &[DType]) -> Result<Vec<Operand>> {
+/// Writes the nodes of `expr`, and returns its outputs, rounded to `dtypes`.
+pub fn write_expression(
+    writer: &Writer,
+    expr: &Expr,
+    inputs: &[TypedWire],
+    dtypes: &[DType],
+) -> Result<Vec<TypedWire>> {
     let carriers: Vec<DType> = inputs.iter().map(|input| input.carrier).collect();
     let flat = Expr::new(&carriers, |builder, inputs| builder.inline_calls(expr, inputs, &|_| true));
-    let mut operands: Vec<Operand> = Vec::new();
+    let mut operands: Vec<TypedWire> = Vec::new();
     for node in &flat.nodes {
-        let arguments: Vec<Operand> = node.arguments.iter().map(|argument| operands[argument.0]).collect();
+        let arguments: Vec<TypedWire> = node.arguments.iter().map(|argument| operands[argument.0]).collect();
         operands.push(match node.op.input() {
             Some(input) => inputs[input],
             None => {
                 let (wire, carrier) = operation(writer, &node.op, &arguments)?;
-                Operand { wire, carrier, is_whole: arguments.iter().any(|argument| argument.is_whole) }
+                TypedWire { wire, carrier, is_whole: arguments.iter().any(|argument| argument.is_whole) }
             }
         });
     }
     let stored = |(index, &dtype): (usize, &DType)| {
-        let (own, carrier) = (operands[flat.outputs[index].0], carrier(dtype)?);
+        let own = operands[flat.outputs[index].0];
+        let carrier = carrier(dtype)?;
         let wire = writer.cast(own.wire, own.carrier, carrier);
-        Ok(Operand { wire: if dtype.is_float() { writer.round(wire, carrier, dtype) } else { wire }, carrier, ..own })
+        Ok(TypedWire { wire: if dtype.is_float() { writer.round(wire, carrier, dtype) } else { wire }, carrier, ..own })
     };
     dtypes.iter().enumerate().map(stored).collect()
 }
 
-fn operation(w: &Writer, op: &Op, arguments: &[Operand]) -> Result<(Wire, DType)> {
+fn operation(w: &Writer, op: &Op, arguments: &[TypedWire]) -> Result<(Wire, DType)> {
     use DType::{Bool, F32, I64};
     let argument = |index: usize, dtype: DType| w.cast(arguments[index].wire, arguments[index].carrier, dtype);
     let pair = |dtype: DType| [argument(0, dtype), argument(1, dtype)];
@@ -87,7 +94,8 @@ fn operation(w: &Writer, op: &Op, arguments: &[Operand]) -> Result<(Wire, DType)
 
 /// ONNX leaves open what becomes of NaN and of a float that is out of range.
 fn saturating_cast(w: &Writer, x: Wire, dtype: DType) -> Wire {
-    let ([least, most], beyond) = (dtype.bounds().map(|bound| bound as i64), (dtype.bounds()[1] + 1) as f32);
+    let [least, most] = dtype.bounds().map(|bound| bound as i64);
+    let beyond = (dtype.bounds()[1] + 1) as f32;
     let raised = w.op("Max", &[w.op("Where", &[w.op("IsNaN", &[x]), w.scalar(0f32), x]), w.scalar(least as f32)]);
     w.op(
         "Where",

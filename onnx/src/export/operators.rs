@@ -11,7 +11,7 @@ use tilewright_runtime::{DType, Result, fail};
 
 use super::control;
 use super::conv::{conv, max_pool};
-use super::expression::{Operand, spell};
+use super::expression::{TypedWire, write_expression};
 use super::writer::{Wire, Writer, carrier, float, int, ints, text};
 
 /// The main graph or one inside it, as far as it has been written.
@@ -19,7 +19,7 @@ pub struct Translation<'a> {
     writer: &'a Writer,
     graph: &'a Graph,
     wires: HashMap<Value, Wire>,
-    /// What each broadcast repeats, which element operators can take as it is.
+    /// The source of each broadcast. ONNX's elementwise operators broadcast by themselves, so they read that directly.
     repeated: HashMap<Value, Wire>,
 }
 
@@ -53,13 +53,15 @@ impl<'a> Translation<'a> {
     }
 
     fn write(&mut self, Operation { primitive, inputs, outputs, .. }: &Operation<'_>) -> Result<Vec<Wire>> {
-        let (w, graph, x) = (self.writer, self.graph, self.wires(inputs)?);
-        let (Some(primitive), Some(Type { dtype, shape })) =
-            (*primitive, outputs.first().map(|&output| graph.ty(output)))
-        else {
+        let w = self.writer;
+        let graph = self.graph;
+        let x = self.wires(inputs)?;
+        let Some(primitive) = primitive.filter(|_| !outputs.is_empty()) else {
             fail!(Graph, "ONNX has no operator for it");
         };
-        let (own, rank) = (carrier(*dtype)?, inputs.first().map_or(0, |&input| graph.shape(input).len()));
+        let Type { dtype, shape } = graph.ty(outputs[0]);
+        let own = carrier(*dtype)?;
+        let rank = inputs.first().map_or(0, |&input| graph.shape(input).len());
         let first_as = |dtype: DType| carrier(graph.dtype(inputs[0])).map(|from| w.cast(x[0], from, dtype));
         let rounded = |round: DType| {
             [0, 1].map(
@@ -130,12 +132,8 @@ impl<'a> Translation<'a> {
             }
             Primitive::Norm { epsilon, .. } => {
                 let mean = w.op("ReduceMean", &[w.op("Mul", &[x[0], x[0]]), w.list(&[-1])]);
-                stored(
-                    w.op(
-                        "Mul",
-                        &[w.op("Div", &[x[0], w.op("Sqrt", &[w.op("Add", &[mean, w.scalar(epsilon)])])]), x[1]],
-                    ),
-                )
+                let root = w.op("Sqrt", &[w.op("Add", &[mean, w.scalar(epsilon)])]);
+                stored(w.op("Mul", &[w.op("Div", &[x[0], root]), x[1]]))
             }
             Primitive::Softmax { axis, logarithm } => {
                 stored(w.op_with(if logarithm { "LogSoftmax" } else { "Softmax" }, &x, [int("axis", axis)]))
@@ -158,35 +156,32 @@ impl<'a> Translation<'a> {
     fn map(&self, expr: &Expr, inputs: &[Value], outputs: &[Value]) -> Result<Vec<Wire>> {
         let operand = |(input, whole): (&Value, Wire)| {
             let part = self.repeated.get(input).copied();
-            Ok(Operand {
+            Ok(TypedWire {
                 wire: part.unwrap_or(whole),
                 carrier: carrier(self.graph.dtype(*input))?,
                 is_whole: part.is_none(),
             })
         };
-        let operands: Vec<Operand> = inputs.iter().zip(self.wires(inputs)?).map(operand).collect::<Result<_>>()?;
-        let (w, dtypes, shape) = (
-            self.writer,
-            Vec::from_iter(outputs.iter().map(|&output| self.graph.dtype(output))),
-            self.graph.shape(outputs[0]),
-        );
-        let whole = |result: Operand| {
+        let operands: Vec<TypedWire> = inputs.iter().zip(self.wires(inputs)?).map(operand).collect::<Result<_>>()?;
+        let w = self.writer;
+        let dtypes = Vec::from_iter(outputs.iter().map(|&output| self.graph.dtype(output)));
+        let shape = self.graph.shape(outputs[0]);
+        let whole = |result: TypedWire| {
             if result.is_whole || shape.is_empty() {
                 result.wire
             } else {
                 w.op("Expand", &[result.wire, w.sizes(shape)])
             }
         };
-        Ok(spell(w, expr, &operands, &dtypes)?.into_iter().map(whole).collect())
+        Ok(write_expression(w, expr, &operands, &dtypes)?.into_iter().map(whole).collect())
     }
 
     fn attention(&self, inputs: &[Value], x: &[Wire], scale: f32, is_causal: bool, undefined: Undefined) -> Wire {
-        let (w, [queries, keys]) = (self.writer, [0, 1].map(|side| self.graph.shape(inputs[side])[2]));
+        let w = self.writer;
+        let [queries, keys] = [0, 1].map(|side| self.graph.shape(inputs[side])[2]);
         let barred = |allowed: Wire, scores: Wire| w.op("Where", &[allowed, scores, w.scalar(f32::NEG_INFINITY)]);
-        let mut scores = w.op(
-            "Mul",
-            &[w.op("MatMul", &[x[0], w.op_with("Transpose", &x[1..2], [ints("perm", [0, 1, 3, 2])])]), w.scalar(scale)],
-        );
+        let transposed_keys = w.op_with("Transpose", &x[1..2], [ints("perm", [0, 1, 3, 2])]);
+        let mut scores = w.op("Mul", &[w.op("MatMul", &[x[0], transposed_keys]), w.scalar(scale)]);
         if is_causal {
             scores = barred(w.op("LessOrEqual", &[w.reshape(w.column(keys), &[keys]), w.column(queries)]), scores);
         }

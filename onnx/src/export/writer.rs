@@ -10,7 +10,7 @@ use crate::order::{needed, reads};
 use crate::proto::{self, Attribute, kind};
 use crate::tensor::{Data, code};
 
-/// The type that elements of `dtype` travel in.
+/// The type that tensors of `dtype` have inside the exported graph: `f32`, `i64` or `bool`.
 pub fn carrier(dtype: DType) -> Result<DType> {
     match dtype {
         DType::F64 | DType::U64 => fail!(Graph, "tensors of {dtype} cannot be exported"),
@@ -19,7 +19,7 @@ pub fn carrier(dtype: DType) -> Result<DType> {
     }
 }
 
-/// The number of a name.
+/// A named tensor of the exported graph, as an index into the writer's names.
 #[derive(Clone, Copy)]
 pub struct Wire(usize);
 
@@ -53,9 +53,11 @@ pub fn text(name: &str, text: &'static str) -> Attribute {
 }
 
 impl Writer {
-    /// A new one, with `name` or else that and a number.
+    /// A new wire called `name`. If that is taken, a number is appended.
     pub fn wire(&self, name: &str) -> Wire {
-        let (mut taken, mut names, mut own) = (self.taken.borrow_mut(), self.names.borrow_mut(), name.to_string());
+        let mut taken = self.taken.borrow_mut();
+        let mut names = self.names.borrow_mut();
+        let mut own = name.to_string();
         while own.is_empty() || taken.contains_key(&own) {
             own = format!("{name}_{}", taken.entry(name.into()).and_modify(|count| *count += 1).or_default());
         }
@@ -139,7 +141,7 @@ impl Writer {
         }
     }
 
-    /// `x`, which travels as `carrier`, as a tensor of `dtype` would hold it.
+    /// Rounds or wraps `x`, whose type is `carrier`, to the values of `dtype`, by a cast there and back.
     pub fn round(&self, x: Wire, carrier: DType, dtype: DType) -> Wire {
         self.cast(self.cast(x, carrier, dtype), dtype, carrier)
     }
@@ -155,7 +157,7 @@ impl Writer {
         }
     }
 
-    /// A graph as an attribute, with the nodes that `write` adds on the way to the outputs that it gives.
+    /// A subgraph as an attribute. `write` adds its nodes and returns its outputs.
     pub fn body(
         &self,
         name: &str,
@@ -174,13 +176,15 @@ impl Writer {
         inputs: Vec<proto::ValueInfo>,
         outputs: Vec<proto::ValueInfo>,
     ) -> Result<proto::Graph> {
-        let (graph, mut initializers) = (live(self.nodes.take(), name, inputs, outputs)?, self.initializers.take());
+        let graph = live(self.nodes.take(), name, inputs, outputs)?;
+        let mut initializers = self.initializers.take();
         let read: HashSet<&str> = graph.nodes.iter().flat_map(reads).collect();
         initializers.retain(|tensor| read.contains(&*tensor.name));
         Ok(proto::Graph { initializers, ..graph })
     }
 }
 
+/// The graph of those `nodes` that `outputs` depend on.
 fn live(
     nodes: Vec<proto::Node>,
     name: &str,

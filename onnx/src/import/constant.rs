@@ -17,7 +17,7 @@ impl Importer {
         self.constant(Type::new(T::DTYPE, shape), bytemuck::cast_slice(&elements).into())
     }
 
-    /// As [`Self::table`], for floats that are to meet those of `dtype`.
+    /// As [`Self::table`], for floats that will be combined with `dtype`. They are `f64` if that is, and otherwise `f32`.
     pub fn float_table(
         &self,
         dtype: DType,
@@ -31,7 +31,7 @@ impl Importer {
         }
     }
 
-    /// 0, 1, 2… as `i64`, before so many axes of size 1.
+    /// 0, 1, 2… as `i64`, along an axis that is followed by `trailing` axes of size 1.
     pub fn iota(&self, size: usize, trailing: usize) -> Result<Tensor<'_>> {
         self.table(&[vec![size], vec![1; trailing]].concat(), |position| position as i64)
     }
@@ -46,11 +46,12 @@ impl Tensor<'_> {
         self.importer.folder.borrow_mut().is_constant(&self.importer.graph.borrow(), self.value)
     }
 
-    /// Its elements. The inputs and weights that they come from become constants.
+    /// Computes its elements at compile time. The inputs and weights that they depend on become constants.
     fn contents(self) -> Result<Contents> {
         let is_constant = self.is_constant();
         let Importer { graph, folder, settings, .. } = self.importer;
-        let (graph, mut folder) = (&mut *graph.borrow_mut(), folder.borrow_mut());
+        let graph = &mut *graph.borrow_mut();
+        let mut folder = folder.borrow_mut();
         let unknowns = if is_constant { Default::default() } else { folder.unknowns(graph, self.value) };
         let lacking: Vec<Value> =
             unknowns.iter().copied().filter(|leaf| !settings.offered.contains_key(leaf)).collect();
@@ -74,7 +75,7 @@ impl Tensor<'_> {
         Ok(tensor::integers(&self.cast(DType::I64)?.contents()?))
     }
 
-    /// As [`Self::integers`].
+    /// As [`Self::integers`], for floats.
     pub fn numbers(self) -> Result<Vec<f64>> {
         Ok(tensor::integers(&self.cast(DType::F64)?.contents()?)
             .into_iter()
@@ -103,7 +104,8 @@ impl Tensor<'_> {
 
     /// As [`Self::known`], for an `f32` that needs no folding.
     pub fn literal(self) -> Option<f64> {
-        let (graph, folder) = (self.importer.graph.borrow(), self.importer.folder.borrow());
+        let graph = self.importer.graph.borrow();
+        let folder = self.importer.folder.borrow();
         let bytes = folder.peek(&graph, self.value).filter(|_| graph.dtype(self.value) == DType::F32)?;
         Some(f32::from_ne_bytes(bytes[..].try_into().ok()?).into())
     }

@@ -33,7 +33,10 @@ const MOVES: [&str; 21] = [
 
 /// Lets the results of a node that only moves elements keep their width.
 pub(super) fn follow(node: &Node<'_>, results: &[Item]) {
-    let (true, Ok(source)) = (MOVES.contains(&&*node.proto.op), node.input(0)) else { return };
+    if !MOVES.contains(&&*node.proto.op) {
+        return;
+    }
+    let Ok(source) = node.input(0) else { return };
     for result in results {
         if let &Item::Tensor(value) = result {
             node.tensor(value).with_bits(source.bits());

@@ -42,7 +42,7 @@ impl<'a> Node<'a> {
         self.optional(index)?.ok_or_else(|| Error::new(ErrorKind::Graph, format!("input {index} is missing")))
     }
 
-    /// The inputs from `first` on, of which there must be one.
+    /// The inputs from `first` on. There must be at least one.
     pub fn inputs_from(&self, first: usize) -> Result<Vec<Tensor<'a>>> {
         (first..self.inputs.len().max(first + 1)).map(|index| self.input(index)).collect()
     }
@@ -56,7 +56,7 @@ impl<'a> Node<'a> {
         Ok(inputs)
     }
 
-    /// Whether the output of this position has a name.
+    /// Whether the model asks for the output at this position.
     pub fn gives(&self, index: usize) -> bool {
         self.proto.outputs.get(index).is_some_and(|name| !name.is_empty())
     }
@@ -87,7 +87,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// A size of at least 1.
+    /// An integer attribute that must be at least 1.
     pub fn count(&self, name: &str, default: Option<i64>) -> Result<usize> {
         match self.maybe_int(name)?.or(default).ok_or_else(|| missing(name))? {
             count @ ..1 => fail!(Graph, "`{name}` is {count}, but must be at least 1"),
@@ -95,7 +95,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// An element type, where 0 stands for none.
+    /// An attribute that names an element type. The code 0 counts as absent.
     pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
         self.maybe_int(name)?.filter(|&code| code != 0).map(tensor::dtype).transpose()
     }
@@ -129,7 +129,7 @@ impl<'a> Node<'a> {
         Ok(self.typed(name, kind::TEXTS, "a list of strings")?.map(all))
     }
 
-    /// One of `choices`, of which the first is the default.
+    /// A string attribute that must be one of `choices`. The first is the default.
     pub fn choice(&self, name: &str, choices: &[&'static str]) -> Result<&'static str> {
         let text = self.text(name)?.unwrap_or(choices[0].into());
         match choices.iter().find(|choice| **choice == text) {
@@ -138,7 +138,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// What was an attribute in early opsets, and is an input in later ones.
+    /// A list of integers that is the attribute `name` in early opsets, and the input `index` in later ones.
     pub fn setting(&self, name: &str, index: usize) -> Result<Option<Vec<i64>>> {
         match (self.optional(index)?, self.ints(name)?) {
             (Some(_), Some(_)) => fail!(Graph, "it has `{name}` both as an attribute and as input {index}"),
@@ -153,7 +153,7 @@ impl<'a> Node<'a> {
             .ok_or_else(|| missing(name))
     }
 
-    /// Imports one of its graphs.
+    /// Imports one of the node's subgraphs with these arguments, and returns its outputs.
     pub fn enter(&self, graph: &'a proto::Graph, arguments: Vec<Item>) -> Result<Vec<Item>> {
         if arguments.len() != graph.inputs.len() {
             fail!(Graph, "its graph takes {} inputs, but must take {}", graph.inputs.len(), arguments.len());

@@ -11,7 +11,9 @@ use crate::{Model, proto};
 
 /// The operators without a lowering among `nodes` and within them, each with its number of nodes.
 fn lacking<'a>(model: &'a Model, mut pending: Vec<&'a proto::Node>) -> BTreeMap<String, usize> {
-    let (functions, mut expanded, mut counts) = (Functions::new(model), HashSet::new(), BTreeMap::new());
+    let functions = Functions::new(model);
+    let mut expanded = HashSet::new();
+    let mut counts = BTreeMap::new();
     while let Some(node) = pending.pop() {
         pending.extend(node.graphs().flat_map(|graph| &graph.nodes));
         match functions.of(node) {

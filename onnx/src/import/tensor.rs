@@ -49,7 +49,7 @@ pub(super) fn values(tensors: &[Tensor<'_>]) -> Vec<Value> {
     tensors.iter().map(|tensor| tensor.value).collect()
 }
 
-/// A position among `count`, where -1 is the last.
+/// Checks an index into `count` items. A negative index counts from the end.
 pub fn position(what: &str, index: i64, count: usize) -> Result<usize> {
     match count as i64 {
         count if (-count..count).contains(&index) => Ok(index.rem_euclid(count) as usize),
@@ -57,7 +57,7 @@ pub fn position(what: &str, index: i64, count: usize) -> Result<usize> {
     }
 }
 
-/// Distinct axes of a tensor of this rank.
+/// Checks that `axes` are distinct axes of a tensor of this rank. Negative ones count from the end.
 pub fn distinct_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
     let mut distinct = Vec::new();
     for &axis in axes {
@@ -69,7 +69,7 @@ pub fn distinct_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
     Ok(distinct)
 }
 
-/// Its type, and checks of that.
+/// Queries of the tensor's type, and checks that return the tensor if it passes.
 impl Tensor<'_> {
     pub fn ty(self) -> Type {
         self.importer.graph.borrow().ty(self.value).clone()
@@ -152,7 +152,7 @@ impl<'a> Tensor<'a> {
         map([self, other], self.dtype(), |[a, b]| formula(a, b))
     }
 
-    /// `then` where this is true.
+    /// Picks from `then` where this tensor is true, and from `otherwise` elsewhere.
     pub fn select(self, then: Self, otherwise: Self) -> Result<Self> {
         map([self.boolean()?, then, otherwise.like(then)?], then.dtype(), |[test, a, b]| test.select(a, b))
     }
@@ -161,7 +161,7 @@ impl<'a> Tensor<'a> {
         if self.dtype() == dtype { Ok(self) } else { map([self], dtype, |[x]| x) }
     }
 
-    /// In the type that it is computed in.
+    /// Casts floats of fewer than 32 bits to `f32`, in which they are computed.
     pub fn widened(self) -> Result<Self> {
         self.cast(computed(self.dtype()))
     }
@@ -174,18 +174,18 @@ impl<'a> Tensor<'a> {
         self.require(self.elements() == 1, "one element")?.reshape(&[])
     }
 
-    /// With `sizes` in place of some axes.
+    /// Reshapes, replacing `axes` by new axes of `sizes`.
     pub fn regroup(self, axes: Range<usize>, sizes: &[usize]) -> Result<Self> {
         let shape = self.at_least(axes.end)?.shape();
         self.reshape(&[&shape[..axes.start], sizes, &shape[axes.end..]].concat())
     }
 
-    /// With one axis in place of some.
+    /// Reshapes, merging `axes` into one.
     pub fn merge(self, axes: Range<usize>) -> Result<Self> {
         self.regroup(axes.clone(), &[limits::product(&self.at_least(axes.end)?.shape()[axes])])
     }
 
-    /// With an axis cut into `parts` and what each has.
+    /// Reshapes, splitting an axis into `[parts, size / parts]`.
     pub fn divide(self, axis: usize, parts: usize) -> Result<Self> {
         let size = self.at_least(axis + 1)?.size(axis);
         self.require(parts > 0 && size.is_multiple_of(parts), format_args!("{parts} equal parts of axis {axis}"))?
@@ -196,7 +196,7 @@ impl<'a> Tensor<'a> {
         self.regroup(axis..axis, &[1])
     }
 
-    /// With axes of size 1 after its own, so that its first meets `axis` of a tensor of this rank.
+    /// Appends axes of size 1, so that its first axis broadcasts along `axis` of a tensor of this rank.
     pub fn along(self, axis: usize, rank: usize) -> Result<Self> {
         self.regroup(self.rank()..self.rank(), &vec![1; rank.saturating_sub(axis + self.rank())])
     }
@@ -217,28 +217,32 @@ impl<'a> Tensor<'a> {
         self.then(|graph, x| graph.broadcast(x, shape))
     }
 
-    /// With another size for one axis, whose own is 1.
-    pub fn spread(self, axis: usize, size: usize) -> Result<Self> {
+    /// Broadcasts one axis from size 1 to `size`.
+    pub fn broadcast_axis(self, axis: usize, size: usize) -> Result<Self> {
         let mut shape = self.at_least(axis + 1)?.shape();
         shape[axis] = size;
         self.broadcast(&shape)
     }
 
-    /// Each position of an axis so many times in a row.
+    /// Repeats each position of an axis `count` times in a row.
     pub fn repeat_each(self, axis: usize, count: usize) -> Result<Self> {
-        if count == 1 { Ok(self) } else { self.unsqueeze(axis + 1)?.spread(axis + 1, count)?.merge(axis..axis + 2) }
+        if count == 1 {
+            Ok(self)
+        } else {
+            self.unsqueeze(axis + 1)?.broadcast_axis(axis + 1, count)?.merge(axis..axis + 2)
+        }
     }
 
     pub fn slice(self, axis: usize, range: Range<usize>) -> Result<Self> {
         self.then(|graph, x| graph.slice(x, axis, range))
     }
 
-    /// One position of an axis, without that axis.
+    /// Selects one position of an axis, and drops that axis.
     pub fn at(self, axis: usize, index: usize) -> Result<Self> {
         self.slice(axis, index..index + 1)?.regroup(axis..axis + 1, &[])
     }
 
-    /// Adds so many of the scalar `filler` at each end of an axis.
+    /// Pads an axis with the scalar `filler`. `counts` are for its start and its end.
     pub fn pad(self, axis: usize, counts: [usize; 2], filler: Self) -> Result<Self> {
         let [before, after] = counts.map(|count| {
             let mut shape = self.at_least(axis + 1)?.shape();
@@ -257,9 +261,11 @@ impl<'a> Tensor<'a> {
         self.then(|graph, x| graph.gather_wrapping(x, axis, indices.value, true))
     }
 
-    /// The positions that `source` gives for `count` new ones along an axis. Even steps make a view.
+    /// Picks `count` positions along an axis, where `source` maps each new position to an old one. If those are evenly
+    /// spaced and rising, the result is a view.
     pub fn take(self, axis: usize, count: usize, source: impl FnMut(usize) -> usize) -> Result<Self> {
-        let (size, sources) = (self.size(axis), Vec::from_iter((0..limits::table(&[count])?).map(source)));
+        let size = self.size(axis);
+        let sources = Vec::from_iter((0..limits::table(&[count])?).map(source));
         let Some(&first) = sources.first() else { return self.slice(axis, 0..0) };
         let step = sources.get(1).map_or(1, |second| second.saturating_sub(first));
         if step > 0
@@ -285,7 +291,7 @@ impl<'a> Tensor<'a> {
         self.take(axis, size, |position| size - 1 - position)
     }
 
-    /// It keeps the axes, with size 1. The result has the type that sums have.
+    /// Reduces `axes`, which stay with size 1. The result has the accumulator's type.
     pub fn reduce(self, reduction: Reduction, axes: &[usize]) -> Result<Self> {
         let mut shape = self.shape();
         axes.iter().for_each(|&axis| shape[axis] = 1);

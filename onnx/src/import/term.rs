@@ -6,6 +6,7 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 use tilewright_codelets::element::Traced;
 use tilewright_codelets::expr::{Binary, BitOp, Builder, Comparison, Id, IntegerOp, Op, Unary};
 use tilewright_codelets::library;
+use tilewright_compiler::{Graph, Value};
 use tilewright_runtime::{DType, Result};
 
 use super::Tensor;
@@ -35,7 +36,21 @@ pub(super) fn map<'a, const N: usize>(
     })
 }
 
-/// Not generic, so that it is compiled once.
+/// As [`map`], for one `f32` value, while the compiler holds the graph.
+pub(super) fn map_floats(
+    graph: &mut Graph,
+    value: Value,
+    formula: impl for<'b> FnOnce(Term<'b>) -> Term<'b>,
+) -> Result<Value> {
+    graph.map_one(&[value], DType::F32, |outer, ids| {
+        let builder = RefCell::new(std::mem::take(outer));
+        let result = formula(Term { builder: &builder, id: ids[0], dtype: DType::F32 }).id;
+        *outer = builder.into_inner();
+        result
+    })
+}
+
+/// The part of [`map`] that is not generic, so that it is compiled once.
 fn map_all<'a>(
     inputs: &[Tensor<'a>],
     dtype: DType,
@@ -99,7 +114,7 @@ impl<'a> Term<'a> {
         Self { id: node(&mut self.builder.borrow_mut()), dtype, ..self }
     }
 
-    /// A number of this one's type.
+    /// A constant of this term's type.
     pub fn number(self, value: f64) -> Self {
         self.make(self.dtype, |builder| builder.constant_of(self.dtype, value))
     }
@@ -137,19 +152,19 @@ impl<'a> Term<'a> {
         self.abs().lt(f64::INFINITY)
     }
 
-    /// `then` where this truth value holds.
+    /// Picks `then` where this term is true, and `otherwise` elsewhere.
     pub fn select(self, then: Self, otherwise: impl Operand<'a>) -> Self {
         let otherwise = otherwise.like(then);
         self.make(then.dtype, |builder| builder.select(self.id, then.id, otherwise.id))
     }
 
-    /// With the sign of `self`.
+    /// The remainder with the sign of `self`, as in C.
     pub fn remainder(self, divisor: impl Operand<'a>) -> Self {
         let divisor = divisor.like(self);
         self.make(self.dtype, |builder| builder.remainder_of(self.dtype, self.id, divisor.id))
     }
 
-    /// With the sign of `divisor`.
+    /// The remainder with the sign of `divisor`, as in Python.
     pub fn modulo(self, divisor: impl Operand<'a>) -> Self {
         let divisor = divisor.like(self);
         let rest = self.remainder(divisor);
@@ -157,7 +172,7 @@ impl<'a> Term<'a> {
         rest.eq(0.0).select(zero, rest.lt(0.0).eq(divisor.lt(0.0)).select(rest, rest + divisor))
     }
 
-    /// Only for integers.
+    /// An operation on the bits of two integers.
     pub fn bits(self, op: BitOp, other: impl Operand<'a>) -> Self {
         let other = other.like(self);
         self.make(self.dtype, |builder| {
@@ -174,7 +189,7 @@ impl<'a> Term<'a> {
     /// `e^x - 1`, which keeps its precision near zero.
     pub fn exp_m1(self) -> Self {
         let half = (self * 0.5).tanh();
-        // It equals `x` where it is used, but has the right second derivative.
+        // For the tiny inputs that use it, the series rounds to `x`. Unlike `x`, it has the right second derivative.
         let series = self * (self * 0.5 + 1.0);
         self.abs().lt(1e-20).select(series, self.abs().lt(1.0).select((half + half) / (1.0 - half), self.exp() - 1.0))
     }

@@ -61,6 +61,15 @@ pub fn float(name: &str, value: f32) -> Bytes {
     attribute(name, 1, [&[2 << 3 | 5], &value.to_le_bytes()[..]].concat())
 }
 
+pub fn float_list(name: &str, values: &[f32]) -> Bytes {
+    attribute(name, 6, field(7, Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()))))
+}
+
+/// The strings are separated by commas.
+pub fn texts(name: &str, list: &str) -> Bytes {
+    attribute(name, 8, names(9, list))
+}
+
 /// Names are separated by commas.
 pub fn node(op: &str, inputs: &str, outputs: &str, attributes: &[Bytes]) -> Bytes {
     field(1, [field(4, op), names(1, inputs), names(2, outputs), attributes.concat()].concat())

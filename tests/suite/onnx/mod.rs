@@ -6,6 +6,7 @@ mod export;
 mod files;
 mod import;
 mod large_fields;
+mod layers;
 mod merged;
 mod operators;
 mod rewrites;

@@ -1,6 +1,6 @@
 //! The cells and directions of recurrent layers, as types.
 
-use tilewright_compiler::recurrent::Kind;
+use tilewright_compiler::nn::recurrent::Kind;
 
 use crate::shape::{Dim, Times};
 
@@ -38,7 +38,7 @@ markers! {
     /// `h = u h + (1 - u) f(x W + b + r (h U + e))`, with a reset gate `r` and an update gate `u`.
     GruCell: Cell { const KIND: Kind = Kind::Gru { resets_after: true }; }
     /// `c = forget c + input candidate` and `h = output f(c)`.
-    LstmCell: Cell { const KIND: Kind = Kind::Lstm; }
+    LstmCell: Cell { const KIND: Kind = Kind::Lstm { couples_gates: false }; }
     /// `h = f(x W + b + h U + e)`.
     RnnCell: Cell { const KIND: Kind = Kind::Plain; }
     /// From the first step to the last.

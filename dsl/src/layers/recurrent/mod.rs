@@ -8,7 +8,8 @@ use std::{fmt, marker::PhantomData};
 pub use kinds::{Bidirectional, Cell, Direction, Forward, Gate, GruCell, LstmCell, Reverse, RnnCell};
 pub use recurrence::{Recurrence, RecurrentState};
 use tilewright_compiler::Initial;
-use tilewright_compiler::recurrent::{self, Activation, Kind};
+use tilewright_compiler::nn::activation::Activation;
+use tilewright_compiler::nn::recurrent::{self, Kind};
 use tilewright_runtime::{Float, fail};
 
 use crate::layers::module::{ParameterList, Scope};
@@ -26,15 +27,35 @@ macro_rules! aliases {
 }
 aliases!(Gru GruOf GruCell "A gated recurrent unit", Lstm LstmOf LstmCell "A long short-term memory", Rnn RnnOf RnnCell "A plain recurrent layer",);
 
-/// The input weight, the recurrent weight and their biases, for one layer in one direction.
-type Weights = [Option<Handle>; 4];
+/// The parameters of one layer in one direction.
+#[derive(Clone, Copy)]
+struct Weights {
+    input_weight: Handle,
+    state_weight: Handle,
+    input_bias: Option<Handle>,
+    state_bias: Option<Handle>,
+}
+
+impl Weights {
+    const UNATTACHED: Self = Self {
+        input_weight: Handle::UNATTACHED,
+        state_weight: Handle::UNATTACHED,
+        input_bias: Some(Handle::UNATTACHED),
+        state_bias: Some(Handle::UNATTACHED),
+    };
+
+    /// Its tensors, in PyTorch's order.
+    fn handles(&self) -> impl Iterator<Item = Handle> {
+        [self.input_weight, self.state_weight].into_iter().chain(self.input_bias).chain(self.state_bias)
+    }
+}
 
 /// `LAYERS` recurrent layers of one [`Cell`], each on the outputs of the one before.
 ///
 /// Products are taken in the input's type. Gates and states are `f32`.
 pub struct RecurrentOf<C, I, H, const LAYERS: usize = 1, D = Forward> {
     cell: recurrent::Cell,
-    /// By layer, and then by direction.
+    /// One entry for each pass, which is one layer in one direction. They are ordered by layer, and then by direction.
     weights: Vec<Weights>,
     #[allow(clippy::type_complexity)]
     types: PhantomData<fn() -> (C, I, H, D)>,
@@ -44,14 +65,17 @@ impl<C: Cell, I: Dim, H: Dim, const LAYERS: usize, D: Direction> RecurrentOf<C, 
     /// With both biases, `tanh` and sigmoid gates.
     pub fn new() -> Self {
         const { assert!(LAYERS > 0, "a recurrent layer needs at least one layer") };
-        let weights = vec![[Some(Handle::UNATTACHED); 4]; LAYERS * D::PASSES.len()];
+        let weights = vec![Weights::UNATTACHED; LAYERS * D::PASSES.len()];
         Self { cell: recurrent::Cell::new(C::KIND), weights, types: PhantomData }
     }
 
     /// Drops the biases.
     #[must_use]
     pub fn without_bias(mut self) -> Self {
-        self.weights.iter_mut().for_each(|weights| weights[2..].fill(None));
+        for weights in &mut self.weights {
+            weights.input_bias = None;
+            weights.state_bias = None;
+        }
         self
     }
 
@@ -72,7 +96,7 @@ impl<C: Cell, I: Dim, H: Dim, const LAYERS: usize, D: Direction> RecurrentOf<C, 
     /// The input weight `[gates × H, I]`, the recurrent weight `[gates × H, H]` and any biases, of each layer and then
     /// each direction.
     pub fn weights(&self) -> Vec<Tensor<f32, AnyShape>> {
-        self.weights.iter().flatten().flatten().map(|&handle| Tensor::new(handle)).collect()
+        self.weights.iter().flat_map(Weights::handles).map(Tensor::new).collect()
     }
 
     /// Variables that keep the state of `B` rows between runs, for [`Recurrence::carry`]. They start as zeros.
@@ -80,11 +104,11 @@ impl<C: Cell, I: Dim, H: Dim, const LAYERS: usize, D: Direction> RecurrentOf<C, 
     pub fn state<B: Dim>(&self, graph: &Graph, name: &str) -> RecurrentState<B, H> {
         let mut variables = Vec::new();
         for pass in 0..self.weights.len() {
-            for field in &["hidden", "cell"][..self.cell.states()] {
+            for field in &["hidden", "cell"][..self.cell.kind.states()] {
                 variables.push(graph.state::<f32, (B, H)>(&format!("{name}.{pass}.{field}"), Init::zeros()).handle);
             }
         }
-        RecurrentState::of(variables, self.cell.states())
+        RecurrentState::of(variables, self.cell.kind.states())
     }
 
     /// The outputs of all steps, from a state of zeros.
@@ -99,7 +123,7 @@ impl<C: Cell, I: Dim, H: Dim, const LAYERS: usize, D: Direction> RecurrentOf<C, 
         self.forward(x.retyped::<(AnyDim, AnyDim, I)>()).retyped()
     }
 
-    /// Starts a use that has more settings, or other results.
+    /// Starts applying the layer to `x`. The [`Recurrence`] takes lengths or a first state, and can give the last state.
     pub fn over<T: Float, L: Dim, B: Dim>(&self, x: Tensor<T, (L, B, I)>) -> Recurrence<C, T, L, B, H, D> {
         Recurrence::new(self.cell, self.weights.clone(), x.handle)
     }
@@ -125,23 +149,24 @@ impl<C: Cell, I: Dim, H: Dim, D: Direction> RecurrentOf<C, I, H, 1, D> {
         input: Tensor<impl Float, impl Shape>,
         recurrent: Tensor<impl Float, impl Shape>,
     ) -> Self {
-        self.with(0, input.handle).with(1, recurrent.handle)
+        self.with(|weights| Weights { input_weight: input.handle, state_weight: recurrent.handle, ..weights })
     }
 
     /// Uses this tensor as the bias of the input's product.
     #[must_use]
     pub fn with_input_bias(self, bias: Tensor<impl Float, impl Shape>) -> Self {
-        self.with(2, bias.handle)
+        self.with(|weights| Weights { input_bias: Some(bias.handle), ..weights })
     }
 
     /// Uses this tensor as the bias of the state's product.
     #[must_use]
     pub fn with_recurrent_bias(self, bias: Tensor<impl Float, impl Shape>) -> Self {
-        self.with(3, bias.handle)
+        self.with(|weights| Weights { state_bias: Some(bias.handle), ..weights })
     }
 
-    fn with(mut self, field: usize, handle: Handle) -> Self {
-        self.weights.iter_mut().for_each(|weights| weights[field] = Some(handle));
+    /// Changes the weights of each direction.
+    fn with(mut self, change: impl Fn(Weights) -> Weights) -> Self {
+        self.weights.iter_mut().for_each(|weights| *weights = change(*weights));
         self
     }
 }
@@ -157,8 +182,8 @@ impl<I: Dim, H: Dim, const LAYERS: usize, D: Direction> GruOf<I, H, LAYERS, D> {
     /// Sets the order of the gates in the weights and biases. The default is reset, update, candidate.
     #[must_use]
     pub fn gate_order(mut self, order: [Gate; 3]) -> Self {
-        for (slot, gate) in self.cell.slots.iter_mut().zip([Gate::Reset, Gate::Update, Gate::Candidate]) {
-            *slot = order.iter().position(|&other| other == gate).unwrap_or(usize::MAX);
+        for (block, gate) in self.cell.gate_blocks.iter_mut().zip([Gate::Reset, Gate::Update, Gate::Candidate]) {
+            *block = order.iter().position(|&other| other == gate).unwrap_or(usize::MAX);
         }
         self
     }
@@ -166,10 +191,17 @@ impl<I: Dim, H: Dim, const LAYERS: usize, D: Direction> GruOf<I, H, LAYERS, D> {
 
 impl<C: Cell, I: Dim, H: Dim, const LAYERS: usize, D: Direction> Module for RecurrentOf<C, I, H, LAYERS, D> {
     fn __register(&mut self, scope: &Scope<'_>) {
-        let (gates, passes) = (self.cell.gates(), D::PASSES.len());
+        let gates = self.cell.kind.gates();
+        let passes = D::PASSES.len();
         for (index, weights) in self.weights.iter_mut().enumerate() {
             let suffix = format!("l{}{}", index / passes, if index % passes == 1 { "_reverse" } else { "" });
-            for (handle, field) in weights.iter_mut().zip(["weight_ih", "weight_hh", "bias_ih", "bias_hh"]) {
+            let fields = [
+                ("weight_ih", Some(&mut weights.input_weight)),
+                ("weight_hh", Some(&mut weights.state_weight)),
+                ("bias_ih", weights.input_bias.as_mut()),
+                ("bias_hh", weights.state_bias.as_mut()),
+            ];
+            for (field, handle) in fields {
                 let Some(handle) = handle else { continue };
                 scope.variable(&format!("{field}_{suffix}"), handle, |sizes| {
                     let [features, hidden] = sizes.required::<(I, H)>()?[..] else {
@@ -189,7 +221,7 @@ impl<C: Cell, I: Dim, H: Dim, const LAYERS: usize, D: Direction> Module for Recu
     }
 
     fn __parameters(&self, list: &mut ParameterList) {
-        self.weights.iter().flatten().flatten().for_each(|&handle| list.push(handle));
+        self.weights.iter().flat_map(Weights::handles).for_each(|handle| list.push(handle));
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::{fmt, marker::PhantomData};
 
+use tilewright_compiler::nn::recurrent::{self, Layer, Projection};
 use tilewright_compiler::ops::scan::{Settings, Split};
-use tilewright_compiler::recurrent::{self, Layer};
 use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{DType, Float, Integer, Result, fail};
 
@@ -18,7 +18,7 @@ use crate::{Module, Scan, Tensor};
 /// As a [`Module`] it is its tensors, so [`Session::reset`](crate::Session::reset) and gradients can take it.
 pub struct RecurrentState<B, H> {
     handles: Vec<Handle>,
-    /// The tensors of one layer in one direction.
+    /// The number of tensors for one layer in one direction.
     per_pass: usize,
     sizes: PhantomData<fn() -> (B, H)>,
 }
@@ -173,7 +173,7 @@ impl<C: Cell, T: Float, L: Dim, B: Dim, H: Dim, D: Direction> Recurrence<C, T, L
     #[allow(clippy::type_complexity)]
     pub fn run(self) -> (Tensor<T, (L, B, D::Width<H>)>, RecurrentState<B, H>) {
         let mut handles = vec![self.input];
-        handles.extend(self.weights.iter().flatten().chain([&self.scan.lengths, &self.attention]).flatten());
+        handles.extend(self.weights.iter().flat_map(Weights::handles).chain(self.scan.lengths).chain(self.attention));
         handles.extend(self.initial.iter().flatten());
         let graph = GraphId::of(&handles);
         let results = graph.record("the recurrent layer", &handles, |state, values| {
@@ -181,13 +181,14 @@ impl<C: Cell, T: Float, L: Dim, B: Dim, H: Dim, D: Direction> Recurrence<C, T, L
             self.build(&mut state.graph, value)
         });
         let result = |index: usize| graph.handle(results.as_ref().map(|results| results[index]));
-        let states = (1..=self.weights.len() * self.cell.states()).map(result).collect();
-        (Tensor::new(result(0)), RecurrentState::of(states, self.cell.states()))
+        let states = (1..=self.weights.len() * self.cell.kind.states()).map(result).collect();
+        (Tensor::new(result(0)), RecurrentState::of(states, self.cell.kind.states()))
     }
 
-    /// Gives the outputs, and then the last states.
+    /// Returns the last layer's outputs, and then the last states of all layers and directions.
     fn build(&self, graph: &mut compiler::Graph, value: impl Fn(Handle) -> Value) -> Result<Vec<Value>> {
-        let (per_pass, given) = (self.cell.states(), self.initial.iter().flatten().map(|&handle| value(handle)));
+        let per_pass = self.cell.kind.states();
+        let given = self.initial.iter().flatten().map(|&handle| value(handle));
         // A copy lets the gradient see the state as it was before this run replaced it.
         let initial: Vec<Value> = given
             .clone()
@@ -202,25 +203,37 @@ impl<C: Cell, T: Float, L: Dim, B: Dim, H: Dim, D: Direction> Recurrence<C, T, L
             );
         }
         let attention = self.attention.map(|scores| graph.transpose(value(scores))).transpose()?;
-        let (mut results, mut initial) = (vec![value(self.input)], initial.chunks(per_pass));
+        let lengths = self.scan.lengths.map(&value);
+        let projection =
+            |weight: Handle, bias: Option<Handle>| Projection { weight: value(weight), bias: bias.map(&value) };
+        let mut initial = initial.chunks(per_pass);
+        let mut sequence = value(self.input);
+        let mut last_states = Vec::new();
         for layer in self.weights.chunks(D::PASSES.len()) {
-            let mut outputs = Vec::new();
+            let mut of_directions = Vec::new();
             for (weights, &is_reversed) in layer.iter().zip(D::PASSES) {
-                let [Some(first), Some(second), biases @ ..] = weights.map(|handle| handle.map(&value)) else {
-                    fail!(Internal, "only biases can be missing");
+                let layer = Layer {
+                    input: sequence,
+                    input_projection: projection(weights.input_weight, weights.input_bias),
+                    state_projection: projection(weights.state_weight, weights.state_bias),
+                    round: graph.dtype(sequence),
+                    initial: initial.next().unwrap_or_default(),
+                    lengths,
+                    attention,
+                    peepholes: None,
                 };
-                let (initial, lengths) = (initial.next().unwrap_or_default(), self.scan.lengths.map(&value));
-                let layer = Layer { input: results[0], weights: [first, second], biases, initial, lengths, attention };
-                let (output, last) = graph.recur(&self.cell, layer, Settings { is_reversed, ..self.scan.settings })?;
-                outputs.push(output);
-                results.extend(last);
+                let outputs = graph.recur(&self.cell, layer, Settings { is_reversed, ..self.scan.settings })?;
+                of_directions.push(outputs.sequence);
+                last_states.extend(outputs.last_state);
             }
-            results[0] = graph.concat(&outputs, 2)?;
+            sequence = graph.concat(&of_directions, 2)?;
         }
-        for (variable, &last) in given.zip(&results[1..]).filter(|_| self.carries) {
-            let last = graph.detach(last)?;
-            graph.assign(variable, last)?;
+        if self.carries {
+            for (variable, &last) in given.zip(&last_states) {
+                let last = graph.detach(last)?;
+                graph.assign(variable, last)?;
+            }
         }
-        Ok(results)
+        Ok([vec![sequence], last_states].concat())
     }
 }

@@ -15,71 +15,89 @@ table! {
     "LinearAttention" => linear_attention(n),
 }
 
-/// As `[batch, heads, positions, width]`.
-fn by_heads<'a>(n: &Node<'a>, x: Tensor<'a>, count: &str) -> Result<Tensor<'a>> {
+/// Rearranges `x` as `[batch, heads, positions, width]`. If it has rank 3, the attribute `count` gives its heads.
+fn split_heads<'a>(n: &Node<'a>, x: Tensor<'a>, count: &str) -> Result<Tensor<'a>> {
     let x = if x.float()?.rank() == 3 { x.divide(2, n.count(count, None)?)?.move_axis(2, 1)? } else { x };
     x.dims::<4>().map(|_| x)
 }
 
-/// The reverse of [`by_heads`], for what had the rank of `original`.
-fn merged<'a>(x: Tensor<'a>, original: Tensor<'a>) -> Result<Tensor<'a>> {
+/// The reverse of [`split_heads`], for what had the rank of `original`.
+fn merge_heads<'a>(x: Tensor<'a>, original: Tensor<'a>) -> Result<Tensor<'a>> {
     if original.rank() == 3 { x.move_axis(1, 2)?.merge(2..4) } else { Ok(x) }
 }
 
-/// Each of the heads along `axis` as often as makes `heads`.
-fn shared(x: Tensor<'_>, axis: usize, heads: usize) -> Result<Tensor<'_>> {
+/// Repeats each head along `axis` until there are `heads`, as grouped-query attention needs.
+fn repeat_heads(x: Tensor<'_>, axis: usize, heads: usize) -> Result<Tensor<'_>> {
     if x.size(axis) == 0 || !heads.is_multiple_of(x.size(axis)) {
         fail!(Graph, "{heads} heads cannot share {} evenly", x.size(axis));
     }
     x.repeat_each(axis, heads / x.size(axis))
 }
 
-/// What is added to the scores for the mask, the lengths and the windows. `past` keys come before the first query.
+/// The numbers of positions in an attention.
+#[derive(Clone, Copy)]
+struct Positions {
+    queries: usize,
+    keys: usize,
+    /// How many of the keys come before the first query.
+    past: usize,
+}
+
+/// What is added to the scores for the mask, the lengths and the windows.
 fn bias<'a>(
     n: &Node<'a>,
     dtype: DType,
-    [queries, keys, past]: [usize; 3],
+    Positions { queries, keys, past }: Positions,
     is_causal: bool,
 ) -> Result<Option<Tensor<'a>>> {
-    let (importer, mut terms) = (n.importer, Vec::new());
-    let barring = |allowed: Tensor<'a>| {
+    let importer = n.importer;
+    let mut terms = Vec::new();
+    let as_bias = |allowed: Tensor<'a>| {
         map([importer.full(dtype, &[], 0.0)?, allowed], dtype, |[zero, allowed]| {
             allowed.select(zero, f64::NEG_INFINITY)
         })
     };
     if let Some(mask) = n.optional(3)? {
-        let term = if mask.dtype() == DType::Bool { barring(mask)? } else { mask.cast(dtype)? };
+        let term = if mask.dtype() == DType::Bool { as_bias(mask)? } else { mask.cast(dtype)? };
         let last = term.at_least(1)?.rank() - 1;
         let lacking = if n.opset < 24 { 0 } else { keys.saturating_sub(term.size(last)) };
         terms.push(term.pad_with(last, [0, lacking], f64::NEG_INFINITY)?);
     }
-    let (key, mut offset) = (importer.iota(keys, 0)?, importer.full(DType::I64, &[], past as f64)?);
+    let key = importer.iota(keys, 0)?;
+    let mut offset = importer.full(DType::I64, &[], past as f64)?;
     if let Some(lengths) = n.optional(6)? {
         let lengths = lengths.integer()?.along(0, 4)?;
-        terms.push(barring(map([key, lengths], DType::Bool, |[key, length]| key.lt(length))?)?);
+        terms.push(as_bias(map([key, lengths], DType::Bool, |[key, length]| key.lt(length))?)?);
         offset = if n.optional(4)?.is_none() { lengths.map(|length| length - queries as f64)? } else { offset };
     }
     let reach = |name: &str| n.int(name, -1).map(|size| if size < 0 { f64::from(u32::MAX) * 2.0 } else { size as f64 });
-    let (left, right) = (reach("left_window_size")?, if is_causal { 0.0 } else { reach("right_window_size")? });
+    let left = reach("left_window_size")?;
+    let right = if is_causal { 0.0 } else { reach("right_window_size")? };
     if left.min(right) < f64::from(u32::MAX) {
-        terms.push(barring(map([key, importer.iota(queries, 1)?, offset], DType::Bool, |[key, query, offset]| {
-            let ahead = key - query - offset;
-            ahead.le(right) & ahead.ge(-left)
+        terms.push(as_bias(map([key, importer.iota(queries, 1)?, offset], DType::Bool, |[key, query, offset]| {
+            let distance = key - query - offset;
+            distance.le(right) & distance.ge(-left)
         })?)?);
     }
     terms.pop().map(|last| terms.into_iter().try_fold(last, |total, term| total.zip(term, |a, b| a + b))).transpose()
 }
 
 fn attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
-    let q = by_heads(n, n.input(0)?, "q_num_heads")?;
+    let q = split_heads(n, n.input(0)?, "q_num_heads")?;
     let [k, v] = [1, 2].map(|index| {
-        let new = by_heads(n, n.input(index)?, "kv_num_heads")?;
+        let new = split_heads(n, n.input(index)?, "kv_num_heads")?;
         n.optional(index + 3)?.map_or(Ok(new), |past| n.importer.concat(&[past, new], 2))
     });
-    let (present_k, present_v, past) = (k?.like(q)?, v?, n.optional(4)?.map_or(0, |past| past.size(2)));
-    let (k, v, dtype) = (shared(present_k, 1, q.size(1))?, shared(present_v, 1, q.size(1))?, computed(q.dtype()));
-    let (scale, cap) = (n.maybe_float("scale")?.unwrap_or((q.size(3) as f64).sqrt().recip()), n.float("softcap", 0.0)?);
-    let (sizes, is_causal) = ([q.size(2), k.size(2), past], n.flag("is_causal", false)?);
+    let present_k = k?.like(q)?;
+    let present_v = v?;
+    let past = n.optional(4)?.map_or(0, |past| past.size(2));
+    let k = repeat_heads(present_k, 1, q.size(1))?;
+    let v = repeat_heads(present_v, 1, q.size(1))?;
+    let dtype = computed(q.dtype());
+    let scale = n.maybe_float("scale")?.unwrap_or((q.size(3) as f64).sqrt().recip());
+    let cap = n.float("softcap", 0.0)?;
+    let sizes = Positions { queries: q.size(2), keys: k.size(2), past };
+    let is_causal = n.flag("is_causal", false)?;
     if is_common_float(q.dtype())
         && v.dtype() == q.dtype()
         && cap == 0.0
@@ -91,7 +109,7 @@ fn attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
         let masking = Masking { mask, is_causal: skips, round: Some(rounding(q)), ..Masking::default() };
         let y =
             n.importer.build(|graph| graph.attention([q, k, v].map(|side| side.value), masking, Some(scale as f32)))?;
-        return Ok(vec![merged(y, n.input(0)?)?, present_k, present_v]);
+        return Ok(vec![merge_heads(y, n.input(0)?)?, present_k, present_v]);
     }
     let scores = product(q, k.transpose()?)?.map(|score| score * scale)?;
     let capped = if cap == 0.0 { scores } else { scores.map(|score| (score / cap).tanh() * cap)? };
@@ -101,14 +119,15 @@ fn attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
     let sees = map([extreme(masked, Reduction::Max, &[3])?], DType::Bool, |[most]| !most.eq(f64::NEG_INFINITY))?;
     let seen = |x: Tensor<'a>| x.zip(sees, |x, sees| sees.select(x, 0.0));
     let weights = seen(softmax(seen(masked)?, 3, false)?)?;
-    let y = merged(product(weights, v.cast(dtype)?)?.cast(q.dtype())?, n.input(0)?)?;
+    let y = merge_heads(product(weights, v.cast(dtype)?)?.cast(q.dtype())?, n.input(0)?)?;
     let shown =
         [scores, capped, masked, weights][position("qk_matmul_output_mode", n.int("qk_matmul_output_mode", 0)?, 4)?];
     Ok(vec![y, present_k, present_v, shown.cast(q.dtype())?])
 }
 
 fn rotary<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let (x, is_interleaved) = (by_heads(n, n.input(0)?, "num_heads")?, n.flag("interleaved", false)?);
+    let x = split_heads(n, n.input(0)?, "num_heads")?;
+    let is_interleaved = n.flag("interleaved", false)?;
     let width = Some(limits::size(n.int("rotary_embedding_dim", 0)?)?).filter(|&width| width > 0).unwrap_or(x.size(3));
     let [cos, sin] = [1, 2].map(|index| {
         let table = n.input(index)?.like(x)?;
@@ -126,30 +145,32 @@ fn rotary<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
         map(inputs, x.dtype(), |[a, b, cos, sin]| a * cos - b * sin)?,
         map(inputs, x.dtype(), |[a, b, cos, sin]| a * sin + b * cos)?,
     ];
-    merged(
+    merge_heads(
         n.importer.concat(&[n.importer.stack(&turned, axis)?.merge(3..5)?, x.slice(3, width..x.size(3))?], 3)?,
         n.input(0)?,
     )
 }
 
 fn linear_attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
-    let (query_heads, key_heads) = (n.count("q_num_heads", None)?, n.count("kv_num_heads", None)?);
+    let query_heads = n.count("q_num_heads", None)?;
+    let key_heads = n.count("kv_num_heads", None)?;
     let heads = if n.int("v_num_heads", 0)? == 0 { key_heads } else { n.count("v_num_heads", None)? };
     // As `[steps, batch, heads, 1, width]`.
     let rows = |x: Tensor<'a>, heads: usize| {
         x.dims::<3>().and(x.float())?.cast(DType::F32)?.move_axis(1, 0)?.divide(2, heads)?.unsqueeze(3)
     };
-    let (query, outputs) = (n.input(0)?, query_heads.max(heads));
-    let (q, k, v) = (
-        shared(rows(query, query_heads)?, 2, outputs)?,
-        shared(rows(n.input(1)?, key_heads)?, 2, heads)?,
-        rows(n.input(2)?, heads)?,
-    );
+    let query = n.input(0)?;
+    let outputs = query_heads.max(heads);
+    let q = repeat_heads(rows(query, query_heads)?, 2, outputs)?;
+    let k = repeat_heads(rows(n.input(1)?, key_heads)?, 2, heads)?;
+    let v = rows(n.input(2)?, heads)?;
     let rule = n.choice("update_rule", &["gated_delta", "linear", "gated", "delta"])?;
-    let (is_gated, is_delta) = (rule.starts_with("gated"), rule.ends_with("delta"));
+    let is_gated = rule.starts_with("gated");
+    let is_delta = rule.ends_with("delta");
     let decay = if is_gated { rows(n.input(4)?, heads)?.map(|decay| decay.exp())?.transpose()? } else { k };
     let rate = if is_delta { n.input(5).and_then(|rate| rows(rate, rate.dims::<3>()?[2]))? } else { k };
-    let (past, shape) = (n.optional(3)?, [q.size(1), heads, k.size(4), v.size(4)]);
+    let past = n.optional(3)?;
+    let shape = [q.size(1), heads, k.size(4), v.size(4)];
     let first =
         past.map_or_else(|| n.importer.full(DType::F32, &shape, 0.0), |past| past.shaped(&shape)?.cast(DType::F32))?;
     let scale = Some(n.float("scale", 0.0)?).filter(|&scale| scale != 0.0).unwrap_or((k.size(4) as f64).sqrt().recip());
@@ -162,7 +183,7 @@ fn linear_attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
             v
         };
         let state = map([kept, k.transpose()?, change], DType::F32, |[kept, k, change]| kept + k * change)?;
-        Ok([vec![state], vec![product(q, shared(state, 1, outputs)?)?.map(|output| output * scale)?, state]])
+        Ok([vec![state], vec![product(q, repeat_heads(state, 1, outputs)?)?.map(|output| output * scale)?, state]])
     })?;
     let state_type = past.unwrap_or(query).dtype();
     Ok(vec![

@@ -16,7 +16,8 @@ table! {
 /// Why a branch cannot be imported.
 struct Obstacle {
     error: Error,
-    /// Whether the branch is at fault, at these sizes, and not what is known or possible at compile time.
+    /// Whether the branch itself is invalid at these sizes. Otherwise it needs data that are unknown at compile time, or it
+    /// exceeds a limit.
     is_invalid: bool,
 }
 

@@ -10,7 +10,7 @@ table! {
     "Scan" => if n.opset < 9 { batched_scan(n) } else { plain_scan(n) },
 }
 
-/// The states, and the outputs.
+/// The states, and then the outputs, of one step or of a whole scan.
 type Results<'a> = [Vec<Tensor<'a>>; 2];
 
 /// Gives the last states, and the outputs of all steps.
@@ -22,7 +22,8 @@ pub(super) fn scan<'a>(
     is_reversed: bool,
     body: impl FnOnce(&[Tensor<'a>], &[Tensor<'a>]) -> Result<Results<'a>>,
 ) -> Result<Results<'a>> {
-    let (initial, sequences) = (values(initial), values(sequences));
+    let initial = values(initial);
+    let sequences = values(sequences);
     let lengths = lengths.map(|lengths| lengths.value);
     let [states, steps] = importer.graph.borrow_mut().open_scan(&initial, &sequences, lengths)?;
     let stepped = body(&importer.as_narrow_as(states, &initial), &importer.as_narrow_as(steps, &sequences));
@@ -44,7 +45,7 @@ pub(super) fn items(tensors: &[Tensor<'_>]) -> Vec<Item> {
     values(tensors).into_iter().map(Item::Tensor).collect()
 }
 
-/// The results of the body, as so many that are carried and the rest.
+/// Imports the node's body once. Returns its first `carried` results, and then the others.
 pub(super) fn step(n: &Node<'_>, arguments: Vec<Item>, carried: usize) -> Result<[Vec<Item>; 2]> {
     let results = n.enter(n.graph("body")?, arguments)?;
     let Some((states, outputs)) = results.split_at_checked(carried) else {
@@ -67,7 +68,8 @@ fn scan_body<'a>(n: &Node<'a>, mut inputs: Vec<Tensor<'a>>, directions: &str) ->
     let Some(carried) = inputs.len().checked_sub(count) else {
         fail!(Graph, "it scans {count} inputs, but has {}", inputs.len())
     };
-    let (axes, reversals) = (for_each(n, "scan_input_axes", count)?, for_each(n, directions, count)?);
+    let axes = for_each(n, "scan_input_axes", count)?;
+    let reversals = for_each(n, directions, count)?;
     let is_reversed = !reversals.contains(&0);
     let turned = |x: Tensor<'a>, reversal: i64| if (reversal != 0) == is_reversed { Ok(x) } else { x.flip(0) };
     for (index, x) in inputs[carried..].iter_mut().enumerate() {
@@ -78,8 +80,8 @@ fn scan_body<'a>(n: &Node<'a>, mut inputs: Vec<Tensor<'a>>, directions: &str) ->
             let [next, outputs] = step(n, items(&[states, steps].concat()), carried)?;
             Ok([tensors(n, &next)?, tensors(n, &outputs)?])
         })?;
-    let (axes, reversals) =
-        (for_each(n, "scan_output_axes", outputs.len())?, for_each(n, "scan_output_directions", outputs.len())?);
+    let axes = for_each(n, "scan_output_axes", outputs.len())?;
+    let reversals = for_each(n, "scan_output_directions", outputs.len())?;
     for (index, output) in outputs.into_iter().enumerate() {
         results.push(turned(output, reversals[index])?.move_axis(0, output.axis(axes[index])?)?);
     }

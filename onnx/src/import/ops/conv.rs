@@ -10,13 +10,17 @@ use super::scatter::scatter;
 
 table! {
     n;
-    "Conv" => {
-        let [x, weights] = n.alike()?;
-        with_bias(n, convolve(x, weights, n.count("group", Some(1))?, &windows(n, x, weights)?, rounding(x), None)?, 2)
-    },
+    "Conv" => conv(n),
     "ConvTranspose" => transposed(n),
     "CausalConvWithState" => causal(n),
     "Col2Im" => columns_to_image(n),
+}
+
+fn conv<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let [x, weights] = n.alike()?;
+    let groups = n.count("group", Some(1))?;
+    let sums = convolve(x, weights, groups, &windows(n, x, weights)?, rounding(x), None)?;
+    with_bias(n, sums, 2)
 }
 
 /// How a window moves along one axis.
@@ -29,7 +33,7 @@ pub(super) struct Sliding {
     pub pads: [usize; 2],
 }
 
-/// So many numbers of at least `least`, which is the default too.
+/// Reads an attribute of `count` integers, each at least `least`. That is also their default.
 pub(super) fn per_axis(n: &Node<'_>, name: &str, count: usize, least: i64) -> Result<Vec<usize>> {
     let numbers = n.ints(name)?.filter(|numbers| !numbers.is_empty()).unwrap_or(vec![least; count]);
     if numbers.len() != count || numbers.iter().any(|&number| number < least || number > limits::TABLE as i64) {
@@ -45,13 +49,15 @@ pub(super) fn auto_pad(n: &Node<'_>) -> Result<&'static str> {
 impl Sliding {
     /// From a node's strides, dilations and padding.
     pub fn all(n: &Node<'_>, field: &[usize], kernel: &[usize]) -> Result<Vec<Self>> {
-        let (rank, mode) = (field.len(), auto_pad(n)?);
+        let rank = field.len();
+        let mode = auto_pad(n)?;
         if kernel.len() != rank || kernel.contains(&0) {
             fail!(Graph, "the kernel {kernel:?} must have a size above 0 for each axis of the field {field:?}");
         }
         limits::table(kernel)?;
-        let (strides, dilations, pads) =
-            (per_axis(n, "strides", rank, 1)?, per_axis(n, "dilations", rank, 1)?, per_axis(n, "pads", 2 * rank, 0)?);
+        let strides = per_axis(n, "strides", rank, 1)?;
+        let dilations = per_axis(n, "dilations", rank, 1)?;
+        let pads = per_axis(n, "pads", 2 * rank, 0)?;
         let along = |axis: usize| {
             let own = Self {
                 size: field[axis],
@@ -78,7 +84,7 @@ impl Sliding {
         (self.kernel - 1) * self.dilation + 1
     }
 
-    /// How far the window can move.
+    /// The distance from the first start of the window to the last that fits in the padded input.
     pub fn room(self) -> Result<usize> {
         match self.size + self.pads[0] + self.pads[1] {
             padded if padded >= self.span() => Ok(padded - self.span()),
@@ -114,7 +120,8 @@ impl Sliding {
 
     pub fn window(self) -> Window {
         let mut window = Window { stride: self.stride, ..Window::default() };
-        (window.input.padding, window.kernel.dilation) = (self.pads, self.dilation);
+        window.input.padding = self.pads;
+        window.kernel.dilation = self.dilation;
         window
     }
 }
@@ -169,13 +176,16 @@ fn with_bias<'a>(n: &Node<'a>, sums: Tensor<'a>, index: usize) -> Result<Tensor<
     })
 }
 
-/// It is the input's gradient of the convolution that has these attributes.
+/// `ConvTranspose` is the input's gradient of the convolution that has the same attributes.
 fn transposed<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let ([x, weights], groups, mode) = (n.alike()?, n.count("group", Some(1))?, auto_pad(n)?);
+    let [x, weights] = n.alike()?;
+    let groups = n.count("group", Some(1))?;
+    let mode = auto_pad(n)?;
     let axes = Sliding::all(n, &x.at_least(3)?.shape()[2..], &kernel_of(n, weights)?)?;
-    let (extra, wanted) =
-        (per_axis(n, "output_padding", axes.len(), 0)?, limits::sizes(&n.ints("output_shape")?.unwrap_or_default())?);
-    let (mut shape, mut windows) = (vec![x.size(0), weights.size(1).saturating_mul(groups)], Vec::new());
+    let extra = per_axis(n, "output_padding", axes.len(), 0)?;
+    let wanted = limits::sizes(&n.ints("output_shape")?.unwrap_or_default())?;
+    let mut shape = vec![x.size(0), weights.size(1).saturating_mul(groups)];
+    let mut windows = Vec::new();
     for (index, axis) in axes.iter().enumerate() {
         let full = axis.size.saturating_sub(1) * axis.stride + axis.span() + extra[index];
         let given = (wanted.len() + index).checked_sub(axes.len()).map(|index| wanted[index]);
@@ -190,7 +200,8 @@ fn transposed<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
             total - total / 2
         };
         let mut window = Sliding { pads: [before, total - before], ..*axis }.window();
-        (window.input.truncation[1], window.output_truncation[1]) = (size.saturating_sub(full), extra[index]);
+        window.input.truncation[1] = size.saturating_sub(full);
+        window.output_truncation[1] = extra[index];
         // Each position of the result meets one in `stride` of the kernel's taps.
         limits::check_edges(axis.kernel.div_ceil(axis.stride), axis.kernel)?;
         shape.push(size);
@@ -206,17 +217,17 @@ fn transposed<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
 }
 
 fn causal<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
-    let ([x, weights], dilation) = (n.alike()?, n.count("dilation", Some(1))?);
-    let ([batch, channels, length], [_, _, kernel]) = (x.dims()?, weights.dims()?);
+    let [x, weights] = n.alike()?;
+    let dilation = n.count("dilation", Some(1))?;
+    let [batch, channels, length] = x.dims()?;
+    let [_, _, kernel] = weights.dims()?;
     let history = limits::table(&[kernel.saturating_sub(1), dilation])?;
     let past = n.optional(3)?.map_or_else(
         || n.importer.full(x.dtype(), &[batch, channels, history], 0.0),
         |past| past.shaped(&[batch, channels, history]),
     )?;
-    let (all, window) = (
-        n.importer.concat(&[past, x], 2)?,
-        Sliding { size: length, kernel, stride: 1, dilation, pads: [0; 2] }.window(),
-    );
+    let all = n.importer.concat(&[past, x], 2)?;
+    let window = Sliding { size: length, kernel, stride: 1, dilation, pads: [0; 2] }.window();
     let mut y =
         if length == 0 { x } else { with_bias(n, convolve(all, weights, channels, &[window], rounding(x), None)?, 2)? };
     if n.choice("activation", &["none", "silu", "swish"])? != "none" {
@@ -226,12 +237,15 @@ fn causal<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
 }
 
 fn columns_to_image<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let (x, field, kernel) =
-        (n.input(0)?, limits::sizes(&n.input(1)?.integers()?)?, limits::sizes(&n.input(2)?.integers()?)?);
+    let x = n.input(0)?;
+    let field = limits::sizes(&n.input(1)?.integers()?)?;
+    let kernel = limits::sizes(&n.input(2)?.integers()?)?;
     limits::check_shape(&field)?;
     let axes = Sliding::all(n, &field, &kernel)?;
     let counts: Vec<usize> = axes.iter().map(|axis| Ok(axis.room()? / axis.stride + 1)).collect::<Result<_>>()?;
-    let (taps, blocks, pixels) = (limits::product(&kernel), limits::product(&counts), limits::product(&field));
+    let taps = limits::product(&kernel);
+    let blocks = limits::product(&counts);
+    let pixels = limits::product(&field);
     let [batch, rows, _] = x.dims()?;
     let columns = x
         .shaped(&[batch, rows, blocks])?
@@ -239,14 +253,19 @@ fn columns_to_image<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
         .move_axis(2, 0)?;
     // What falls into the padding goes to one spare pixel.
     let positions = n.importer.table(&[columns.size(0)], |column| {
-        let (mut tap, mut block, mut position, mut pitch) = (column / blocks, column % blocks, 0, 1);
+        let mut tap = column / blocks;
+        let mut block = column % blocks;
+        let mut position = 0;
+        let mut pitch = 1;
         for (axis, count) in axes.iter().zip(&counts).rev() {
             let source = axis.source(block % count, tap % axis.kernel);
             if !(0..axis.size as i64).contains(&source) {
                 return pixels as i64;
             }
-            (tap, block, position, pitch) =
-                (tap / axis.kernel, block / count, position + source * pitch, pitch * axis.size as i64);
+            tap /= axis.kernel;
+            block /= count;
+            position += source * pitch;
+            pitch *= axis.size as i64;
         }
         position
     })?;

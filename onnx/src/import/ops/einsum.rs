@@ -8,11 +8,14 @@ table! {
     "Einsum" => einsum(n),
 }
 
-/// A letter, or for an axis of the ellipsis its position from the end, below zero.
+/// The name of an axis: a letter's code, or a negative number for an axis of the ellipsis, where -1 is its last.
 type Label = i32;
 
 /// A tensor with a label for each axis.
-struct Labelled<'a>(Tensor<'a>, Vec<Label>);
+struct Labelled<'a> {
+    tensor: Tensor<'a>,
+    labels: Vec<Label>,
+}
 
 fn labels(term: &str, rank: impl FnOnce(usize) -> usize) -> Result<Vec<Label>> {
     let (before, after) = term.split_once("...").unwrap_or((term, ""));
@@ -25,8 +28,8 @@ fn labels(term: &str, rank: impl FnOnce(usize) -> usize) -> Result<Vec<Label>> {
 }
 
 fn einsum<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let (equation, inputs) =
-        (n.text("equation")?.ok_or_else(|| missing("equation"))?.replace(' ', ""), n.inputs_from(0)?);
+    let equation = n.text("equation")?.ok_or_else(|| missing("equation"))?.replace(' ', "");
+    let inputs = n.inputs_from(0)?;
     let (left, right) = equation.split_once("->").map_or((&*equation, None), |(left, right)| (left, Some(right)));
     let terms: Vec<Vec<Label>> =
         left.split(',').zip(&inputs).map(|(term, x)| labels(term, |_| x.rank())).collect::<Result<_>>()?;
@@ -46,9 +49,9 @@ fn einsum<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     if result.iter().enumerate().any(|(index, label)| !all.contains(label) || result[..index].contains(label)) {
         fail!(Graph, "the result of {equation:?} has a letter twice, or one that no input has");
     }
-    let mut total = Labelled(inputs[0], terms[0].clone()).diagonal()?;
+    let mut total = Labelled { tensor: inputs[0], labels: terms[0].clone() }.diagonal()?;
     for (index, x) in inputs.iter().enumerate().skip(1) {
-        let next = Labelled(x.like(inputs[0])?, terms[index].clone()).diagonal()?;
+        let next = Labelled { tensor: x.like(inputs[0])?, labels: terms[index].clone() }.diagonal()?;
         total = total.times(next, &[&result[..], &terms[index + 1..].concat()].concat())?;
     }
     total.keeping(|label| result.contains(label))?.arranged(&result)?.cast(inputs[0].dtype())
@@ -56,66 +59,64 @@ fn einsum<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
 
 impl<'a> Labelled<'a> {
     fn axis(&self, label: &Label) -> Option<usize> {
-        self.1.iter().position(|own| own == label)
+        self.labels.iter().position(|own| own == label)
     }
 
-    /// With each label once.
+    /// Takes the diagonal of the axes that share a label, until each label occurs once.
     fn diagonal(self) -> Result<Self> {
         let repeated = self
-            .1
+            .labels
             .iter()
             .enumerate()
             .find_map(|(second, label)| self.axis(label).filter(|&first| first < second).zip(Some(second)));
         let Some((first, second)) = repeated else { return Ok(self) };
-        let Self(x, mut labels) = self;
+        let Self { tensor: x, mut labels } = self;
         let size = x.size(first);
         if x.size(second) != size {
             fail!(Graph, "axes {first} and {second} of {} have one letter, but two sizes", x.ty());
         }
         labels.remove(second);
-        Self(
-            x.move_axis(second, first + 1)?.merge(first..first + 2)?.take(first, size, |index| index * (size + 1))?,
-            labels,
-        )
-        .diagonal()
+        let flat = x.move_axis(second, first + 1)?.merge(first..first + 2)?;
+        Self { tensor: flat.take(first, size, |index| index * (size + 1))?, labels }.diagonal()
     }
 
-    /// Sums over the other labels.
+    /// Sums over the axes whose labels are not kept.
     fn keeping(self, is_kept: impl Fn(&Label) -> bool) -> Result<Self> {
-        let (kept, summed): (Vec<usize>, Vec<usize>) = (0..self.1.len()).partition(|&axis| is_kept(&self.1[axis]));
-        let sums = if summed.is_empty() { self.0 } else { self.0.sum(&summed)? };
-        Ok(Self(
-            sums.reshape(&Vec::from_iter(kept.iter().map(|&axis| self.0.size(axis))))?,
-            kept.iter().map(|&axis| self.1[axis]).collect(),
-        ))
+        let (kept, summed): (Vec<usize>, Vec<usize>) =
+            (0..self.labels.len()).partition(|&axis| is_kept(&self.labels[axis]));
+        let sums = if summed.is_empty() { self.tensor } else { self.tensor.sum(&summed)? };
+        let shape = Vec::from_iter(kept.iter().map(|&axis| self.tensor.size(axis)));
+        Ok(Self { tensor: sums.reshape(&shape)?, labels: kept.iter().map(|&axis| self.labels[axis]).collect() })
     }
 
     fn arranged(&self, labels: &[Label]) -> Result<Tensor<'a>> {
-        self.0.permute(&Vec::from_iter(labels.iter().filter_map(|label| self.axis(label))))
+        self.tensor.permute(&Vec::from_iter(labels.iter().filter_map(|label| self.axis(label))))
     }
 
-    /// Sums over the labels that are not `needed` later.
+    /// Multiplies two tensors as a batched matrix product, and sums over the labels that are not `needed` later.
     fn times(self, other: Self, needed: &[Label]) -> Result<Self> {
-        let mut a = self.keeping(|label| needed.contains(label) || other.1.contains(label))?;
-        let mut b = other.keeping(|label| needed.contains(label) || a.1.contains(label))?;
-        for (first, label) in a.1.iter().enumerate() {
+        let mut a = self.keeping(|label| needed.contains(label) || other.labels.contains(label))?;
+        let mut b = other.keeping(|label| needed.contains(label) || a.labels.contains(label))?;
+        for (first, label) in a.labels.iter().enumerate() {
             match b.axis(label) {
-                Some(second) if a.0.size(first) == 1 => a.0 = a.0.spread(first, b.0.size(second))?,
-                Some(second) => b.0 = b.0.spread(second, a.0.size(first))?,
+                Some(second) if a.tensor.size(first) == 1 => {
+                    a.tensor = a.tensor.broadcast_axis(first, b.tensor.size(second))?
+                }
+                Some(second) => b.tensor = b.tensor.broadcast_axis(second, a.tensor.size(first))?,
                 None => {}
             }
         }
-        let (shared, rows): (Vec<Label>, Vec<Label>) = a.1.iter().partition(|label| b.1.contains(label));
+        let (shared, rows): (Vec<Label>, Vec<Label>) = a.labels.iter().partition(|label| b.labels.contains(label));
         let (batch, terms): (Vec<Label>, Vec<Label>) = shared.into_iter().partition(|label| needed.contains(label));
-        let columns: Vec<Label> = b.1.iter().copied().filter(|label| !a.1.contains(label)).collect();
-        let (left, right) =
-            (a.arranged(&[&batch[..], &rows, &terms].concat())?, b.arranged(&[&batch[..], &terms, &columns].concat())?);
+        let columns: Vec<Label> = b.labels.iter().copied().filter(|label| !a.labels.contains(label)).collect();
+        let left = a.arranged(&[&batch[..], &rows, &terms].concat())?;
+        let right = b.arranged(&[&batch[..], &terms, &columns].concat())?;
         let shape = [&left.shape()[..batch.len() + rows.len()], &right.shape()[batch.len() + terms.len()..]].concat();
         limits::check_shape(&shape)?;
         let matrices = |x: Tensor<'a>, first: usize| {
             x.merge(batch.len() + first..x.rank())?.merge(batch.len()..batch.len() + first)
         };
         let sums = product(matrices(left, rows.len())?, matrices(right, terms.len())?)?;
-        Ok(Self(sums.reshape(&shape)?, [batch, rows, columns].concat()))
+        Ok(Self { tensor: sums.reshape(&shape)?, labels: [batch, rows, columns].concat() })
     }
 }

@@ -10,7 +10,7 @@ table! {
     n;
     "Abs" => number(n)?.map(|x| x.abs()),
     "Neg" => number(n)?.map(|x| -x),
-    "Sign" => number(n)?.map(|x| x.gt(0.0).select(x.number(1.0), x.lt(0.0).select(x.number(-1.0), x.floor()))),
+    "Sign" => number(n)?.map(sign),
     "Erf" => number(n)?.map(|x| x.erf()),
     "Floor" => float(n)?.map(|x| x.floor()),
     "Ceil" => float(n)?.map(|x| -(-x).floor()),
@@ -27,20 +27,15 @@ table! {
     "Atan" => float(n)?.map(|x| x.atan()),
     "Asin" => float(n)?.map(|x| (x / (((1.0 - x) * (1.0 + x)).sqrt() + 1.0)).atan() * 2.0),
     "Acos" => float(n)?.map(|x| ((1.0 - x) / (1.0 + x)).sqrt().atan() * 2.0),
-    "Sinh" => float(n)?.map(|x| x.abs().lt(1.0).select((x.exp_m1() - (-x).exp_m1()) * 0.5, (x - LN_2).exp() - (-x - LN_2).exp())),
+    "Sinh" => float(n)?.map(sinh),
     "Cosh" => float(n)?.map(|x| (x - LN_2).exp() + (-x - LN_2).exp()),
     "Asinh" => float(n)?.map(|x| x.lt(0.0).select(-asinh(-x), asinh(x))),
-    "Acosh" => float(n)?.map(|x| x.gt(HUGE).select(x.ln() + LN_2, (x - 1.0 + (x - 1.0).sqrt() * (x + 1.0).sqrt()).ln_1p())),
+    "Acosh" => float(n)?.map(acosh),
     "Atanh" => float(n)?.map(|x| (x.ln_1p() - (-x).ln_1p()) * 0.5),
-    "Relu" | "Tanh" | "Sigmoid" | "Softplus" | "Softsign" | "LeakyRelu" | "ThresholdedRelu" | "Elu" | "HardSigmoid" => {
-        let activation = Activation::new(&n.proto.op, n.maybe_float("alpha")?, n.maybe_float("beta")?)?;
-        if n.proto.op == "Relu" { number(n) } else { float(n) }?.map(|x| activation.apply(x))
-    },
-    "Selu" => {
-        let (alpha, gamma) = (n.float("alpha", 1.673_263_2)?, n.float("gamma", 1.050_701)?);
-        float(n)?.map(|x| x.gt(0.0).select(x, x.exp_m1() * alpha) * gamma)
-    },
-    "Celu" => n.float("alpha", 1.0).and_then(|alpha| float(n)?.map(|x| x.gt(0.0).select(x, (x / alpha).exp_m1() * alpha))),
+    "Relu" | "Tanh" | "Sigmoid" | "Softplus" | "Softsign" => activation(n),
+    "LeakyRelu" | "ThresholdedRelu" | "Elu" | "HardSigmoid" => activation(n),
+    "Selu" => selu(n),
+    "Celu" => celu(n),
     "HardSwish" => float(n)?.map(|x| x * (x * (1.0 / 6.0) + 0.5).relu().min(1.0)),
     "Mish" => float(n)?.map(|x| x * x.softplus().tanh()),
     "Swish" => n.float("alpha", 1.0).and_then(|alpha| float(n)?.map(|x| x.swish(alpha))),
@@ -48,17 +43,13 @@ table! {
     "SwiGLU" => n.float("alpha", 1.0).and_then(|alpha| gated(n, |gate| gate.swish(alpha))),
     "GeGLU" => by_tanh(n).and_then(|by_tanh| gated(n, |gate| gate.gelu(by_tanh))),
     "PRelu" => pair(n, |x, slope| x.gt(0.0).select(x, x * slope)),
-    "Shrink" => {
-        let (x, bias, bound) = (number(n)?, n.float("bias", 0.0)?, n.float("lambd", 0.5)?);
-        let floats = if x.dtype().is_float() { x } else { x.cast(DType::F64)? };
-        map([floats], x.dtype(), |[x]| x.lt(-bound).select(x + bias, x.gt(bound).select(x - bias, 0.0)))
-    },
+    "Shrink" => shrink(n),
     "Clip" => clip(n),
     "Add" => pair(n, |a, b| a + b),
     "Sub" => pair(n, |a, b| a - b),
     "Mul" => pair(n, |a, b| a * b),
     "Div" => pair(n, |a, b| a / b),
-    "Mod" => n.flag("fmod", false).and_then(|truncates| pair(n, |a, b| if truncates { a.remainder(b) } else { a.modulo(b) })),
+    "Mod" => modulo(n),
     "Pow" => power(n),
     "Sum" => fold(n, Binary::Add)?.cast(n.input(0)?.dtype()),
     "Mean" => map([fold(n, Binary::Add)?], n.input(0)?.dtype(), |[sum]| sum / n.inputs.len() as f64),
@@ -70,11 +61,7 @@ table! {
     "Greater" => map(n.alike()?, DType::Bool, |[a, b]| a.gt(b)),
     "GreaterOrEqual" => map(n.alike()?, DType::Bool, |[a, b]| a.ge(b)),
     "IsNaN" => map([float(n)?], DType::Bool, |[x]| x.is_nan()),
-    "IsInf" => {
-        let sought = |name: &str, infinity: f64| n.flag(name, true).map(|detects| if detects { infinity } else { f64::NAN });
-        let (low, high) = (sought("detect_negative", f64::NEG_INFINITY)?, sought("detect_positive", f64::INFINITY)?);
-        map([float(n)?], DType::Bool, |[x]| x.eq(low) | x.eq(high))
-    },
+    "IsInf" => is_infinite(n),
     "Not" => n.input(0)?.boolean()?.map(|x| !x),
     "And" => n.input(0)?.boolean()?.zip(n.input(1)?.boolean()?, |a, b| a & b),
     "Or" => n.input(0)?.boolean()?.zip(n.input(1)?.boolean()?, |a, b| a | b),
@@ -84,21 +71,93 @@ table! {
     "BitwiseAnd" => bits(n, BitOp::And),
     "BitwiseOr" => bits(n, BitOp::Or),
     "BitwiseXor" => bits(n, BitOp::Xor),
-    "BitShift" => bits(n, if n.choice("direction", &["LEFT", "RIGHT"])? == "LEFT" { BitOp::ShiftLeft } else { BitOp::ShiftRight }),
-    "Cast" => match n.maybe_int("to")?.and_then(crate::tensor::packed) {
-        Some((bits, dtype)) => cast(n, dtype, Some(bits)),
-        None => cast(n, n.dtype("to")?.ok_or_else(|| missing("to"))?, None),
-    },
+    "BitShift" => bit_shift(n),
+    "Cast" => cast_to_attribute(n),
     "CastLike" => n.input(1).and_then(|like| cast(n, like.dtype(), like.bits())),
-    "BitCast" => match (n.input(0)?, n.dtype("to")?.ok_or_else(|| missing("to"))?) {
-        (x, _) if x.bits().is_some() => fail!(Graph, "the bits of integers of less than a byte cannot be reinterpreted"),
-        (x, DType::Bool) => x.then(|graph, x| graph.reinterpret(x, DType::U8))?.cast(DType::Bool),
-        (x, dtype) => x.then(|graph, x| graph.reinterpret(x, dtype)),
-    },
+    "BitCast" => bit_cast(n),
 }
 
 /// Beyond this, adding 1 to a square changes nothing.
 const HUGE: f64 = 1e9;
+
+/// `floor` keeps a zero or a NaN as it is, and has no gradient.
+fn sign(x: Term<'_>) -> Term<'_> {
+    x.gt(0.0).select(x.number(1.0), x.lt(0.0).select(x.number(-1.0), x.floor()))
+}
+
+/// Near zero, `exp_m1` avoids cancellation. Elsewhere the halving is in the exponent, so nothing overflows early.
+fn sinh(x: Term<'_>) -> Term<'_> {
+    let near_zero = (x.exp_m1() - (-x).exp_m1()) * 0.5;
+    x.abs().lt(1.0).select(near_zero, (x - LN_2).exp() - (-x - LN_2).exp())
+}
+
+/// `ln(x + sqrt(x² - 1))`, in a form that is precise near 1 and does not overflow.
+fn acosh(x: Term<'_>) -> Term<'_> {
+    x.gt(HUGE).select(x.ln() + LN_2, (x - 1.0 + (x - 1.0).sqrt() * (x + 1.0).sqrt()).ln_1p())
+}
+
+fn activation<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let activation = Activation::new(&n.proto.op, n.maybe_float("alpha")?, n.maybe_float("beta")?)?;
+    let x = if n.proto.op == "Relu" { number(n)? } else { float(n)? };
+    x.map(|x| activation.apply(x))
+}
+
+fn selu<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let alpha = n.float("alpha", 1.673_263_2)?;
+    let gamma = n.float("gamma", 1.050_701)?;
+    float(n)?.map(|x| x.gt(0.0).select(x, x.exp_m1() * alpha) * gamma)
+}
+
+fn celu<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let alpha = n.float("alpha", 1.0)?;
+    float(n)?.map(|x| x.gt(0.0).select(x, (x / alpha).exp_m1() * alpha))
+}
+
+fn shrink<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = number(n)?;
+    let bias = n.float("bias", 0.0)?;
+    let bound = n.float("lambd", 0.5)?;
+    let floats = if x.dtype().is_float() { x } else { x.cast(DType::F64)? };
+    map([floats], x.dtype(), |[x]| x.lt(-bound).select(x + bias, x.gt(bound).select(x - bias, 0.0)))
+}
+
+fn modulo<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let truncates = n.flag("fmod", false)?;
+    pair(n, |a, b| if truncates { a.remainder(b) } else { a.modulo(b) })
+}
+
+/// An infinity that is not sought is replaced by NaN, which equals nothing.
+fn is_infinite<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let sought =
+        |name: &str, infinity: f64| n.flag(name, true).map(|detects| if detects { infinity } else { f64::NAN });
+    let low = sought("detect_negative", f64::NEG_INFINITY)?;
+    let high = sought("detect_positive", f64::INFINITY)?;
+    map([float(n)?], DType::Bool, |[x]| x.eq(low) | x.eq(high))
+}
+
+fn bit_shift<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let is_left = n.choice("direction", &["LEFT", "RIGHT"])? == "LEFT";
+    bits(n, if is_left { BitOp::ShiftLeft } else { BitOp::ShiftRight })
+}
+
+fn cast_to_attribute<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    match n.maybe_int("to")?.and_then(crate::tensor::packed) {
+        Some((bits, dtype)) => cast(n, dtype, Some(bits)),
+        None => cast(n, n.dtype("to")?.ok_or_else(|| missing("to"))?, None),
+    }
+}
+
+fn bit_cast<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = n.input(0)?;
+    let dtype = n.dtype("to")?.ok_or_else(|| missing("to"))?;
+    if x.bits().is_some() {
+        fail!(Graph, "the bits of integers of less than a byte cannot be reinterpreted");
+    }
+    match dtype {
+        DType::Bool => x.then(|graph, x| graph.reinterpret(x, DType::U8))?.cast(DType::Bool),
+        _ => x.then(|graph, x| graph.reinterpret(x, dtype)),
+    }
+}
 
 fn float<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     n.input(0)?.float()
@@ -132,7 +191,7 @@ fn gated<'a>(n: &Node<'a>, activation: impl for<'b> FnOnce(Term<'b>) -> Term<'b>
     n.input(1)?.shaped(&float(n)?.shape()).and_then(|_| pair(n, |gate, value| activation(gate) * value))
 }
 
-/// For `x` from zero on.
+/// The inverse hyperbolic sine, for `x` of at least zero.
 fn asinh(x: Term<'_>) -> Term<'_> {
     x.gt(HUGE).select(x.ln() + LN_2, (x + x * x / ((x * x + 1.0).sqrt() + 1.0)).ln_1p())
 }
@@ -154,7 +213,8 @@ fn clip<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
 }
 
 fn power<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let (base, exponent) = (number(n)?, n.input(1)?.numeric()?);
+    let base = number(n)?;
+    let exponent = n.input(1)?.numeric()?;
     let known = exponent.known();
     base.zip(exponent, |x, y| match known {
         Some(1.0) => x,
@@ -165,7 +225,7 @@ fn power<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     })
 }
 
-/// To `dtype`, or to integers of so many `bits` that are held in that.
+/// Casts the input to `dtype`. With `bits`, it casts to integers of that width, which are held in `dtype`.
 fn cast<'a>(n: &Node<'a>, dtype: DType, bits: Option<usize>) -> Result<Tensor<'a>> {
     let x = n.input(0)?;
     if let Some(bits) = bits {
@@ -186,7 +246,7 @@ fn cast<'a>(n: &Node<'a>, dtype: DType, bits: Option<usize>) -> Result<Tensor<'a
     })
 }
 
-/// Held within the range of an 8-bit float.
+/// Clamps `x` to the finite range of an 8-bit float type.
 pub(super) fn saturated(x: Term<'_>, dtype: DType) -> Term<'_> {
     let most = f64::from(dtype.fp8_format().expect("only 8-bit floats saturate").max);
     x.max(-most).min(most)
@@ -196,17 +256,18 @@ pub(super) fn saturated(x: Term<'_>, dtype: DType) -> Term<'_> {
 #[derive(Clone, Copy)]
 pub(super) struct Activation {
     formula: for<'b> fn(Term<'b>, f64, f64) -> Term<'b>,
-    parameters: [f64; 2],
-    /// How many of those it uses.
-    pub uses: usize,
+    alpha: f64,
+    beta: f64,
+    /// How many of `alpha` and `beta` the formula uses.
+    pub parameter_count: usize,
 }
 
 impl Activation {
     pub fn new(name: &str, alpha: Option<f64>, beta: Option<f64>) -> Result<Self> {
         let new = |defaults: &[f64], formula| {
-            let parameters =
-                [(alpha, 0), (beta, 1)].map(|(given, index)| given.or(defaults.get(index).copied()).unwrap_or(0.0));
-            Ok(Self { formula, parameters, uses: defaults.len() })
+            let alpha = alpha.or(defaults.first().copied()).unwrap_or(0.0);
+            let beta = beta.or(defaults.get(1).copied()).unwrap_or(0.0);
+            Ok(Self { formula, alpha, beta, parameter_count: defaults.len() })
         };
         match &*name.to_ascii_lowercase() {
             "relu" => new(&[], |x, _, _| x.relu()),
@@ -225,6 +286,6 @@ impl Activation {
     }
 
     pub fn apply(self, x: Term<'_>) -> Term<'_> {
-        (self.formula)(x, self.parameters[0], self.parameters[1])
+        (self.formula)(x, self.alpha, self.beta)
     }
 }

@@ -8,32 +8,55 @@ use crate::order::Initializer;
 table! {
     n;
     "Constant" => constant(n),
-    "ConstantOfShape" => {
-        let shape = limits::sizes(&n.input(0)?.integers()?)?;
-        limits::check_shape(&shape)?;
-        let given = n.attribute("value").and_then(|value| value.tensor.as_deref());
-        let element = given.map_or_else(|| n.full(DType::F32, &[], 0.0), |tensor| n.initializer(Initializer::Dense(tensor)))?;
-        element.scalar()?.broadcast(&shape).map(|all| all.with_bits(element.bits()))
-    },
+    "ConstantOfShape" => constant_of_shape(n),
     "Range" => range(n),
-    "EyeLike" => {
-        let ([rows, columns], offset) = (n.input(0)?.dims()?, n.int("k", 0)?);
-        map([n.iota(rows, 1)?, n.iota(columns, 0)?], like_input(n)?, |[row, column]| (column - row).eq(offset as f64))
-    },
-    "RandomUniform" | "RandomUniformLike" => {
-        let (low, high) = (n.float("low", 0.0)?, n.float("high", 1.0)?);
-        map([draw(n)?], like_input(n)?, |[share]| share * (high - low) + low)
-    },
-    "RandomNormal" | "RandomNormalLike" => {
-        let (mean, scale) = (n.float("mean", 0.0)?, n.float("scale", 1.0)?);
-        map([draw(n)?, draw(n)?], like_input(n)?, |[radius, angle]| ((-radius).ln_1p() * -2.0).sqrt() * (angle * TAU).cos() * scale + mean)
-    },
-    "Bernoulli" => map([draw(n)?, n.input(0)?.float()?], like_input(n)?, |[share, chance]| share.lt(chance)),
+    "EyeLike" => eye_like(n),
+    "RandomUniform" | "RandomUniformLike" => random_uniform(n),
+    "RandomNormal" | "RandomNormalLike" => random_normal(n),
+    "Bernoulli" => bernoulli(n),
     "Dropout" => dropout(n),
 }
 
+fn constant_of_shape<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let shape = limits::sizes(&n.input(0)?.integers()?)?;
+    limits::check_shape(&shape)?;
+    let element = match n.attribute("value").and_then(|value| value.tensor.as_deref()) {
+        Some(tensor) => n.importer.initializer(Initializer::Dense(tensor))?,
+        None => n.importer.full(DType::F32, &[], 0.0)?,
+    };
+    Ok(element.scalar()?.broadcast(&shape)?.with_bits(element.bits()))
+}
+
+fn eye_like<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let [rows, columns] = n.input(0)?.dims()?;
+    let offset = n.int("k", 0)?;
+    map([n.importer.iota(rows, 1)?, n.importer.iota(columns, 0)?], like_input(n)?, |[row, column]| {
+        (column - row).eq(offset as f64)
+    })
+}
+
+fn random_uniform<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let low = n.float("low", 0.0)?;
+    let high = n.float("high", 1.0)?;
+    map([draw(n)?], like_input(n)?, |[share]| share * (high - low) + low)
+}
+
+/// By the Box-Muller transform.
+fn random_normal<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let mean = n.float("mean", 0.0)?;
+    let scale = n.float("scale", 1.0)?;
+    map([draw(n)?, draw(n)?], like_input(n)?, |[radius, angle]| {
+        ((-radius).ln_1p() * -2.0).sqrt() * (angle * TAU).cos() * scale + mean
+    })
+}
+
+fn bernoulli<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    map([draw(n)?, n.input(0)?.float()?], like_input(n)?, |[share, chance]| share.lt(chance))
+}
+
 fn constant<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let (importer, attribute) = (n.importer, n.attribute("value").or(n.attribute("sparse_value")));
+    let importer = n.importer;
+    let attribute = n.attribute("value").or(n.attribute("sparse_value"));
     if let Some(tensor) = attribute.and_then(|attribute| attribute.tensor.as_deref()) {
         importer.initializer(Initializer::Dense(tensor))
     } else if let Some(tensor) = attribute.and_then(|attribute| attribute.sparse_tensor.as_deref()) {
@@ -53,10 +76,12 @@ fn constant<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
 
 fn range<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let [start, limit, step] = n.alike()?.map(Tensor::scalar);
-    let (start, limit, step) = (start?.numeric()?, limit?, step?);
+    let start = start?.numeric()?;
+    let limit = limit?;
+    let step = step?;
     let count = if start.dtype().is_integer() {
-        let (length, step) =
-            (i128::from(limit.one_integer()?) - i128::from(start.one_integer()?), i128::from(step.one_integer()?));
+        let length = i128::from(limit.one_integer()?) - i128::from(start.one_integer()?);
+        let step = i128::from(step.one_integer()?);
         (length + step - step.signum()).checked_div(step).map_or(f64::NAN, |count| count as f64)
     } else {
         ((limit.numbers()?[0] - start.numbers()?[0]) / step.numbers()?[0]).ceil()
@@ -84,7 +109,8 @@ fn draw<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
 }
 
 fn dropout<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
-    let (x, importer) = (n.input(0)?.float()?, n.importer);
+    let x = n.input(0)?.float()?;
+    let importer = n.importer;
     let mask_type = if n.opset < 10 { x.dtype() } else { DType::Bool };
     let Some(is_training) = n.optional(2)?.filter(|mode| mode.known() != Some(0.0)) else {
         return Ok(vec![x, importer.full(mask_type, &x.shape(), 1.0)?]);

@@ -4,53 +4,90 @@ use super::prelude::*;
 
 table! {
     n;
-    "Gather" => {
-        let (x, indices) = (n.input(0)?, n.input(1)?.integer()?);
-        let axis = x.axis(n.int("axis", 0)?)?;
-        match indices.known().and_then(|index| position("index", index as i64, x.size(axis)).ok()) {
-            Some(index) => x.at(axis, index)?.regroup(axis..axis, &indices.shape()),
-            None => x.gather(axis, indices),
-        }
-    },
+    "Gather" => gather(n),
     "GatherElements" => n.input(0).and_then(|x| gather_elements(x, x.axis(n.int("axis", 0)?)?, n.input(1)?)),
-    "GatherND" => {
-        let (x, batch_axes) = (n.input(0)?, limits::size(n.int("batch_dims", 0)?)?);
-        let (rows, axes) = tuple_positions(x, n.input(1)?, batch_axes)?;
-        x.merge(0..axes)?.gather(0, rows)
-    },
-    "OneHot" => {
-        let (indices, depth, pair) = (n.input(0)?.cast(DType::I64)?, limits::size(n.input(1)?.one_integer()?)?, n.input(2)?.shaped(&[2])?);
-        let axis = position("axis", n.int("axis", -1)?, indices.rank() + 1)?;
-        let (places, back) = ([indices.unsqueeze(axis)?, n.iota(depth, indices.rank() - axis)?], if n.opset < 11 { 0 } else { depth });
-        map(places, DType::Bool, |[index, class]| index.eq(class) | (index + back as f64).eq(class))?.select(pair.at(0, 1)?, pair.at(0, 0)?)
-    },
-    "TopK" => {
-        let (x, smallest) = (n.input(0)?.numeric()?, !n.flag("largest", true)?);
-        let (axis, last) = (x.axis(n.int("axis", -1)?)?, x.rank() - 1);
-        let count = limits::size(n.optional(1)?.map_or_else(|| n.maybe_int("k")?.ok_or_else(|| missing("k")), Tensor::one_integer)?)?;
-        let indices = x.move_axis(axis, last)?.then(|graph, rows| graph.top_k(rows, count, smallest))?.move_axis(last, axis)?;
-        gather_elements(x, axis, indices).and_then(|picked| Ok(vec![picked, indices.cast(DType::I64)?]))
-    },
-    "ReverseSequence" => {
-        let x = n.input(0)?.at_least(2)?;
-        let axes = distinct_axes(&[n.int("time_axis", 0)?, n.int("batch_axis", 1)?], x.rank())?;
-        let lengths = n.input(1)?.integer()?.shaped(&[x.size(axes[1])])?.along(axes[1], x.rank())?;
-        let sources = n.iota(x.size(axes[0]), x.rank() - 1 - axes[0])?.zip(lengths, |step, length| step.lt(length).select(-step + length - 1.0, step))?;
-        gather_elements(x, axes[0], sources.broadcast(&x.shape())?)
-    },
-    "NonZero" => {
-        let x = n.input(0)?;
-        let (hits, shape) = (true_positions(x)?, if x.rank() == 0 { vec![1] } else { x.shape() });
-        n.table(&[x.rank(), hits.len()], |position| {
-            let (axis, hit) = (position / hits.len(), hits[position % hits.len()]);
-            (hit / limits::product(&shape[axis + 1..]) % shape[axis]) as i64
-        })
-    },
-    "Compress" => {
-        let (x, hits) = (n.input(0)?, true_positions(n.input(1)?)?);
-        let (x, axis) = n.maybe_int("axis")?.map_or_else(|| x.merge(0..x.rank()).map(|flat| (flat, 0)), |axis| Ok((x, x.axis(axis)?)))?;
-        x.gather(axis, n.table(&[hits.len()], |position| hits[position] as i64)?)
-    },
+    "GatherND" => gather_nd(n),
+    "OneHot" => one_hot(n),
+    "TopK" => top_k(n),
+    "ReverseSequence" => reverse_sequence(n),
+    "NonZero" => non_zero(n),
+    "Compress" => compress(n),
+}
+
+/// One constant index needs no copy: the result is a view.
+fn gather<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = n.input(0)?;
+    let indices = n.input(1)?.integer()?;
+    let axis = x.axis(n.int("axis", 0)?)?;
+    match indices.known().and_then(|index| position("index", index as i64, x.size(axis)).ok()) {
+        Some(index) => x.at(axis, index)?.regroup(axis..axis, &indices.shape()),
+        None => x.gather(axis, indices),
+    }
+}
+
+fn gather_nd<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = n.input(0)?;
+    let batch_axes = limits::size(n.int("batch_dims", 0)?)?;
+    let (rows, axes) = tuple_positions(x, n.input(1)?, batch_axes)?;
+    x.merge(0..axes)?.gather(0, rows)
+}
+
+fn one_hot<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let indices = n.input(0)?.cast(DType::I64)?;
+    let depth = limits::size(n.input(1)?.one_integer()?)?;
+    let off_and_on = n.input(2)?.shaped(&[2])?;
+    let axis = position("axis", n.int("axis", -1)?, indices.rank() + 1)?;
+    // From opset 11 on, a negative index counts from the end.
+    let wrap = if n.opset < 11 { 0.0 } else { depth as f64 };
+    let operands = [indices.unsqueeze(axis)?, n.importer.iota(depth, indices.rank() - axis)?];
+    let is_hot = map(operands, DType::Bool, |[index, class]| index.eq(class) | (index + wrap).eq(class))?;
+    is_hot.select(off_and_on.at(0, 1)?, off_and_on.at(0, 0)?)
+}
+
+fn top_k<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
+    let x = n.input(0)?.numeric()?;
+    let smallest = !n.flag("largest", true)?;
+    let axis = x.axis(n.int("axis", -1)?)?;
+    let last = x.rank() - 1;
+    let count = limits::size(match n.optional(1)? {
+        Some(count) => count.one_integer()?,
+        None => n.maybe_int("k")?.ok_or_else(|| missing("k"))?,
+    })?;
+    let rows = x.move_axis(axis, last)?;
+    let indices = rows.then(|graph, rows| graph.top_k(rows, count, smallest))?.move_axis(last, axis)?;
+    Ok(vec![gather_elements(x, axis, indices)?, indices.cast(DType::I64)?])
+}
+
+fn reverse_sequence<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = n.input(0)?.at_least(2)?;
+    let axes = distinct_axes(&[n.int("time_axis", 0)?, n.int("batch_axis", 1)?], x.rank())?;
+    let time_axis = axes[0];
+    let batch_axis = axes[1];
+    let lengths = n.input(1)?.integer()?.shaped(&[x.size(batch_axis)])?.along(batch_axis, x.rank())?;
+    let steps = n.importer.iota(x.size(time_axis), x.rank() - 1 - time_axis)?;
+    let sources = steps.zip(lengths, |step, length| step.lt(length).select(-step + length - 1.0, step))?;
+    gather_elements(x, time_axis, sources.broadcast(&x.shape())?)
+}
+
+fn non_zero<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = n.input(0)?;
+    let hits = true_positions(x)?;
+    let shape = if x.rank() == 0 { vec![1] } else { x.shape() };
+    n.importer.table(&[x.rank(), hits.len()], |position| {
+        let axis = position / hits.len();
+        let hit = hits[position % hits.len()];
+        (hit / limits::product(&shape[axis + 1..]) % shape[axis]) as i64
+    })
+}
+
+fn compress<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = n.input(0)?;
+    let hits = true_positions(n.input(1)?)?;
+    let indices = n.importer.table(&[hits.len()], |position| hits[position] as i64)?;
+    match n.maybe_int("axis")? {
+        Some(axis) => x.gather(x.axis(axis)?, indices),
+        None => x.merge(0..x.rank())?.gather(0, indices),
+    }
 }
 
 fn true_positions(x: Tensor<'_>) -> Result<Vec<usize>> {
@@ -66,7 +103,8 @@ fn true_positions(x: Tensor<'_>) -> Result<Vec<usize>> {
 
 /// The row-major position in `x` of each element that `indices` name along `axis`.
 pub(super) fn element_positions<'a>(x: Tensor<'a>, axis: usize, indices: Tensor<'a>) -> Result<Tensor<'a>> {
-    let (shape, own) = (x.shape(), indices.integer()?.shape());
+    let shape = x.shape();
+    let own = indices.integer()?.shape();
     if own.len() != shape.len() || (0..shape.len()).any(|other| other != axis && own[other] > shape[other]) {
         fail!(Graph, "the indices {own:?} along axis {axis} do not lie within {shape:?}");
     }
@@ -89,8 +127,10 @@ pub(super) fn tuple_positions<'a>(
     indices: Tensor<'a>,
     batch_axes: usize,
 ) -> Result<(Tensor<'a>, usize)> {
-    let (last, importer) = (indices.integer()?.at_least(batch_axes + 1)?.rank() - 1, x.importer);
-    let (own, axes) = (indices.shape(), batch_axes + indices.size(last));
+    let last = indices.integer()?.at_least(batch_axes + 1)?.rank() - 1;
+    let importer = x.importer;
+    let own = indices.shape();
+    let axes = batch_axes + indices.size(last);
     let shape = x.at_least(axes)?.shape();
     if shape[..batch_axes] != own[..batch_axes] {
         fail!(Graph, "the data {shape:?} and the indices {own:?} must agree in their first {batch_axes} axes");

@@ -18,7 +18,8 @@ table! {
     "Loop" => repeat(n),
 }
 
-/// A loop without a count is unrolled if constants end it within so many steps, so that a shape may depend on its results.
+/// A loop without a count is unrolled if a constant condition ends it within this many steps. A shape may then depend
+/// on its results.
 const SHORT_LOOP: usize = 256;
 
 fn repeat(n: &Node<'_>) -> Result<Vec<Item>> {

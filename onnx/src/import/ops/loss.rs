@@ -7,15 +7,19 @@ use super::reduce::softmax;
 table! {
     n;
     "NegativeLogLikelihoodLoss" => loss(n, n.input(0)?.float()?.at_least(2)?),
-    "SoftmaxCrossEntropyLoss" => {
-        let logits = n.input(0)?.float()?.at_least(2)?;
-        let logarithms = softmax(logits.widened()?, 1, true)?;
-        loss(n, logarithms).and_then(|loss| Ok(vec![loss, logarithms.cast(logits.dtype())?]))
-    },
+    "SoftmaxCrossEntropyLoss" => softmax_cross_entropy(n),
+}
+
+fn softmax_cross_entropy<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
+    let logits = n.input(0)?.float()?.at_least(2)?;
+    let logarithms = softmax(logits.widened()?, 1, true)?;
+    Ok(vec![loss(n, logarithms)?, logarithms.cast(logits.dtype())?])
 }
 
 fn loss<'a>(n: &Node<'a>, logarithms: Tensor<'a>) -> Result<Tensor<'a>> {
-    let (shape, ignored, dtype) = (logarithms.shape(), n.maybe_int("ignore_index")?, computed(logarithms.dtype()));
+    let shape = logarithms.shape();
+    let ignored = n.maybe_int("ignore_index")?;
+    let dtype = computed(logarithms.dtype());
     let labels = n.input(1)?.integer()?.shaped(&[&shape[..1], &shape[2..]].concat())?;
     let counts =
         map([labels], DType::Bool, |[label]| !ignored.map_or(label.lt(label), |ignored| label.eq(ignored as f64)))?;

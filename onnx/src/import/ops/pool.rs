@@ -19,8 +19,14 @@ table! {
     "GlobalLpPool" => global(n, |x, axes| p_norm(x.widened()?, n.count("p", Some(2))?, |powers| powers.sum(axes))),
     "MaxPool" => Pool::new(n)?.largest(n),
     "AveragePool" => Pool::new(n)?.mean(n.flag("count_include_pad", false)?),
-    "LpPool" => Pool::new(n).and_then(|pool| p_norm(pool.x.float()?.widened()?, n.count("p", Some(2))?, |powers| pool.sums(powers))?.cast(pool.x.dtype())),
+    "LpPool" => lp_pool(n),
     "MaxUnpool" => unpool(n),
+}
+
+fn lp_pool<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let pool = Pool::new(n)?;
+    let norms = p_norm(pool.x.float()?.widened()?, n.count("p", Some(2))?, |powers| pool.sums(powers))?;
+    norms.cast(pool.x.dtype())
 }
 
 fn global<'a>(n: &Node<'a>, reduce: impl FnOnce(Tensor<'a>, &[usize]) -> Result<Tensor<'a>>) -> Result<Tensor<'a>> {
@@ -35,13 +41,14 @@ fn sliding(n: &Node<'_>, x: Tensor<'_>) -> Result<Vec<Sliding>> {
 
 struct Pool<'a> {
     x: Tensor<'a>,
-    /// Each with its number of windows.
+    /// The spatial axes, each with its number of windows.
     axes: Vec<(Sliding, usize)>,
 }
 
 impl<'a> Pool<'a> {
     fn new(n: &Node<'a>) -> Result<Self> {
-        let (x, rounds_up) = (n.input(0)?.numeric()?, n.flag("ceil_mode", false)? && auto_pad(n)? == "NOTSET");
+        let x = n.input(0)?.numeric()?;
+        let rounds_up = n.flag("ceil_mode", false)? && auto_pad(n)? == "NOTSET";
         let counted = |axis: Sliding| {
             if !rounds_up {
                 return Ok((axis, axis.room()? / axis.stride + 1));
@@ -62,7 +69,7 @@ impl<'a> Pool<'a> {
         self.axes.iter().map(|(axis, _)| axis.kernel).collect()
     }
 
-    /// They are padded at the end as far as the last window reaches.
+    /// The window of each axis, with enough padding at the end for the last position that `ceil_mode` adds.
     fn windows(&self) -> Vec<Window> {
         let window = |&(axis, count): &(Sliding, usize)| {
             let beyond = (axis.source(count.saturating_sub(1), axis.kernel - 1) + 1 - axis.size as i64).max(0) as usize;
@@ -121,7 +128,9 @@ impl<'a> Pool<'a> {
     }
 
     fn largest(&self, n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
-        let (x, kernel, windows) = (self.x, self.kernel(), self.windows());
+        let x = self.x;
+        let kernel = self.kernel();
+        let windows = self.windows();
         let has_kernel = is_common_float(x.dtype())
             && windows
                 .iter()
@@ -137,7 +146,7 @@ impl<'a> Pool<'a> {
         Ok(vec![maxima, self.positions(winners, n.flag("storage_order", false)?)?])
     }
 
-    /// With the elements of each window along a last axis.
+    /// Gathers the elements of each window along a new last axis.
     fn unfolded(&self, mut x: Tensor<'a>) -> Result<Tensor<'a>> {
         let rank = x.rank();
         for (index, &(axis, count)) in (2..).zip(&self.axes) {
@@ -156,7 +165,8 @@ impl<'a> Pool<'a> {
     /// The position in the whole input of the tap that `winners` names in each window.
     fn positions(&self, winners: Tensor<'a>, is_column_major: bool) -> Result<Tensor<'a>> {
         let importer = self.x.importer;
-        let (shape, kernel) = (self.x.shape(), self.kernel());
+        let shape = self.x.shape();
+        let kernel = self.kernel();
         let rank = self.axes.len();
         let images = importer.iota(shape[0], rank + 1)?;
         let mut positions =

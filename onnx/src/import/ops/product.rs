@@ -5,28 +5,40 @@ use super::prelude::*;
 table! {
     n;
     "MatMul" => n.alike().and_then(|[a, b]| matmul(a, b, product)?.cast(a.dtype())),
-    "Gemm" => {
-        let ([mut a, mut b], alpha, beta) = (n.alike()?, n.float("alpha", 1.0)?, n.float("beta", 1.0)?);
-        b.dims::<2>()?;
-        a = if n.int("transA", 0)? != 0 && a.rank() > 1 { a.transpose()? } else { a };
-        b = if n.int("transB", 0)? != 0 { b.transpose()? } else { b };
-        let sums = matmul(a, b, product)?;
-        match n.optional(2)?.filter(|_| beta != 0.0) {
-            Some(c) => map([sums, c.like(a)?.widened()?.broadcast(&sums.shape())?], a.dtype(), |[sum, c]| scaled(sum, alpha) + scaled(c, beta)),
-            None => map([sums], a.dtype(), |[sum]| scaled(sum, alpha)),
-        }
-    },
-    "GroupedMatMul" => {
-        let ([x, weights], groups) = (n.alike()?, n.input(2)?);
-        x.dims::<2>().and(weights.dims::<3>()).and(groups.dims::<2>())?;
-        let weights = if n.int("transB", 0)? != 0 { weights.transpose()? } else { weights };
-        // Every group's product is taken, which needs less memory than a copy of the weights for each row.
-        let all = product(x.unsqueeze(0)?, weights)?;
-        let all = n.optional(3)?.map_or(Ok(all), |bias| all.zip(bias.unsqueeze(1)?, |sum, bias| sum + bias))?;
-        let (rows, count) = (x.size(0), weights.size(0));
-        let positions = n.iota(rows, 1)?.zip(groups.integer()?, |row, group| group.index(count) * rows as f64 + row)?;
-        all.merge(0..2)?.gather(0, positions)?.cast(x.dtype())
-    },
+    "Gemm" => gemm(n),
+    "GroupedMatMul" => grouped_matmul(n),
+}
+
+/// `alpha · a b + beta · c`.
+fn gemm<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let [mut a, mut b] = n.alike()?;
+    let alpha = n.float("alpha", 1.0)?;
+    let beta = n.float("beta", 1.0)?;
+    b.dims::<2>()?;
+    a = if n.int("transA", 0)? != 0 && a.rank() > 1 { a.transpose()? } else { a };
+    b = if n.int("transB", 0)? != 0 { b.transpose()? } else { b };
+    let sums = matmul(a, b, product)?;
+    match n.optional(2)?.filter(|_| beta != 0.0) {
+        Some(c) => map([sums, c.like(a)?.widened()?.broadcast(&sums.shape())?], a.dtype(), |[sum, c]| {
+            scaled(sum, alpha) + scaled(c, beta)
+        }),
+        None => map([sums], a.dtype(), |[sum]| scaled(sum, alpha)),
+    }
+}
+
+fn grouped_matmul<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let [x, weights] = n.alike()?;
+    let groups = n.input(2)?;
+    x.dims::<2>().and(weights.dims::<3>()).and(groups.dims::<2>())?;
+    let weights = if n.int("transB", 0)? != 0 { weights.transpose()? } else { weights };
+    // Every group's product is taken, which needs less memory than a copy of the weights for each row.
+    let all = product(x.unsqueeze(0)?, weights)?;
+    let all = n.optional(3)?.map_or(Ok(all), |bias| all.zip(bias.unsqueeze(1)?, |sum, bias| sum + bias))?;
+    let rows = x.size(0);
+    let count = weights.size(0);
+    let positions =
+        n.importer.iota(rows, 1)?.zip(groups.integer()?, |row, group| group.index(count) * rows as f64 + row)?;
+    all.merge(0..2)?.gather(0, positions)?.cast(x.dtype())
 }
 
 fn scaled(x: Term<'_>, factor: f64) -> Term<'_> {
@@ -49,7 +61,8 @@ pub(super) fn product<'a>(a: Tensor<'a>, b: Tensor<'a>) -> Result<Tensor<'a>> {
         return a.then(|graph, a| graph.matmul(a, b.value, round, DType::F32));
     }
     let dtype = summed_as(a.numeric()?.dtype());
-    let (a, b) = (a.cast(dtype)?, b.cast(dtype)?);
+    let a = a.cast(dtype)?;
+    let b = b.cast(dtype)?;
     a.then(|graph, a| match dtype {
         DType::F32 => graph.matmul(a, b.value, dtype, dtype),
         _ => graph.wide_matmul(a, b.value),
@@ -65,7 +78,7 @@ pub(super) fn summed_as(dtype: DType) -> DType {
     }
 }
 
-/// `multiply`, for sides that may be vectors.
+/// Applies `multiply` with NumPy's rule for vectors: they become matrices, and the added axis is dropped afterwards.
 pub(super) fn matmul<'a>(
     a: Tensor<'a>,
     b: Tensor<'a>,

@@ -12,39 +12,52 @@ use super::reduce::extreme;
 table! {
     n;
     "QuantizeLinear" => quantise_linear(n),
-    "DequantizeLinear" => {
-        let (x, scale) = (n.input(0)?.numeric()?, n.input(1)?.float()?);
-        let steps = centred(x, n.optional(2)?.map(|zero| placed(n, zero, x)).transpose()?)?;
-        map([steps, placed(n, scale, x)?], n.dtype("output_dtype")?.unwrap_or(scale.dtype()), |[steps, scale]| steps * scale)
-    },
-    "DynamicQuantizeLinear" => {
-        let x = n.input(0)?.float()?.widened()?;
-        let [low, high] = [Reduction::Min, Reduction::Max].map(|end| extreme(x, end, &Vec::from_iter(0..x.rank()))?.scalar());
-        let (low, high) = (low?.map(|low| low.min(0.0))?, high?.map(|high| high.max(0.0))?);
-        let scale = high.zip(low, |high, low| high.eq(low).select(high.number(1.0), (high - low) / 255.0))?;
-        let zero = map([low, scale], DType::U8, |[low, scale]| (-low / scale).round())?;
-        map([x, scale, zero], DType::U8, |[x, scale, zero]| (x / scale).round() + zero).map(|y| vec![y, scale, zero])
-    },
+    "DequantizeLinear" => dequantise_linear(n),
+    "DynamicQuantizeLinear" => quantise_dynamically(n),
     "MatMulInteger" => integer_product(n, [0, 1], [2, 3]),
-    "QLinearMatMul" => {
-        let sums = integer_product(n, [0, 3], [2, 5])?;
-        requantised(n, sums, [by_rows(n.input(1)?)?, n.input(4)?])
-    },
+    "QLinearMatMul" => quantised_matmul(n),
     "ConvInteger" => integer_conv(n, [0, 1], [2, 3]),
-    "QLinearConv" => {
-        let sums = integer_conv(n, [0, 3], [2, 5])?;
-        let sums = n.optional(8)?.map_or(Ok(sums), |bias| sums.zip(bias.along(1, sums.rank())?, |sum, bias| sum + bias))?;
-        requantised(n, sums, [n.input(1)?.scalar()?, n.input(4)?.along(1, sums.rank())?])
-    },
+    "QLinearConv" => quantised_conv(n),
     "Pack" => pack(n),
     "Unpack" => unpack(n),
 }
 
-/// So many products of two differences of bytes have a sum that an `f32` holds exactly.
+/// The most products of two centred bytes whose sum an `f32` always holds exactly.
 const EXACT_TERMS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
 
-/// A scale or a zero point for the whole tensor, for an axis or for blocks, shaped so that it meets `x`.
-fn placed<'a>(n: &Node<'a>, parameter: Tensor<'a>, x: Tensor<'a>) -> Result<Tensor<'a>> {
+fn dequantise_linear<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = n.input(0)?.numeric()?;
+    let scale = n.input(1)?.float()?;
+    let steps = centred(x, n.optional(2)?.map(|zero| aligned_parameter(n, zero, x)).transpose()?)?;
+    let dtype = n.dtype("output_dtype")?.unwrap_or(scale.dtype());
+    map([steps, aligned_parameter(n, scale, x)?], dtype, |[steps, scale]| steps * scale)
+}
+
+/// Quantises to `u8`, with a scale and a zero point that cover the range of the data and zero.
+fn quantise_dynamically<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
+    let x = n.input(0)?.float()?.widened()?;
+    let [low, high] =
+        [Reduction::Min, Reduction::Max].map(|end| extreme(x, end, &Vec::from_iter(0..x.rank()))?.scalar());
+    let low = low?.map(|low| low.min(0.0))?;
+    let high = high?.map(|high| high.max(0.0))?;
+    let scale = high.zip(low, |high, low| high.eq(low).select(high.number(1.0), (high - low) / 255.0))?;
+    let zero = map([low, scale], DType::U8, |[low, scale]| (-low / scale).round())?;
+    map([x, scale, zero], DType::U8, |[x, scale, zero]| (x / scale).round() + zero).map(|y| vec![y, scale, zero])
+}
+
+fn quantised_matmul<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let sums = integer_product(n, [0, 3], [2, 5])?;
+    requantised(n, sums, [per_row(n.input(1)?)?, n.input(4)?])
+}
+
+fn quantised_conv<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let sums = integer_conv(n, [0, 3], [2, 5])?;
+    let sums = n.optional(8)?.map_or(Ok(sums), |bias| sums.zip(bias.along(1, sums.rank())?, |sum, bias| sum + bias))?;
+    requantised(n, sums, [n.input(1)?.scalar()?, n.input(4)?.along(1, sums.rank())?])
+}
+
+/// Shapes a scale or a zero point so that it broadcasts to `x`. It may be for the whole tensor, an axis or blocks.
+fn aligned_parameter<'a>(n: &Node<'a>, parameter: Tensor<'a>, x: Tensor<'a>) -> Result<Tensor<'a>> {
     let block = limits::size(n.int("block_size", 0)?)?;
     if parameter.elements() == 1 {
         return parameter.scalar();
@@ -58,7 +71,7 @@ fn placed<'a>(n: &Node<'a>, parameter: Tensor<'a>, x: Tensor<'a>) -> Result<Tens
     parameter.shaped(&shape)?.repeat_each(axis, block.min(x.size(axis)))?.slice(axis, 0..x.size(axis))
 }
 
-/// As `f32`, less the zero point.
+/// Subtracts the zero point, and returns `f32`.
 fn centred<'a>(x: Tensor<'a>, zero: Option<Tensor<'a>>) -> Result<Tensor<'a>> {
     let Some(zero) = zero else { return x.cast(DType::F32) };
     let difference =
@@ -71,15 +84,17 @@ fn centred<'a>(x: Tensor<'a>, zero: Option<Tensor<'a>>) -> Result<Tensor<'a>> {
 }
 
 fn quantise_linear<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let (x, scale, zero) = (n.input(0)?.numeric()?, n.input(1)?.numeric()?, n.optional(2)?);
+    let x = n.input(0)?.numeric()?;
+    let scale = n.input(1)?.numeric()?;
+    let zero = n.optional(2)?;
     let packed = n.maybe_int("output_dtype")?.and_then(crate::tensor::packed);
     let named = if packed.is_some() { packed.map(|(_, dtype)| dtype) } else { n.dtype("output_dtype")? };
     let dtype = zero.map(Tensor::dtype).or(named).unwrap_or(DType::U8);
     let bits = packed.map(|(bits, _)| bits).or(zero.and_then(Tensor::bits));
     let precision =
         n.dtype("precision")?.or(Some(scale.dtype())).filter(|&dtype| is_common_float(dtype)).unwrap_or(DType::F32);
-    let steps = map([x.cast(DType::F32)?, placed(n, scale, x)?], precision, |[x, scale]| x / scale)?;
-    let zero = zero.map_or_else(|| n.importer.full(DType::F32, &[], 0.0), |zero| placed(n, zero, x))?;
+    let steps = map([x.cast(DType::F32)?, aligned_parameter(n, scale, x)?], precision, |[x, scale]| x / scale)?;
+    let zero = zero.map_or_else(|| n.importer.full(DType::F32, &[], 0.0), |zero| aligned_parameter(n, zero, x))?;
     let saturates = n.flag("saturate", true)?;
     let quantised = map([steps, zero], dtype, |[steps, zero]| match bits {
         _ if dtype.is_fp8() && saturates => saturated(steps + zero, dtype),
@@ -95,13 +110,14 @@ fn quantise_linear<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
 
 /// The result of `QLinearMatMul` or `QLinearConv`, from its sums and its operands' scales.
 fn requantised<'a>(n: &Node<'a>, sums: Tensor<'a>, [first, second]: [Tensor<'a>; 2]) -> Result<Tensor<'a>> {
-    let (scale, zero) = (n.input(6)?.float()?.scalar()?, n.input(7)?.integer()?.scalar()?);
+    let scale = n.input(6)?.float()?.scalar()?;
+    let zero = n.input(7)?.integer()?.scalar()?;
     let factor = map([first.float()?, second, scale], DType::F32, |[first, second, scale]| first * second / scale)?;
     map([factor, sums, zero], zero.dtype(), |[factor, sum, zero]| (factor * sum).round() + zero)?.shaped(&sums.shape())
 }
 
-/// A vector of the left side's has a number for each row.
-fn by_rows(parameter: Tensor<'_>) -> Result<Tensor<'_>> {
+/// Shapes a scale or a zero point of a product's left side: a vector has one number for each row.
+fn per_row(parameter: Tensor<'_>) -> Result<Tensor<'_>> {
     if parameter.elements() == 1 { parameter.scalar() } else { parameter.along(0, 2) }
 }
 
@@ -112,7 +128,7 @@ fn bytes<'a>(n: &Node<'a>, index: usize) -> Result<Tensor<'a>> {
     }
 }
 
-/// The `i32` total of what `part` gives for each run of at most `each` of so many terms.
+/// Cuts a sum of `terms` into ranges of at most `each`, and adds what `part` gives for them in `i32`.
 fn in_parts<'a>(
     n: &Node<'a>,
     terms: usize,
@@ -127,9 +143,10 @@ fn in_parts<'a>(
 }
 
 fn integer_product<'a>(n: &Node<'a>, sides: [usize; 2], zeros: [usize; 2]) -> Result<Tensor<'a>> {
-    let a = centred(bytes(n, sides[0])?, n.optional(zeros[0])?.map(by_rows).transpose()?)?;
+    let a = centred(bytes(n, sides[0])?, n.optional(zeros[0])?.map(per_row).transpose()?)?;
     matmul(a, centred(bytes(n, sides[1])?, n.optional(zeros[1])?)?, |a, b| {
-        let (columns, rows) = (a.at_least(2)?.rank() - 1, b.at_least(2)?.rank() - 2);
+        let columns = a.at_least(2)?.rank() - 1;
+        let rows = b.at_least(2)?.rank() - 2;
         in_parts(n, a.size(columns).max(b.size(rows)), EXACT_TERMS, |terms| {
             let right = b.slice(rows, terms.clone())?.value;
             a.slice(columns, terms)?.then(|graph, left| graph.matmul(left, right, DType::F32, DType::F32))
@@ -138,11 +155,11 @@ fn integer_product<'a>(n: &Node<'a>, sides: [usize; 2], zeros: [usize; 2]) -> Re
 }
 
 fn integer_conv<'a>(n: &Node<'a>, sides: [usize; 2], zeros: [usize; 2]) -> Result<Tensor<'a>> {
-    let (x, weights, groups) = (bytes(n, sides[0])?, bytes(n, sides[1])?, n.count("group", Some(1))?);
-    let (windows, x) = (
-        windows(n, x, weights)?,
-        centred(x, n.optional(zeros[0])?.map(Tensor::scalar).transpose()?)?.divide(1, groups)?,
-    );
+    let x = bytes(n, sides[0])?;
+    let weights = bytes(n, sides[1])?;
+    let groups = n.count("group", Some(1))?;
+    let windows = windows(n, x, weights)?;
+    let x = centred(x, n.optional(zeros[0])?.map(Tensor::scalar).transpose()?)?.divide(1, groups)?;
     let weights = centred(weights, n.optional(zeros[1])?.map(|zero| zero.along(0, weights.rank())).transpose()?)?;
     let taps = limits::product(&weights.shape()[2..]);
     if taps > EXACT_TERMS {
@@ -162,21 +179,33 @@ fn integer_conv<'a>(n: &Node<'a>, sides: [usize; 2], zeros: [usize; 2]) -> Resul
     })
 }
 
-/// The radix of the codes, how many make a group, and the bits of a group.
-fn packing(n: &Node<'_>) -> Result<(i64, usize, usize)> {
+/// How `Pack` and `Unpack` store codes: a group of them is one number, whose digits they are.
+struct Packing {
+    /// Each code is below this.
+    radix: i64,
+    /// The codes in a group.
+    count: usize,
+    /// The bits that a group takes.
+    bits: usize,
+}
+
+fn packing(n: &Node<'_>) -> Result<Packing> {
     let (radix, count) = match n.maybe_int("bits")? {
         Some(bits) => (1 << bits.clamp(0, 9), 1),
         None => (n.int("radix", 0)?, n.count("group_size", None)?),
     };
     match radix.checked_pow(count as u32) {
-        Some(codes) if (2..=256).contains(&radix) => Ok((radix, count, (codes - 1).ilog2() as usize + 1)),
+        Some(codes) if (2..=256).contains(&radix) => {
+            Ok(Packing { radix, count, bits: (codes - 1).ilog2() as usize + 1 })
+        }
         _ => fail!(Graph, "groups of {count} codes below {radix} cannot be packed"),
     }
 }
 
-/// The numbers whose `count` digits follow one another in rows, from the lowest.
-fn joined(digits: Tensor<'_>, radix: i64, count: usize) -> Result<Tensor<'_>> {
-    let (last, numbers) = (digits.rank() - 1, digits.size(digits.rank() - 1).div_ceil(count));
+/// Combines each `count` digits along the last axis into a number. The least significant digit comes first.
+fn from_digits(digits: Tensor<'_>, radix: i64, count: usize) -> Result<Tensor<'_>> {
+    let last = digits.rank() - 1;
+    let numbers = digits.size(digits.rank() - 1).div_ceil(count);
     let digits = digits
         .pad_with(last, [0, numbers * count - digits.size(last)], 0.0)?
         .regroup(last..last + 1, &[numbers, count])?;
@@ -184,9 +213,10 @@ fn joined(digits: Tensor<'_>, radix: i64, count: usize) -> Result<Tensor<'_>> {
     values.zip(digits, |value, digit| value * digit)?.sum(&[last + 1])?.at(last + 1, 0)
 }
 
-/// The reverse of [`joined`].
-fn parted(numbers: Tensor<'_>, radix: i64, count: usize) -> Result<Tensor<'_>> {
-    let (rank, values) = (numbers.rank(), numbers.importer.table(&[count], |place| radix.pow(place as u32))?);
+/// The reverse of [`from_digits`].
+fn to_digits(numbers: Tensor<'_>, radix: i64, count: usize) -> Result<Tensor<'_>> {
+    let rank = numbers.rank();
+    let values = numbers.importer.table(&[count], |place| radix.pow(place as u32))?;
     let digits = map([numbers.unsqueeze(rank)?, values], DType::I64, |[number, value]| {
         (number.to(DType::I64) / value).remainder(radix as f64)
     });
@@ -194,21 +224,27 @@ fn parted(numbers: Tensor<'_>, radix: i64, count: usize) -> Result<Tensor<'_>> {
 }
 
 fn pack<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let (x, (radix, count, bits), word) = (bytes(n, 0)?, packing(n)?, n.dtype("output_type")?.unwrap_or(DType::U8));
+    let x = bytes(n, 0)?;
+    let Packing { radix, count, bits } = packing(n)?;
+    let word = n.dtype("output_type")?.unwrap_or(DType::U8);
     if !matches!(word, DType::U8 | DType::U32) {
         fail!(Graph, "it packs into u8 or u32, not {word}");
     }
-    let (axis, last) = (x.axis(n.int("axis", -1)?)?, x.rank() - 1);
-    joined(parted(joined(x.move_axis(axis, last)?, radix, count)?, 2, bits)?, 2, 8 * word.bytes())?
-        .cast(word)?
-        .move_axis(last, axis)
+    let axis = x.axis(n.int("axis", -1)?)?;
+    let last = x.rank() - 1;
+    let groups = from_digits(x.move_axis(axis, last)?, radix, count)?;
+    let stream = to_digits(groups, 2, bits)?;
+    from_digits(stream, 2, 8 * word.bytes())?.cast(word)?.move_axis(last, axis)
 }
 
 fn unpack<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let (x, (radix, count, bits), length) =
-        (n.input(0)?.integer()?, packing(n)?, limits::size(n.input(1)?.one_integer()?)?);
-    let (axis, last) = (x.axis(n.int("axis", -1)?)?, x.rank() - 1);
-    let stream = parted(x.move_axis(axis, last)?, 2, 8 * x.dtype().bytes().min(4))?
+    let x = n.input(0)?.integer()?;
+    let Packing { radix, count, bits } = packing(n)?;
+    let length = limits::size(n.input(1)?.one_integer()?)?;
+    let axis = x.axis(n.int("axis", -1)?)?;
+    let last = x.rank() - 1;
+    let stream = to_digits(x.move_axis(axis, last)?, 2, 8 * x.dtype().bytes().min(4))?
         .slice(last, 0..length.div_ceil(count) * bits)?;
-    parted(joined(stream, 2, bits)?, radix, count)?.slice(last, 0..length)?.cast(DType::U8)?.move_axis(last, axis)
+    let groups = from_digits(stream, 2, bits)?;
+    to_digits(groups, radix, count)?.slice(last, 0..length)?.cast(DType::U8)?.move_axis(last, axis)
 }

@@ -1,54 +1,101 @@
-//! RNN, GRU and LSTM, as cells on a scan.
+//! RNN, GRU and LSTM. This file reads their attributes and operands, and the compiler's `nn` builds the cells.
 
-use super::control::scan;
+use tilewright_compiler::nn::activation::Activate;
+use tilewright_compiler::nn::recurrent::{Cell, Kind, Layer, Peepholes, Projection};
+use tilewright_compiler::ops::scan::Settings;
+use tilewright_compiler::{Graph, Value};
+
 use super::element::Activation;
 use super::prelude::*;
 use super::product::rounding;
+use crate::import::term::map_floats;
 
 table! {
     n;
-    "RNN" => layer(n, 1, &["tanh"]),
-    "GRU" => layer(n, 3, &["sigmoid", "tanh"]),
-    "LSTM" => layer(n, 4, &["sigmoid", "tanh", "tanh"]),
+    "RNN" => layer(n, Kind::Plain),
+    "GRU" => layer(n, Kind::Gru { resets_after: n.flag("linear_before_reset", false)? }),
+    "LSTM" => layer(n, Kind::Lstm { couples_gates: n.flag("input_forget", false)? }),
 }
 
-/// One direction of a layer. All is `f32`.
-struct Cell<'a> {
-    weights: [Tensor<'a>; 2],
-    biases: [Option<Tensor<'a>>; 2],
-    peepholes: Option<Tensor<'a>>,
-    activations: Vec<Activation>,
-    hidden: usize,
-    round: DType,
+/// The positions of the operators' inputs.
+mod input {
+    pub const X: usize = 0;
+    pub const INPUT_WEIGHT: usize = 1;
+    pub const STATE_WEIGHT: usize = 2;
+    pub const BIASES: usize = 3;
+    pub const LENGTHS: usize = 4;
+    /// The first `h`. An LSTM's first `c` follows it.
+    pub const INITIAL: usize = 5;
+    pub const PEEPHOLES: usize = 7;
+}
+
+/// An activation whose input is first clamped between `-clip` and `clip`.
+#[derive(Clone, Copy)]
+struct Clipped {
+    activation: Activation,
     clip: Option<f64>,
-    resets_after: bool,
-    couples_gates: bool,
 }
 
-fn activations(n: &Node<'_>, defaults: Vec<&str>) -> Result<Vec<Activation>> {
+impl Activate for Clipped {
+    fn activate(&self, graph: &mut Graph, value: Value) -> Result<Value> {
+        map_floats(graph, value, |x| self.activation.apply(self.clip.map_or(x, |bound| x.max(-bound).min(bound))))
+    }
+}
+
+/// The activations that the node names, with their parameters. There are at least as many as `defaults`.
+fn activations(n: &Node<'_>, defaults: &[&str]) -> Result<Vec<Activation>> {
     let names = n.texts("activations")?.unwrap_or(defaults.iter().map(|name| name.to_string()).collect());
     if names.len() < defaults.len() {
         fail!(Graph, "it needs {} activations, but has {names:?}", defaults.len());
     }
-    let (mut alphas, mut betas) = (
-        n.floats("activation_alpha")?.unwrap_or_default().into_iter(),
-        n.floats("activation_beta")?.unwrap_or_default().into_iter(),
-    );
+    // These lists have entries only for the activations that take the parameter.
+    let mut alphas = n.floats("activation_alpha")?.unwrap_or_default().into_iter();
+    let mut betas = n.floats("activation_beta")?.unwrap_or_default().into_iter();
     let with_parameters = |name: &String| {
-        let uses = Activation::new(name, None, None)?.uses;
-        Activation::new(name, (uses > 0).then(|| alphas.next()).flatten(), (uses > 1).then(|| betas.next()).flatten())
+        let count = Activation::new(name, None, None)?.parameter_count;
+        let alpha = if count > 0 { alphas.next() } else { None };
+        let beta = if count > 1 { betas.next() } else { None };
+        Activation::new(name, alpha, beta)
     };
     names.iter().map(with_parameters).collect()
 }
 
-fn layer<'a>(n: &Node<'a>, gates: usize, defaults: &[&str]) -> Result<Vec<Tensor<'a>>> {
-    let (input, importer, is_batch_first) = (n.input(0)?, n.importer, n.flag("layout", false)?);
+/// The cell of each direction.
+fn cells(n: &Node<'_>, kind: Kind, directions: usize) -> Result<Vec<Cell<Clipped>>> {
+    let defaults: &[&str] = match kind {
+        Kind::Plain => &["tanh"],
+        Kind::Gru { .. } => &["sigmoid", "tanh"],
+        Kind::Lstm { .. } => &["sigmoid", "tanh", "tanh"],
+    };
+    let gate_blocks = match kind {
+        Kind::Plain => [0, 1, 2, 3],
+        // ONNX's order is update, reset, candidate.
+        Kind::Gru { .. } => [1, 0, 2, 3],
+        // ONNX's order is input, output, forget, candidate.
+        Kind::Lstm { .. } => [0, 2, 3, 1],
+    };
+    let clip = n.maybe_float("clip")?;
+    let cell = |own: &[Activation]| Cell {
+        kind,
+        gate_activation: Clipped { activation: own[0], clip },
+        activation: Clipped { activation: own[usize::from(kind != Kind::Plain)], clip },
+        output_activation: own.get(2).map(|&activation| Clipped { activation, clip: None }),
+        gate_blocks,
+    };
+    Ok(activations(n, &defaults.repeat(directions))?.chunks_exact(defaults.len()).take(directions).map(cell).collect())
+}
+
+fn layer<'a>(n: &Node<'a>, kind: Kind) -> Result<Vec<Tensor<'a>>> {
+    let importer = n.importer;
+    let input = n.input(input::X)?;
     if !is_common_float(input.dtype()) {
         fail!(Graph, "it needs floats of 16 or 32 bits, not {}", input.ty());
     }
-    let swapped = |x: Tensor<'a>| if is_batch_first { x.move_axis(1, 0) } else { Ok(x) };
-    let x = swapped(input)?;
-    let ([_, batch, features], [_, _, hidden]) = (x.dims()?, n.input(2)?.dims()?);
+    let is_batch_first = n.flag("layout", false)?;
+    let with_batch_second = |x: Tensor<'a>| if is_batch_first { x.move_axis(1, 0) } else { Ok(x) };
+    let x = with_batch_second(input)?;
+    let [_, batch, features] = x.dims()?;
+    let [_, _, hidden] = n.input(input::STATE_WEIGHT)?.dims()?;
     if let Some(named) = n.maybe_int("hidden_size")?.filter(|&named| named != hidden as i64) {
         fail!(Graph, "`hidden_size` is {named}, but the weights are for {hidden}");
     }
@@ -57,105 +104,54 @@ fn layer<'a>(n: &Node<'a>, gates: usize, defaults: &[&str]) -> Result<Vec<Tensor
         "reverse" => &[true],
         _ => &[false, true],
     };
-    let (functions, rows, mut results) =
-        (activations(n, defaults.repeat(reversals.len()))?, gates * hidden, Vec::new());
-    for (direction, &is_reversed) in reversals.iter().enumerate() {
+    let cells = cells(n, kind, reversals.len())?;
+    let rows = kind.gates() * hidden;
+
+    let mut sequences = Vec::new();
+    let mut last_states = vec![Vec::new(); kind.states()];
+    for (direction, (cell, &is_reversed)) in cells.iter().zip(reversals).enumerate() {
+        // This direction's part of an operand, as `f32` of `shape`.
         let own = |all: Tensor<'a>, shape: &[usize]| {
             all.like(input)?.shaped(&[&[reversals.len()], shape].concat())?.widened()?.at(0, direction)
         };
-        let biases = n.optional(3)?.map(|all| own(all, &[2 * rows])?.divide(0, 2)).transpose()?;
-        let mut cell = Cell {
-            weights: [own(n.input(1)?, &[rows, features])?, own(n.input(2)?, &[rows, hidden])?],
-            biases: [
-                biases.map(|biases| biases.at(0, 0)).transpose()?,
-                biases.map(|biases| biases.at(0, 1)).transpose()?,
-            ],
-            peepholes: n.optional(7)?.map(|all| own(all, &[3 * hidden])).transpose()?,
-            activations: functions[direction * defaults.len()..].into(),
-            hidden,
+        let biases = n.optional(input::BIASES)?.map(|all| own(all, &[2 * rows])?.divide(0, 2)).transpose()?;
+        let projection = |weight: usize, columns: usize, bias: usize| -> Result<Projection> {
+            let weight = own(n.input(weight)?, &[rows, columns])?.value;
+            let bias = biases.map(|biases| biases.at(0, bias)).transpose()?.map(|bias| bias.value);
+            Ok(Projection { weight, bias })
+        };
+        let first = |state: usize| match n.optional(input::INITIAL + state)? {
+            Some(all) => own(with_batch_second(all)?, &[batch, hidden]),
+            None => importer.full(DType::F32, &[batch, hidden], 0.0),
+        };
+        let initial: Vec<Tensor<'a>> = (0..kind.states()).map(first).collect::<Result<_>>()?;
+        let layer = Layer {
+            input: x.value,
+            input_projection: projection(input::INPUT_WEIGHT, features, 0)?,
+            state_projection: projection(input::STATE_WEIGHT, hidden, 1)?,
             round: rounding(input),
-            clip: n.maybe_float("clip")?,
-            resets_after: n.flag("linear_before_reset", false)?,
-            couples_gates: n.flag("input_forget", false)?,
+            initial: &values(&initial),
+            lengths: n.optional(input::LENGTHS)?.map(|lengths| lengths.value),
+            attention: None,
+            peepholes: n.optional(input::PEEPHOLES)?.map(|all| peepholes(own(all, &[3 * hidden])?)).transpose()?,
         };
-        if let (false, [Some(first), Some(second)]) = (cell.resets_after, cell.biases) {
-            cell.biases = [Some(first.zip(second, |a, b| a + b)?), None];
+        let settings = Settings { is_reversed, ..Settings::default() };
+        let outputs = importer.graph.borrow_mut().recur(cell, layer, settings)?;
+        sequences.push(importer.tensor(outputs.sequence));
+        for (of_directions, state) in last_states.iter_mut().zip(outputs.last_state) {
+            of_directions.push(importer.tensor(state));
         }
-        let first = |index| {
-            n.optional(index)?.map_or_else(
-                || importer.full(DType::F32, &[batch, hidden], 0.0),
-                |all| own(swapped(all)?, &[batch, hidden]),
-            )
-        };
-        let initial: Vec<Tensor<'a>> = (5..if gates == 4 { 7 } else { 6 }).map(first).collect::<Result<_>>()?;
-        let [last, all] = scan(importer, &initial, &[x], n.optional(4)?, is_reversed, |states, step| {
-            let fed = cell.project(step[0], cell.weights[0], cell.biases[0])?;
-            let next = if gates == 3 { vec![cell.gru(fed, states[0])?] } else { cell.plain_or_lstm(fed, states)? };
-            Ok([next.clone(), next[..1].into()])
-        })?;
-        results.push([all, last].concat());
     }
-    let joined = |index: usize| {
-        let parts: Vec<Tensor<'a>> = results.iter().map(|own| own[index]).collect();
-        let all = importer.stack(&parts, usize::from(index == 0))?.cast(input.dtype())?;
+
+    let joined = |of_directions: &[Tensor<'a>], axis: usize| {
+        let all = importer.stack(of_directions, axis)?.cast(input.dtype())?;
         if is_batch_first { all.move_axis(all.rank() - 2, 0) } else { Ok(all) }
     };
-    (0..results[0].len()).map(joined).collect()
+    [joined(&sequences, 1)].into_iter().chain(last_states.iter().map(|state| joined(state, 0))).collect()
 }
 
-impl<'a> Cell<'a> {
-    fn project(&self, x: Tensor<'a>, weights: Tensor<'a>, bias: Option<Tensor<'a>>) -> Result<Tensor<'a>> {
-        let weights = weights.transpose()?.value;
-        let sums = x.then(|graph, x| graph.matmul(x, weights, self.round, DType::F32))?;
-        bias.map_or(Ok(sums), |bias| sums.zip(bias, |sum, bias| sum + bias))
-    }
-
-    fn gate(&self, all: Tensor<'a>, axis: usize, gate: usize) -> Result<Tensor<'a>> {
-        all.slice(axis, gate * self.hidden..(gate + 1) * self.hidden)
-    }
-
-    fn activate<'b>(&self, function: usize, x: Term<'b>) -> Term<'b> {
-        self.activations[function].apply(self.clip.map_or(x, |bound| x.max(-bound).min(bound)))
-    }
-
-    /// The gates are update, reset and candidate.
-    fn gru(&self, fed: Tensor<'a>, state: Tensor<'a>) -> Result<Tensor<'a>> {
-        let all = self.resets_after.then(|| self.project(state, self.weights[1], self.biases[1])).transpose()?;
-        let back = |gate: usize, state| {
-            all.map_or_else(
-                || self.project(state, self.gate(self.weights[1], 0, gate)?, None),
-                |all| self.gate(all, 1, gate),
-            )
-        };
-        let open = |function: usize, gate: usize, back| {
-            self.gate(fed, 1, gate)?.zip(back, |fed, back| self.activate(function, fed + back))
-        };
-        let (update, reset) = (open(0, 0, back(0, state)?)?, open(0, 1, back(1, state)?)?);
-        let scaled = if self.resets_after {
-            reset.zip(back(2, state)?, |a, b| a * b)?
-        } else {
-            back(2, reset.zip(state, |a, b| a * b)?)?
-        };
-        map([state, open(1, 2, scaled)?, update], DType::F32, |[state, candidate, update]| {
-            update * (state - candidate) + candidate
-        })
-    }
-
-    /// An LSTM's gates are input, output, forget and candidate.
-    fn plain_or_lstm(&self, fed: Tensor<'a>, states: &[Tensor<'a>]) -> Result<Vec<Tensor<'a>>> {
-        let sums = fed.zip(self.project(states[0], self.weights[1], self.biases[1])?, |fed, back| fed + back)?;
-        let &[_, memory] = states else { return Ok(vec![sums.map(|sum| self.activate(0, sum))?]) };
-        let open = |gate: usize, memory: Tensor<'a>| match (self.gate(sums, 1, gate)?, self.peepholes) {
-            (sum, Some(all)) => map([sum, self.gate(all, 0, gate)?, memory], DType::F32, |[sum, weight, memory]| {
-                self.activate(0, sum + weight * memory)
-            }),
-            (sum, None) => sum.map(|sum| self.activate(0, sum)),
-        };
-        let input = open(0, memory)?;
-        let forget = if self.couples_gates { input.map(|input| 1.0 - input)? } else { open(2, memory)? };
-        let parts = [forget, memory, input, self.gate(sums, 1, 3)?];
-        let memory =
-            map(parts, DType::F32, |[forget, memory, input, sum]| forget * memory + input * self.activate(1, sum))?;
-        Ok(vec![open(1, memory)?.zip(memory, |output, memory| output * self.activations[2].apply(memory))?, memory])
-    }
+/// Splits `[3 × hidden]`, which has the weights of the input, output and forget gates in that order.
+fn peepholes(all: Tensor<'_>) -> Result<Peepholes> {
+    let rows = all.divide(0, 3)?;
+    Ok(Peepholes { input: rows.at(0, 0)?.value, output: rows.at(0, 1)?.value, forget: rows.at(0, 2)?.value })
 }

@@ -20,22 +20,32 @@ table! {
     "ArgMin" => arg_extreme(n, true),
     "Softmax" => by_rows(n, |x, axis| softmax(x, axis, false)),
     "LogSoftmax" => by_rows(n, |x, axis| softmax(x, axis, true)),
-    "Hardmax" => by_rows(n, |x, axis| {
-        let winners = x.then(|graph, x| graph.arg_extreme(x, axis, false))?.unsqueeze(axis)?;
-        map([x.importer.iota(x.size(axis), x.rank() - 1 - axis)?, winners], x.dtype(), |[position, winner]| position.eq(winner))
-    }),
+    "Hardmax" => hardmax(n),
     "CumSum" => running(n, n.input(1)?.one_integer()?, 0.0, |a, b| a + b),
     "CumProd" => running(n, n.input(1)?.one_integer()?, 1.0, |a, b| a * b),
-    "LogCumSumExp" => n.input(0)?.float().and_then(|_| {
-        running(n, n.int("axis", 0)?, f64::NEG_INFINITY, |a, b| {
-            // A tie takes one whole side. Sharing it between `max` and `min` would lose the second derivative.
-            let (most, least) = (a.lt(b).select(b, a), a.lt(b).select(a, b));
-            a.max(b).is_finite().select(most + (least - most).exp().ln_1p(), a.max(b))
-        })
-    }),
+    "LogCumSumExp" => log_cum_sum_exp(n),
 }
 
-/// As floats that hold it.
+fn hardmax<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    by_rows(n, |x, axis| {
+        let winners = x.then(|graph, x| graph.arg_extreme(x, axis, false))?.unsqueeze(axis)?;
+        map([x.importer.iota(x.size(axis), x.rank() - 1 - axis)?, winners], x.dtype(), |[position, winner]| {
+            position.eq(winner)
+        })
+    })
+}
+
+fn log_cum_sum_exp<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    n.input(0)?.float()?;
+    running(n, n.int("axis", 0)?, f64::NEG_INFINITY, |a, b| {
+        // A tie takes one whole side. Sharing it between `max` and `min` would lose the second derivative.
+        let most = a.lt(b).select(b, a);
+        let least = a.lt(b).select(a, b);
+        a.max(b).is_finite().select(most + (least - most).exp().ln_1p(), a.max(b))
+    })
+}
+
+/// Casts to floats for arithmetic. Integers become `f64`, which loses least.
 fn real(x: Tensor<'_>) -> Result<Tensor<'_>> {
     if x.numeric()?.dtype().is_float() { x.widened() } else { x.cast(DType::F64) }
 }
@@ -56,7 +66,7 @@ fn dropping<'a>(n: &Node<'a>, result: Tensor<'a>, axes: &[usize]) -> Result<Tens
     ))
 }
 
-/// That of nothing is the other end of the type's range.
+/// The maximum or the minimum over `axes`. That of an empty axis is the opposite end of the type's range.
 pub(super) fn extreme<'a>(x: Tensor<'a>, reduction: Reduction, axes: &[usize]) -> Result<Tensor<'a>> {
     let end = usize::from(reduction == Reduction::Min);
     let nothing = match x.dtype() {
@@ -69,7 +79,7 @@ pub(super) fn extreme<'a>(x: Tensor<'a>, reduction: Reduction, axes: &[usize]) -
         .reduce(reduction, axes)
 }
 
-/// Halves are multiplied until one is left, so that the gradient divides by nothing.
+/// The product along `axis`. Its two halves are multiplied until one element is left, so the gradient needs no division.
 fn product(mut x: Tensor<'_>, axis: usize) -> Result<Tensor<'_>> {
     while x.size(axis) != 1 {
         let half = x.size(axis).div_ceil(2).max(1);
@@ -101,7 +111,8 @@ fn log_sum_exp<'a>(x: Tensor<'a>, axes: &[usize]) -> Result<Tensor<'a>> {
 }
 
 fn arg_extreme<'a>(n: &Node<'a>, smallest: bool) -> Result<Tensor<'a>> {
-    let (x, takes_last) = (n.input(0)?, n.flag("select_last_index", false)?);
+    let x = n.input(0)?;
+    let takes_last = n.flag("select_last_index", false)?;
     let axis = x.axis(n.int("axis", 0)?)?;
     let first = if takes_last { x.flip(axis)? } else { x }.then(|graph, x| graph.arg_extreme(x, axis, smallest))?;
     let last = x.size(axis) as f64 - 1.0;
@@ -127,14 +138,16 @@ pub(super) fn softmax(x: Tensor<'_>, axis: usize, logarithm: bool) -> Result<Ten
     below.zip(below.map(|x| x.exp())?.sum(&[axis])?, |x, sum| if logarithm { x - sum.ln() } else { x.exp() / sum })
 }
 
-/// Each pass combines every element with the one twice as far back as the last pass did.
+/// A running total along `axis`, by Hillis and Steele's parallel scan: each pass combines every element with the one
+/// twice as far back as the last pass did. `nothing` is the identity of `combine`.
 fn running<'a>(
     n: &Node<'a>,
     axis: i64,
     nothing: f64,
     combine: for<'b> fn(Term<'b>, Term<'b>) -> Term<'b>,
 ) -> Result<Tensor<'a>> {
-    let (x, is_reversed) = (n.input(0)?.numeric()?, n.flag("reverse", false)?);
+    let x = n.input(0)?.numeric()?;
+    let is_reversed = n.flag("reverse", false)?;
     let axis = x.axis(axis)?;
     let size = x.size(axis);
     let shifted = |x: Tensor<'a>, by: usize| match is_reversed {

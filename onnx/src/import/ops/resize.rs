@@ -8,7 +8,7 @@ table! {
     "Resize" | "Upsample" => resize(n),
 }
 
-/// A fraction with a larger one is no simpler than the `f32` itself.
+/// A fraction with a larger denominator is no simpler than the `f32` itself.
 const MAX_DENOMINATOR: f64 = (1 << f32::MANTISSA_DIGITS) as f64;
 
 /// The weight of a sample at this distance, in Keys' cubic convolution.
@@ -56,6 +56,12 @@ struct Axis {
     region: [f64; 2],
 }
 
+/// One of the samples that an output is interpolated from.
+struct Tap {
+    position: usize,
+    weight: f64,
+}
+
 impl Method {
     fn new(n: &Node<'_>) -> Result<Self> {
         let coordinates = [
@@ -88,7 +94,9 @@ impl Method {
 
     /// Where an output lies in the input.
     fn source(&self, Axis { from, to, scale, region: [start, end] }: Axis, output: usize) -> f64 {
-        let (x, last, length) = (output as f64, from as f64 - 1.0, from as f64 * scale);
+        let x = output as f64;
+        let last = from as f64 - 1.0;
+        let length = from as f64 * scale;
         let source = match self.coordinates {
             "asymmetric" => x / scale,
             "tf_half_pixel_for_nn" => (x + 0.5) / scale,
@@ -122,28 +130,29 @@ impl Method {
         let taps = reach.saturating_mul(2);
         let mut table = Vec::with_capacity(limits::table(&[axis.to, taps])?);
         for output in 0..axis.to {
-            let (source, start) = (self.source(axis, output), table.len());
+            let source = self.source(axis, output);
+            let start = table.len();
             for position in (0..taps).map(|tap| source.floor() + 1.0 - reach as f64 + tap as f64) {
-                let (distance, is_outside) =
-                    ((position - source) * narrowing, position < 0.0 || position >= axis.from as f64);
+                let distance = (position - source) * narrowing;
+                let is_outside = position < 0.0 || position >= axis.from as f64;
                 let weight =
                     if self.mode == "cubic" { cubic(distance, self.cubic_a) } else { (1.0 - distance.abs()).max(0.0) };
-                table.push((
-                    (position as usize).min(axis.from - 1),
-                    if is_outside && self.excludes_outside { 0.0 } else { weight },
-                ));
+                table.push(Tap {
+                    position: (position as usize).min(axis.from - 1),
+                    weight: if is_outside && self.excludes_outside { 0.0 } else { weight },
+                });
             }
-            let total: f64 = table[start..].iter().map(|(_, weight)| weight).sum();
-            table[start..].iter_mut().for_each(|(_, weight)| *weight /= total);
+            let total: f64 = table[start..].iter().map(|tap| tap.weight).sum();
+            table[start..].iter_mut().for_each(|tap| tap.weight /= total);
         }
         x.importer.spend(taps)?;
         let mut sum: Option<Tensor<'a>> = None;
         for tap in 0..taps {
             let weights = x
                 .importer
-                .float_table(x.dtype(), &[axis.to], |output| table[output * taps + tap].1)?
+                .float_table(x.dtype(), &[axis.to], |output| table[output * taps + tap].weight)?
                 .along(index, x.rank())?;
-            let samples = x.take(index, axis.to, |output| table[output * taps + tap].0)?;
+            let samples = x.take(index, axis.to, |output| table[output * taps + tap].position)?;
             sum = Some(match sum {
                 Some(sum) => map([sum, samples, weights], x.dtype(), |[sum, sample, weight]| sum + sample * weight)?,
                 None => samples.zip(weights, |sample, weight| sample * weight)?,
@@ -153,7 +162,7 @@ impl Method {
     }
 }
 
-/// Each axis that is named, with what is done to it.
+/// The index of each axis that the node resizes, with its sizes and its scale.
 fn axes(n: &Node<'_>, x: Tensor<'_>, crops: bool) -> Result<Vec<(usize, Axis)>> {
     let given = |index: usize| n.optional(index)?.filter(|input| input.elements() > 0).map(Tensor::numbers).transpose();
     let (scales, sizes) = match n.opset {
@@ -176,7 +185,8 @@ fn axes(n: &Node<'_>, x: Tensor<'_>, crops: bool) -> Result<Vec<(usize, Axis)>> 
         _ => None,
     };
     let resized = |(index, &axis): (usize, &usize)| {
-        let (from, number) = (x.size(axis), numbers[index]);
+        let from = x.size(axis);
+        let number = numbers[index];
         let (scale, to) = match common {
             _ if scales.is_some() => (intended(number as f32), f64::from(from as f32 * number as f32)),
             Some(scale) => (scale, from as f64 * scale + 0.5),
@@ -192,8 +202,10 @@ fn axes(n: &Node<'_>, x: Tensor<'_>, crops: bool) -> Result<Vec<(usize, Axis)>> 
 }
 
 fn resize<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let (input, method) = (n.input(0)?, Method::new(n)?);
-    let (crops, outside) = (method.coordinates == "tf_crop_and_resize", n.float("extrapolation_value", 0.0)?);
+    let input = n.input(0)?;
+    let method = Method::new(n)?;
+    let crops = method.coordinates == "tf_crop_and_resize";
+    let outside = n.float("extrapolation_value", 0.0)?;
     let mut x = match input.dtype() {
         _ if method.mode == "nearest" => input,
         dtype if dtype.is_float() => input.widened()?,

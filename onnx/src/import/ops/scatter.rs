@@ -7,24 +7,39 @@ use super::prelude::*;
 
 table! {
     n;
-    "Scatter" | "ScatterElements" => {
-        let (x, indices) = (n.input(0)?, n.input(1)?);
-        let positions = element_positions(x, x.axis(n.int("axis", 0)?)?, indices)?;
-        scatter(x, x.rank(), positions, n.input(2)?, reduction(n)?)
-    },
-    "ScatterND" => {
-        let (positions, axes) = tuple_positions(n.input(0)?, n.input(1)?, 0)?;
-        scatter(n.input(0)?, axes, positions, n.input(2)?, reduction(n)?)
-    },
-    "TensorScatter" => {
-        let (cache, wraps) = (n.input(0)?, n.choice("mode", &["linear", "circular"])? == "circular");
-        let (axis, update) = (cache.axis(n.int("axis", -2)?)?, n.input(1)?.at_least(cache.rank())?);
-        let starts = n.optional(2)?.map_or_else(|| n.full(DType::I64, &[], 0.0), |starts| starts.integer()?.along(0, axis + 1))?;
-        let size = cache.size(axis) as f64;
-        let steps = n.iota(update.size(axis), 0)?.zip(starts, |step, start| if wraps { (step + start).modulo(size) } else { step + start })?;
-        let rows = n.full(DType::Bool, &cache.shape()[..=axis], 0.0)?;
-        scatter(cache, axis + 1, element_positions(rows, axis, steps.broadcast(&update.shape()[..=axis])?)?, update, "none")
-    },
+    "Scatter" | "ScatterElements" => scatter_elements(n),
+    "ScatterND" => scatter_nd(n),
+    "TensorScatter" => tensor_scatter(n),
+}
+
+fn scatter_elements<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = n.input(0)?;
+    let indices = n.input(1)?;
+    let positions = element_positions(x, x.axis(n.int("axis", 0)?)?, indices)?;
+    scatter(x, x.rank(), positions, n.input(2)?, reduction(n)?)
+}
+
+fn scatter_nd<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let (positions, axes) = tuple_positions(n.input(0)?, n.input(1)?, 0)?;
+    scatter(n.input(0)?, axes, positions, n.input(2)?, reduction(n)?)
+}
+
+/// Writes new steps into a cache, from a start that each sample has for itself.
+fn tensor_scatter<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let cache = n.input(0)?;
+    let wraps = n.choice("mode", &["linear", "circular"])? == "circular";
+    let axis = cache.axis(n.int("axis", -2)?)?;
+    let update = n.input(1)?.at_least(cache.rank())?;
+    let starts = match n.optional(2)? {
+        Some(starts) => starts.integer()?.along(0, axis + 1)?,
+        None => n.importer.full(DType::I64, &[], 0.0)?,
+    };
+    let size = cache.size(axis) as f64;
+    let steps = n.importer.iota(update.size(axis), 0)?;
+    let steps = steps.zip(starts, |step, start| if wraps { (step + start).modulo(size) } else { step + start })?;
+    let rows = n.importer.full(DType::Bool, &cache.shape()[..=axis], 0.0)?;
+    let positions = element_positions(rows, axis, steps.broadcast(&update.shape()[..=axis])?)?;
+    scatter(cache, axis + 1, positions, update, "none")
 }
 
 fn reduction(n: &Node<'_>) -> Result<&'static str> {
@@ -39,7 +54,8 @@ pub(super) fn scatter<'a>(
     updates: Tensor<'a>,
     reduction: &str,
 ) -> Result<Tensor<'a>> {
-    let (importer, count) = (x.importer, positions.elements());
+    let importer = x.importer;
+    let count = positions.elements();
     let rows = x.merge(axes..x.rank())?.merge(0..axes)?;
     let updates =
         updates.like(x)?.shaped(&[&positions.shape(), &x.shape()[axes..]].concat())?.reshape(&[count, rows.size(1)])?;
@@ -64,10 +80,8 @@ pub(super) fn scatter<'a>(
         "min" => combine(Binary::Minimum, rows, updates)?,
         _ => {
             let wide = if x.numeric()?.dtype().is_integer() { x.sum(&[0])?.dtype() } else { computed(x.dtype()) };
-            let (sums, ones) = (
-                combine(Binary::Add, rows.cast(wide)?, updates.cast(wide)?)?,
-                importer.full(DType::I64, &[count, 1], 1.0)?,
-            );
+            let sums = combine(Binary::Add, rows.cast(wide)?, updates.cast(wide)?)?;
+            let ones = importer.full(DType::I64, &[count, 1], 1.0)?;
             let counts = combine(Binary::Add, column(1.0)?, ones)?;
             map([sums, counts], x.dtype(), |[sum, count]| {
                 if wide.is_integer() { (sum - sum.modulo(count)) / count } else { sum / count }

@@ -8,29 +8,52 @@ table! {
     n;
     "HannWindow" => window(n, [0.5, 0.5, 0.0]),
     "BlackmanWindow" => window(n, [0.42, 0.5, 0.08]),
-    "HammingWindow" => window(n, if n.opset < 29 { [25.0 / 46.0, 21.0 / 46.0, 0.0] } else { [n.float("alpha", 0.54)?, n.float("beta", 0.46)?, 0.0] }),
-    "DFT" => {
-        let x = n.input(0)?.float()?.at_least(2)?;
-        let axis = n.optional(2)?.map_or_else(|| n.int("axis", if n.opset < 20 { 1 } else { -2 }), Tensor::one_integer)?;
-        let (axis, last) = (x.axis(axis)?, x.rank() - 2);
-        let length = n.optional(1)?.map(|length| limits::size(length.one_integer()?)).transpose()?;
-        fourier(x.move_axis(axis, last)?, length, n.flag("inverse", false)?, n.flag("onesided", false)?)?.move_axis(last, axis)
-    },
-    "STFT" => {
-        let (x, step, window) = (n.input(0)?.float()?, limits::size(n.input(1)?.one_integer()?)?.max(1), n.optional(2)?);
-        // A real signal may lack the axis of its parts.
-        let x = if x.rank() == 2 { x.unsqueeze(2)? } else { x };
-        let [_, samples, _] = x.dims()?;
-        let length = n.optional(3)?.map_or(Ok(window.map_or(samples, Tensor::elements)), |length| limits::size(length.one_integer()?))?;
-        let count = samples.checked_sub(length).map_or(0, |room| room / step + 1);
-        let frames = x.take(1, count * length, |position| position / length * step + position % length)?.regroup(1..2, &[count, length])?;
-        let frames = window.map_or(Ok(frames), |window| frames.zip(window.shaped(&[length])?.unsqueeze(1)?, |sample, weight| sample * weight))?;
-        fourier(frames, None, false, n.flag("onesided", true)?)
-    },
+    "HammingWindow" => hamming_window(n),
+    "DFT" => dft(n),
+    "STFT" => stft(n),
 }
 
+fn hamming_window<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    if n.opset < 29 {
+        return window(n, [25.0 / 46.0, 21.0 / 46.0, 0.0]);
+    }
+    window(n, [n.float("alpha", 0.54)?, n.float("beta", 0.46)?, 0.0])
+}
+
+fn dft<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = n.input(0)?.float()?.at_least(2)?;
+    let axis = n.optional(2)?.map_or_else(|| n.int("axis", if n.opset < 20 { 1 } else { -2 }), Tensor::one_integer)?;
+    let axis = x.axis(axis)?;
+    let last = x.rank() - 2;
+    let length = n.optional(1)?.map(|length| limits::size(length.one_integer()?)).transpose()?;
+    fourier(x.move_axis(axis, last)?, length, n.flag("inverse", false)?, n.flag("onesided", false)?)?
+        .move_axis(last, axis)
+}
+
+fn stft<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let x = n.input(0)?.float()?;
+    let step = limits::size(n.input(1)?.one_integer()?)?.max(1);
+    let window = n.optional(2)?;
+    // A real signal may lack the axis of its parts.
+    let x = if x.rank() == 2 { x.unsqueeze(2)? } else { x };
+    let [_, samples, _] = x.dims()?;
+    let length = n
+        .optional(3)?
+        .map_or(Ok(window.map_or(samples, Tensor::elements)), |length| limits::size(length.one_integer()?))?;
+    let count = samples.checked_sub(length).map_or(0, |room| room / step + 1);
+    let frames = x
+        .take(1, count * length, |position| position / length * step + position % length)?
+        .regroup(1..2, &[count, length])?;
+    let frames = window.map_or(Ok(frames), |window| {
+        frames.zip(window.shaped(&[length])?.unsqueeze(1)?, |sample, weight| sample * weight)
+    })?;
+    fourier(frames, None, false, n.flag("onesided", true)?)
+}
+
+/// The window `a - b cos(t) + c cos(2 t)`, where `t` goes once around the circle.
 fn window<'a>(n: &Node<'a>, [a, b, c]: [f64; 3]) -> Result<Tensor<'a>> {
-    let (size, dtype) = (limits::size(n.input(0)?.one_integer()?)?, n.dtype("output_datatype")?.unwrap_or(DType::F32));
+    let size = limits::size(n.input(0)?.one_integer()?)?;
+    let dtype = n.dtype("output_datatype")?.unwrap_or(DType::F32);
     let turn = TAU / (size as f64 - if n.flag("periodic", true)? { 0.0 } else { 1.0 });
     n.importer
         .float_table(dtype, &[size], |index| {
@@ -41,7 +64,8 @@ fn window<'a>(n: &Node<'a>, [a, b, c]: [f64; 3]) -> Result<Tensor<'a>> {
 
 /// Transforms the last axis but one. The last has a real part, and perhaps an imaginary one.
 fn fourier(x: Tensor<'_>, length: Option<usize>, is_inverse: bool, is_one_sided: bool) -> Result<Tensor<'_>> {
-    let (axis, parts) = (x.rank() - 2, x.size(x.rank() - 1));
+    let axis = x.rank() - 2;
+    let parts = x.size(x.rank() - 1);
     if !matches!(parts, 1 | 2) {
         fail!(Graph, "the last axis of {} must have a real part, and perhaps an imaginary one", x.ty());
     }
@@ -54,13 +78,18 @@ fn fourier(x: Tensor<'_>, length: Option<usize>, is_inverse: bool, is_one_sided:
     };
     let columns = outputs[0] * outputs[1];
     let table = x.importer.float_table(x.dtype(), &[inputs * parts, columns], |position| {
-        let (row, column) = (position / columns, position % columns);
-        let (input, output) = (row / parts, column / outputs[1]);
+        let row = position / columns;
+        let column = position % columns;
+        let input = row / parts;
+        let output = column / outputs[1];
         let (sin, cos) =
             (TAU * (input * output % length) as f64 / length as f64 * if is_inverse { 1.0 } else { -1.0 }).sin_cos();
+        // In a one-sided spectrum, this frequency also stands for its mirror image.
         let mirrors = gives_real && input > 0 && 2 * input != length;
-        [[cos, sin], [-sin, cos]][row % parts][column % outputs[1]] * if mirrors { 2.0 } else { 1.0 }
-            / if is_inverse { length as f64 } else { 1.0 }
+        let entry = [[cos, sin], [-sin, cos]][row % parts][column % outputs[1]];
+        let copies = if mirrors { 2.0 } else { 1.0 };
+        let divisor = if is_inverse { length as f64 } else { 1.0 };
+        entry * copies / divisor
     })?;
     let rows = x.slice(axis, 0..inputs)?.widened()?.merge(axis..axis + 2)?.merge(0..axis)?;
     let sums = match x.dtype() {
