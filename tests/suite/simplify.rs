@@ -58,6 +58,11 @@ fn a_repeated_operation_is_computed_once() {
         let w = weights(graph, "w", &[19, 33]);
         x.matmul(w).gelu() * x.matmul(w).gelu().softmax::<1>() + x.matmul(w).tanh()
     });
+    // The sum is then the epilogue of the one product, and reads it twice.
+    check("common subexpression", &[7, 19], |graph, x| {
+        let w = weights(graph, "w", &[19, 33]);
+        x.matmul(w) + x.matmul(w)
+    });
 }
 
 #[test]

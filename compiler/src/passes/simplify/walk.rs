@@ -1,6 +1,7 @@
 //! Copies a graph node by node, and lets the rules replace each node as it arrives.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_runtime::Result;
@@ -8,6 +9,7 @@ use tilewright_runtime::Result;
 use super::{CLEAN_UP, RESTRUCTURE, Rule, Site};
 use crate::Folder;
 use crate::graph::{Graph, Initial, InnerGraph, Node, Origin, Type, Value};
+use crate::ops::map::{Map, compact};
 use crate::passes::prune::{Blocks, prune, prune_body};
 
 /// Constants up to this size are settings and shapes. Rules compare and read those.
@@ -113,6 +115,10 @@ impl Walk {
                 if old.producer(*input).is_some_and(|producer| producer.block == node.block) {
                     *input = self.current(*input);
                 }
+            }
+            if let Some(Map(expr)) = node.op().filter(|_| has_repeats(&node.inputs)) {
+                let (expr, inputs) = compact(&graph, expr, &node.inputs);
+                node = Node { op: Arc::new(Map(expr)), inputs, ..node };
             }
             if enters_inner_graphs {
                 self.simplify_inner_graphs(&mut graph, &mut node, &folder)?;
@@ -232,6 +238,11 @@ impl Walk {
     pub fn is_assigned_since(&self, variable: Value, index: usize) -> bool {
         self.assignments.get(&variable).is_some_and(|&last| last >= index)
     }
+}
+
+/// Two inputs of a map may have become one, and the later passes expect them to differ.
+fn has_repeats(inputs: &[Value]) -> bool {
+    (1..inputs.len()).any(|position| inputs[..position].contains(&inputs[position]))
 }
 
 /// For each small constant, the first with its elements. Exporters write one for each use.
