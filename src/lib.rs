@@ -79,4 +79,5 @@ pub use tilewright_dsl::__private;
 #[doc = include_str!("../docs/number-formats.md")]
 #[doc = include_str!("../docs/onnx.md")]
 #[doc = include_str!("../docs/distributed.md")]
+#[doc = include_str!("../docs/architecture.md")]
 struct Manual;

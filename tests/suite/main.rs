@@ -2,6 +2,7 @@
 
 mod any_shape;
 mod applications;
+mod architecture;
 mod causality;
 mod codelets;
 mod control;
