@@ -30,7 +30,8 @@ fn mish_by_hand(simd: impl Simd, x: &[f32], y: &mut [f32]) {
 fn mish_gradient_by_hand(simd: impl Simd, x: &[f32], seed: &[f32], gradient: &mut [f32]) {
     let inputs = x.chunks_exact(lanes(simd)).zip(seed.chunks_exact(lanes(simd)));
     for ((x, seed), gradient) in inputs.zip(gradient.chunks_exact_mut(lanes(simd))) {
-        let (x, one) = (simd.load(x), simd.splat(1.0));
+        let x = simd.load(x);
+        let one = simd.splat(1.0);
         let grown = math::exp(simd, x);
         let gate = math::tanh(simd, math::ln_1p(simd, grown));
         let inner = simd.mul(simd.sub(one, simd.mul(gate, gate)), simd.div(grown, simd.add(one, grown)));
@@ -76,7 +77,8 @@ fn codelet() -> Result {
         let mut time = |program| times(2000, || session.run(program, ())).map(median);
         Ok([time(&programs[0])?, time(&programs[1])?])
     };
-    let (generated, by_hand) = (measure(mish)?, measure(mish_by_hand::rows)?);
+    let generated = measure(mish)?;
+    let by_hand = measure(mish_by_hand::rows)?;
     for (pass, (ours, other)) in ["forward", "backward"].iter().zip(generated.into_iter().zip(by_hand)) {
         println!("mish {pass}: {ours:.1?}, {:.2} times the intrinsics' {other:.1?}", ours.div_duration_f64(other));
     }
@@ -99,8 +101,10 @@ fn frame(
 
 fn small_runs() -> Result {
     let graph = Graph::new();
-    let (net, gru): (_, Gru<42, 96>) = (graph.module("net"), graph.module("gru"));
-    let (tiny, frame) = (tiny(&graph, &net), frame(&graph, &gru, &gru.state(&graph, "stream")));
+    let net = graph.module("net");
+    let gru: Gru<42, 96> = graph.module("gru");
+    let tiny = tiny(&graph, &net);
+    let frame = frame(&graph, &gru, &gru.state(&graph, "stream"));
     let mut session = graph.compile()?;
     let report = |name: &str, times: Vec<Duration>| {
         println!(
@@ -141,14 +145,17 @@ fn resident_kibibytes() -> Option<usize> {
 
 fn growth() -> Result {
     let compile = |depth| times(3, || training(depth, 512).map(drop)).map(median);
-    let (shallow, deep) = (compile(30)?, compile(300)?);
+    let shallow = compile(30)?;
+    let deep = compile(300)?;
     println!("compiling 30 blocks: {shallow:.1?}; 300 blocks: {:.1} times that", deep.div_duration_f64(shallow));
 
     let memory = |batch| training(30, batch).map(|(compiled, _)| compiled.memory().tensor_bytes() as f64);
-    let (small, large) = (memory(512)?, memory(5120)?);
+    let small = memory(512)?;
+    let large = memory(5120)?;
     println!("tensors at batch 512: {:.1} MB; at 5120: {:.1} times that", small / 1e6, large / small);
 
-    let ((compiled, train), x) = (training(2, 16)?, [0.5; 16 * 64]);
+    let (compiled, train) = training(2, 16)?;
+    let x = [0.5; 16 * 64];
     let mut session = compiled.start()?;
     let mut after =
         |steps| (0..steps).try_for_each(|_| session.run(&train, &x).map(drop)).map(|()| resident_kibibytes());

@@ -60,13 +60,16 @@ fn next<T: Float>(
 }
 
 fn run<T: Float>(arguments: &Arguments) -> Outcome {
-    let (text, graph) = (arguments.text(WINDOW)?, Graph::new());
+    let text = arguments.text(WINDOW)?;
+    let graph = Graph::new();
     graph.bind(Symbols(text.alphabet.len()));
     graph.bind(Rows(common::shard(BATCH).len()));
     let net: Net = graph.module("");
     let (adam, scale) = arguments.optimiser(&graph);
-    let (train, validate) = (train::<T>(&graph, &net, &adam, scale.as_ref()), validate::<T>(&graph, &net));
-    let (next, mut seen) = (next::<T>(&graph, &net, &net.gru.state(&graph, "stream")), 0);
+    let train = train::<T>(&graph, &net, &adam, scale.as_ref());
+    let validate = validate::<T>(&graph, &net);
+    let next = next::<T>(&graph, &net, &net.gru.state(&graph, "stream"));
+    let mut seen = 0;
     let model = Model { train, validate, batch: BATCH, window: WINDOW, is_time_major: true };
     arguments.run(&graph, &text, &model, |session, sample| {
         let new = &sample[std::mem::replace(&mut seen, sample.len())..];

@@ -54,8 +54,10 @@ fn wave(start: usize) -> (Vec<f32>, Vec<f32>) {
 
 fn main() -> Result {
     let graph = Graph::new();
-    let (net, state) = (graph.module("net"), graph.state("state", Init::zeros()));
-    let (train, frame) = (train(&graph, &net, &Adam::new(&graph, 1e-2)), frame(&graph, &net, &state));
+    let net = graph.module("net");
+    let state = graph.state("state", Init::zeros());
+    let train = train(&graph, &net, &Adam::new(&graph, 1e-2));
+    let frame = frame(&graph, &net, &state);
     let mut session = graph.compile()?;
     for step in 0..1000 {
         session.run(&train, wave(step * 71))?;
@@ -63,7 +65,8 @@ fn main() -> Result {
 
     for stream in 1..=2 {
         session.reset(state)?;
-        let ((noisy, clean), mut errors) = (wave(stream * 100_000), [0.0; 2]);
+        let (noisy, clean) = wave(stream * 100_000);
+        let mut errors = [0.0; 2];
         for (x, y) in noisy.into_iter().zip(clean) {
             errors[0] += (x - y).powi(2) / STEPS as f32;
             errors[1] += (session.run(&frame, x)?[0] - y).powi(2) / STEPS as f32;

@@ -24,7 +24,8 @@ fn main() -> Result<()> {
 
     let mut set = graph.compute_set("diffuse");
     for tile in 0..TILES {
-        let (start, end) = (1 + tile * PIECE, 1 + (tile + 1) * PIECE);
+        let start = 1 + tile * PIECE;
+        let end = 1 + (tile + 1) * PIECE;
         set.add(tile, diffuse::vertex(rod.elements(start - 1..end + 1), rod.elements(start..end), 0.25));
     }
     let spread = set.into_step();

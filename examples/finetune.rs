@@ -72,8 +72,8 @@ type Pictures = Vec<Vec<Vec<f32>>>;
 
 fn stripes() -> Pictures {
     let picture = |class: usize, index: usize| {
-        let ((down, across), pitch) =
-            ((class as f32 * std::f32::consts::FRAC_PI_4).sin_cos(), 2.0 + index as f32 * 0.2);
+        let (down, across) = (class as f32 * std::f32::consts::FRAC_PI_4).sin_cos();
+        let pitch = 2.0 + index as f32 * 0.2;
         (0..3 * SIDE * SIDE)
             .map(|at| (((at / SIDE % SIDE) as f32 * down + (at % SIDE) as f32 * across) / pitch + index as f32).sin())
             .collect()
@@ -105,7 +105,8 @@ fn read_folders(folder: &Path) -> Result<Pictures, Box<dyn Error>> {
 }
 
 fn run(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
-    let (model, learns) = (Model::open(&arguments.model)?, |name: &str| name.starts_with(&arguments.learn));
+    let model = Model::open(&arguments.model)?;
+    let learns = |name: &str| name.starts_with(&arguments.learn);
     if !model.weights().any(learns) {
         return Err(format!(
             "no weight's name starts with `{}`: `tilewright inspect --show tensors` lists them",
@@ -126,7 +127,8 @@ fn run(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     graph.bind(Classes(pictures.len()));
     let resnet = model.network()?.learning(learns).any_sizes();
     let net = graph.add("", Classifier { resnet, head: LinearOf::new(), ends: [input, last_block.into()] });
-    let (train, predict) = (train(&graph, &net, &Adam::new(&graph, 3e-4)), predict(&graph, &net));
+    let train = train(&graph, &net, &Adam::new(&graph, 3e-4));
+    let predict = predict(&graph, &net);
     let mut session = graph.compile()?;
 
     for step in 0..arguments.steps {

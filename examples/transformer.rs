@@ -75,13 +75,15 @@ fn run<T: Float>(arguments: &Arguments) -> Outcome {
     let graph = Graph::new();
     graph.bind(Symbols(text.alphabet.len()));
     graph.bind(Rows(common::shard(BATCH).len()));
-    let (position, blocks) = (Parameter::new(Init::zeros()), tilewright::DefaultModule::default_module());
+    let position = Parameter::new(Init::zeros());
+    let blocks = tilewright::DefaultModule::default_module();
     let net = graph
         .add("", Net { embed: EmbeddingOf::new(), position, blocks, norm: LayerNorm::new(), head: LinearOf::new() });
     let (adam, scale) = arguments.optimiser(&graph);
-    let (train, validate) = (train::<T>(&graph, &net, &adam, scale.as_ref()), validate::<T>(&graph, &net));
-    let (model, next) =
-        (Model { train, validate, batch: BATCH, window: WINDOW, is_time_major: false }, next::<T>(&graph, &net));
+    let train = train::<T>(&graph, &net, &adam, scale.as_ref());
+    let validate = validate::<T>(&graph, &net);
+    let model = Model { train, validate, batch: BATCH, window: WINDOW, is_time_major: false };
+    let next = next::<T>(&graph, &net);
     arguments.run(&graph, &text, &model, |session, sample| {
         Ok(session.run(&next, &sample[sample.len() - WINDOW..])?.to_vec())
     })

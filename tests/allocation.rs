@@ -33,7 +33,8 @@ fn train(
 fn a_run_allocates_nothing() {
     let graph = Graph::new();
     let train = train(&graph, &graph.module("net"), &Adam::new(&graph, 1e-3));
-    let (pixels, labels) = (vec![0.5; 16 * 3 * 256], [3; 16]);
+    let pixels = vec![0.5; 16 * 3 * 256];
+    let labels = [3; 16];
     for threads in [1, 2, 8] {
         let compiling = Region::new(ALLOCATOR);
         let mut session = graph.compile_with(&Options::new().threads(threads).profile(threads == 2)).unwrap();

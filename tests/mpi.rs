@@ -43,7 +43,8 @@ fn launch(ranks: usize, folder: &Path) -> (bool, String) {
     }
     let has_ended = job.try_wait().unwrap().is_some();
     _ = job.kill();
-    let (status, mut printed) = (job.wait().unwrap(), String::new());
+    let status = job.wait().unwrap();
+    let mut printed = String::new();
     log.read_to_string(&mut printed).unwrap();
     assert!(has_ended, "the job hangs: {printed}");
     (status.success(), printed)
@@ -86,8 +87,11 @@ fn slopes(graph: &Graph, ranks: Ranks, x: Tensor![f32; 2]) -> [Tensor![f32; 2]; 
 #[test]
 fn collectives_and_their_gradients() {
     on_ranks(|replica| {
-        let (graph, index, count) = (Graph::new(), replica.index(), replica.count());
-        let (collectives, slopes) = (collectives(&graph, Ranks(count)), slopes(&graph, &graph, Ranks(count)));
+        let graph = Graph::new();
+        let index = replica.index();
+        let count = replica.count();
+        let collectives = collectives(&graph, Ranks(count));
+        let slopes = slopes(&graph, &graph, Ranks(count));
         let mut session = graph.compile().unwrap();
         let row = |rank: f32| [0.0, 1.0, 2.0, 3.0, 4.0].map(|element| element + 10.0 * rank);
         let parts: Vec<i32> = (0..2 * count).map(|position| (position * (1 + index)) as i32).collect();
@@ -132,7 +136,8 @@ struct Trainer {
 
 impl Trainer {
     fn new(options: &Options, index: usize, count: usize) -> Self {
-        let (graph, rows) = (Graph::new(), index * 12 / count..(index + 1) * 12 / count);
+        let graph = Graph::new();
+        let rows = index * 12 / count..(index + 1) * 12 / count;
         let sgd = Sgd::new(&graph, 0.1).momentum(0.9);
         Self {
             train: train(&graph, &graph.module("net"), &sgd, Rows(rows.len())),
@@ -189,7 +194,8 @@ fn replicas_hold_the_same_bits_and_match_one_big_batch() {
         for (settings, allowed) in
             [(DataParallel::new().root(1), 1e-5), (small.clone(), 1e-5), (small.clone().send_as::<bf16>(), 3e-3)]
         {
-            let (mut replica, mut alone) = (Trainer::replica(settings), Trainer::new(&Options::new().seed(1), 0, 1));
+            let mut replica = Trainer::replica(settings);
+            let mut alone = Trainer::new(&Options::new().seed(1), 0, 1);
             let first = alone.weights();
             for _ in 0..5 {
                 replica.step(3).and(alone.step(3)).unwrap();
@@ -218,7 +224,8 @@ fn noisy(weight: &Tensor![f32; 64], scale: &LossScale, sgd: &Sgd, x: Tensor![f32
 fn dropout_is_each_replicas_own_and_a_skipped_step_is_common() {
     on_ranks(|replica| {
         let graph = Graph::new();
-        let (weight, scale) = (graph.variable("weight", Init::fill(1.0)), LossScale::dynamic(&graph, 8.0));
+        let weight = graph.variable("weight", Init::fill(1.0));
+        let scale = LossScale::dynamic(&graph, 8.0);
         let noisy = noisy(&graph, &weight, &scale, &Sgd::new(&graph, 0.25));
         let mut session = graph.compile_with(&together(DataParallel::new())).unwrap();
         let [dropped, rounded] = session.run(&noisy, [1.0; 64]).unwrap();
@@ -262,7 +269,8 @@ fn a_fault_of_one_rank_ends_the_job_and_the_checkpoint_resumes_on_more() {
         }
         return;
     };
-    let (mut trainer, checkpoint) = (Trainer::replica(DataParallel::new()), folder.join("checkpoint"));
+    let mut trainer = Trainer::replica(DataParallel::new());
+    let checkpoint = folder.join("checkpoint");
     if Replica::current().count() == 3 {
         let mut alone = Trainer::new(&Options::new(), 0, 1);
         trainer.session.load_checkpoint(checkpoint).and_then(|()| trainer.step(3)).unwrap();

@@ -9,7 +9,8 @@ const LEAST_RUNS: usize = 5;
 /// The median time of `run`, once it is warm.
 pub fn median(mut run: impl FnMut() -> tilewright::Result) -> tilewright::Result<Duration> {
     let mut sample = |length: Duration, least: usize| -> tilewright::Result<Vec<Duration>> {
-        let (start, mut times) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut times = Vec::new();
         while start.elapsed() < length || times.len() < least {
             let before = Instant::now();
             run()?;

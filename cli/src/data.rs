@@ -144,7 +144,8 @@ impl Sum {
 
 pub fn validate(name: &str, results: &[f32], expected: &[Sum], allowed_error: impl Fn(Sum) -> f64) -> Outcome {
     let is_right = |position: &usize| {
-        let (result, sum) = (f64::from(results[*position]), expected[*position]);
+        let result = f64::from(results[*position]);
+        let sum = expected[*position];
         // Operands from a file may hold infinities and NaN.
         (result - sum.value).abs() <= allowed_error(sum) || !result.is_finite() && !sum.value.is_finite()
     };

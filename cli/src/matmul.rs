@@ -48,7 +48,8 @@ fn multiply<T: Float>(flags: &Flags) -> Outcome {
     let mut session = graph.compile_with(&flags.runtime.options(flags.tiles.map(usize::from)))?;
 
     let mut random = Random::new();
-    let (a, b) = (narrowed::<T>(&random.uniform(m * k, -2.0..2.0)), narrowed::<T>(&random.uniform(k * n, -1.0..1.0)));
+    let a = narrowed::<T>(&random.uniform(m * k, -2.0..2.0));
+    let b = narrowed::<T>(&random.uniform(k * n, -1.0..1.0));
     session.write(left, &a)?;
     session.write(right, &b)?;
     session.run(&load, ())?;
@@ -63,9 +64,12 @@ fn multiply<T: Float>(flags: &Flags) -> Outcome {
         return Ok(());
     }
 
-    let (a, b, mut expected) = (widened(&a), widened(&b), vec![Sum::default(); m * n]);
+    let a = widened(&a);
+    let b = widened(&b);
+    let mut expected = vec![Sum::default(); m * n];
     for (position, &a) in a.iter().enumerate() {
-        let (sums, row) = (&mut expected[position / k * n..][..n], &b[position % k * n..][..n]);
+        let sums = &mut expected[position / k * n..][..n];
+        let row = &b[position % k * n..][..n];
         sums.iter_mut().zip(row).for_each(|(sum, &b)| sum.add(a, b));
     }
     validate("the product", &widened(session.read(product)?), &expected, |sum| sum.allowed_error(flags.data_type))?;

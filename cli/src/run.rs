@@ -57,7 +57,8 @@ pub fn run(flags: &Flags) -> Outcome {
         given => given.for_program(&compiled, info)?,
     };
 
-    let (mut session, program) = (compiled.start().map_err(failure)?, compiled.program::<(), ()>(info.name())?);
+    let mut session = compiled.start().map_err(failure)?;
+    let program = compiled.program::<(), ()>(info.name())?;
     flags.weights.iter().try_for_each(|path| session.load_weights(path)).map_err(failure)?;
     drop(compiled);
     // That frees the model's copy of the weights before they are packed.
@@ -94,13 +95,16 @@ pub fn run(flags: &Flags) -> Outcome {
     flags.outputs.iter().try_for_each(|path| files::write(path, &outputs))?;
     let time = flags.runtime.bench.then(|| bench::median(|| session.run(&program, ()))).transpose()?;
     flags.runtime.report_profile(&session)?;
-    time.into_iter().for_each(bench::report_time);
+    if let Some(time) = time {
+        bench::report_time(time);
+    }
     Ok(())
 }
 
 /// Small floats, or ones.
 fn generated(input: &TensorInfo) -> Raw {
-    let (shape, count) = (input.shape().to_vec(), input.shape().iter().product());
+    let shape = input.shape().to_vec();
+    let count = input.shape().iter().product();
     match input.dtype() {
         dtype if dtype.is_fp8() => Raw { dtype: stored_type(dtype), shape, bytes: vec![1; count] },
         dtype if dtype.is_float() => {

@@ -28,8 +28,14 @@ pub struct RuntimeFlags {
 impl RuntimeFlags {
     pub fn options(&self, tiles: Option<usize>) -> Options {
         let options = Options::new().profile(self.profile || self.profile_dir.is_some());
-        let options = self.threads.into_iter().fold(options, |options, threads| options.threads(threads.get()));
-        tiles.into_iter().fold(options, Options::tiles)
+        let options = match self.threads {
+            Some(threads) => options.threads(threads.get()),
+            None => options,
+        };
+        match tiles {
+            Some(tiles) => options.tiles(tiles),
+            None => options,
+        }
     }
 
     pub fn report_profile(&self, session: &Session) -> Outcome {
@@ -88,7 +94,10 @@ impl LayerFlags {
         let options = self.runtime.options(self.tiles_per_ipu.map(usize::from));
         let options = if is_timed { options.profile(true) } else { options };
         let options = options.clone().tiles(options.tile_count()?.saturating_mul(self.ipus.get()));
-        Ok(self.bytes_per_tile.into_iter().fold(options, Options::bytes_per_tile))
+        Ok(match self.bytes_per_tile {
+            Some(bytes) => options.bytes_per_tile(bytes),
+            None => options,
+        })
     }
 
     pub fn save(&self, tensors: &Tensors) -> Outcome {

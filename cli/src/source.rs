@@ -75,7 +75,8 @@ impl Source {
             return Compiled::load(&self.file, options).map_err(|error| self.failure(error));
         }
         let model = self.model()?;
-        let (required, optional) = (model.inputs(), model.optional_inputs());
+        let required = model.inputs();
+        let optional = model.optional_inputs();
         if let [only] = &required[..]
             && optional.iter().all(|port| !given.has(port.name()))
         {

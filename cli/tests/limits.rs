@@ -9,7 +9,8 @@ const OUTPUT_MIB: usize = 64;
 
 #[test]
 fn an_output_beyond_the_limit_is_an_error_and_never_an_abort() {
-    let (graph, folder) = (Graph::new(), tempfile::tempdir().unwrap());
+    let graph = Graph::new();
+    let folder = tempfile::tempdir().unwrap();
     let output = graph.variable_with_shape::<u8>("output", &[OUTPUT_MIB << 20], Init::zeros());
     graph.program("copy", download(output));
     graph.build(&Options::new()).unwrap().save(folder.path().join("model.tw")).unwrap();

@@ -31,11 +31,13 @@ fn run(folder: &Path, words: &str) -> (i32, String) {
 }
 
 fn prepared(rows: [i64; 2]) -> tempfile::TempDir {
-    let (graph, folder) = (Graph::new(), tempfile::tempdir().unwrap());
+    let graph = Graph::new();
+    let folder = tempfile::tempdir().unwrap();
     look_up(&graph, &graph.variable("table", [10.0, 20.0, 30.0]));
     double(&graph);
     graph.compile().unwrap().save(folder.path().join("model.tw")).unwrap();
-    let (x, rows) = ([2f64, -1.0].map(f64::to_le_bytes).concat(), rows.map(i64::to_le_bytes).concat());
+    let x = [2f64, -1.0].map(f64::to_le_bytes).concat();
+    let rows = rows.map(i64::to_le_bytes).concat();
     let tensors = [("x", Dtype::F64, &x), ("rows", Dtype::I64, &rows)]
         .map(|(name, dtype, bytes)| (name, TensorView::new(dtype, vec![2], bytes).unwrap()));
     fs::write(folder.path().join("in.safetensors"), safetensors::serialize(tensors.clone(), None).unwrap()).unwrap();

@@ -22,7 +22,7 @@ pub struct Indices {
     /// The position in the tensor of the operand's first element.
     pub first: usize,
     /// The operation and the tensor, for the error.
-    pub place: Arc<str>,
+    pub location: Arc<str>,
     /// What the indices count, such as rows, for the error.
     #[serde(deserialize_with = "text::read")]
     pub counted: Text,
@@ -40,12 +40,13 @@ impl Indices {
     #[inline]
     pub(crate) fn get(&self, bytes: &[u8], position: usize) -> Result<usize> {
         let value = self.value(bytes, position);
-        let Self { limit, first, place, counted, .. } = self;
+        let Self { limit, first, location, counted, .. } = self;
         match usize::try_from(if self.wraps && value < 0 { value + *limit as i64 } else { value }) {
             Ok(index) if index < *limit => Ok(index),
             _ => {
                 let position = first + position;
-                let message = format!("{place} holds {value} at position {position}, but there are {limit} {counted}");
+                let message =
+                    format!("{location} holds {value} at position {position}, but there are {limit} {counted}");
                 Err(Error::naming_location(ErrorKind::Input, message))
             }
         }
@@ -60,14 +61,15 @@ pub struct LiveSteps(pub Indices);
 
 impl Kernel for LiveSteps {
     fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
-        let Indices { dtype, limit, place, .. } = &self.0;
+        let Indices { dtype, limit, location, .. } = &self.0;
         let lengths = operands.read::<u8>(0);
         let live = operands.write::<u8>(1);
         let rows = lengths.len() / dtype.bytes();
         for row in 0..rows {
             let value = self.0.value(lengths, row);
             let Some(length) = usize::try_from(value).ok().filter(|length| length <= limit) else {
-                let message = format!("{place} gives row {row} the length {value}, but the sequence has {limit} steps");
+                let message =
+                    format!("{location} gives row {row} the length {value}, but the sequence has {limit} steps");
                 return Err(Error::naming_location(ErrorKind::Input, message));
             };
             (0..*limit).for_each(|step| live[step * rows + row] = u8::from(step < length));

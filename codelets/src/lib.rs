@@ -21,10 +21,10 @@ pub mod rank;
 pub mod reduce;
 pub mod refusal;
 mod register;
+pub mod registry;
 pub mod rows;
 pub mod slice;
 pub mod softmax;
-pub mod stored;
 pub mod strip;
 
 /// Whether the kernels were compiled without optimisation, which makes them hundreds of times slower.

@@ -90,7 +90,8 @@ impl Norm {
             });
             let variance = simd.add(simd.div(simd.sum_lanes(squares), count), simd.splat(self.epsilon));
             let factor = simd.div(simd.splat(1.0), simd.sqrt(variance));
-            (means[index], factors[index]) = (simd.first(mean), simd.first(factor));
+            means[index] = simd.first(mean);
+            factors[index] = simd.first(factor);
             each_vector!(S, self.length, |at, width| {
                 let normal = simd.mul(simd.sub(T::load(simd, &row[at..at + width]), mean), factor);
                 let value =
@@ -126,7 +127,8 @@ impl Norm {
             let mut along = zero;
             sum_vectors!(simd, S, self.length, [total, along], |at, width| {
                 let (normal, seed) = terms!(at, width);
-                (total, along) = (simd.add(total, seed), simd.mul_add(seed, normal, along));
+                total = simd.add(total, seed);
+                along = simd.mul_add(seed, normal, along);
             });
             let shift = if self.centres { simd.div(simd.sum_lanes(total), count) } else { zero };
             let slope = simd.div(simd.sum_lanes(along), count);

@@ -90,7 +90,8 @@ impl Kernel for CrossEntropy {
                 let label = self.labels.get(labels, index)?;
                 let row = &logits[index * length..][..length];
                 let (largest, sum) = exponentials(simd, row, &mut []);
-                (maxima[index], log_sums[index]) = (simd.first(largest), simd.first(math::ln(simd, sum)));
+                maxima[index] = simd.first(largest);
+                log_sums[index] = simd.first(math::ln(simd, sum));
                 *loss = log_sums[index] - (row[label].widen(simd) - maxima[index]);
             }
             Ok(())

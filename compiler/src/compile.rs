@@ -10,13 +10,13 @@ use tilewright_runtime::{DefaultFloatMode, Executable, Result, fail};
 use crate::Machine;
 use crate::backend::{Units, assemble};
 use crate::graph::{Contents, Graph, Initial, Origin, Value};
-use crate::lower::{Lowering, Strided};
+use crate::lower::{BufferView, Lowering};
 use crate::memory::Memory;
 use crate::ops::replica::Replication;
 use crate::passes::simplify::Fired;
 use crate::passes::{self, State};
 use crate::plan::{Plan, Planned};
-use crate::survey::ProgramInfo;
+use crate::use_analysis::ProgramInfo;
 
 /// The stages of a compilation, in order: the passes over the graph, and the two that make an executable of it.
 pub const PASSES: [&str; passes::PASSES.len() + 2] = {
@@ -52,7 +52,7 @@ pub enum Optimisation {
 /// All that decides an executable, beside the graph.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
-    /// What it is for.
+    /// The CPU, the tiles and the threads.
     pub machine: Machine,
     /// The memory that a tile may take.
     pub bytes_per_tile: Option<usize>,
@@ -62,7 +62,7 @@ pub struct Settings {
     pub replication: Replication,
 }
 
-/// Is told each pass's index in [`PASSES`] as that ends, and its time.
+/// Called when a stage ends, with its index in [`PASSES`] and its duration.
 pub type Observer<'a> = &'a mut dyn FnMut(usize, Duration);
 
 /// An executable, and what a session needs to know of it.
@@ -73,14 +73,14 @@ pub struct Compiled {
     /// For each program of the graph.
     pub programs: Vec<ProgramInfo>,
     /// For each leaf that has memory, where that is.
-    pub places: Vec<Option<Strided>>,
-    /// The constants that the compiler has computed, each after its place.
-    pub folded: Vec<(Strided, Contents)>,
+    pub views: Vec<Option<BufferView>>,
+    /// The constants that the compiler has computed, each with its memory.
+    pub folded: Vec<(BufferView, Contents)>,
     /// How often each rule of the simplify pass has fired.
     pub fired: Fired,
     /// One for each pass of a convolution.
     pub plans: Vec<PlanUse>,
-    /// What it takes.
+    /// The memory that a session needs.
     pub memory: Memory,
     /// What it was compiled with.
     pub settings: Settings,
@@ -99,9 +99,9 @@ pub struct PlanUse {
     pub shared_bytes: usize,
 }
 
-/// Below this, no plan gets smaller.
+/// No plan needs less scratch memory than this, so the search for a smaller one ends here.
 const LEAST_SCRATCH_BYTES: usize = 256;
-/// More than this save too little to be worth their code.
+/// More shards than this save little memory, and each one enlarges the executable.
 const MAX_AUTOMATIC_SHARDS: usize = 64;
 
 /// Compiles every program of `graph`. To fit `bytes_per_tile`, it splits work serially ever more.
@@ -167,7 +167,7 @@ fn compile_once(traced: &Graph, settings: &Settings, observer: Observer<'_>) -> 
     let (executable, planned_sets) = assemble(&lowering, units, &mut programs);
     let compiled = Compiled {
         programs,
-        places: leaf_places(&lowering, traced.values().len()),
+        views: leaf_views(&lowering, traced.values().len()),
         folded: folded_constants(&lowering, traced.values().len()),
         fired: state.graph.fired.clone(),
         plans: plan_uses(&lowering, &executable, &planned_sets),
@@ -180,10 +180,10 @@ fn compile_once(traced: &Graph, settings: &Settings, observer: Observer<'_>) -> 
 }
 
 /// The constants from value `first` on, which the traced graph lacks.
-fn folded_constants(lowering: &Lowering<'_>, first: usize) -> Vec<(Strided, Contents)> {
-    let added = lowering.graph.values().iter().zip(&lowering.places).skip(first);
-    let constants = added.filter_map(|(info, place)| match &info.origin {
-        Origin::Constant(Initial::Bytes(contents)) => Some((place.clone()?, contents.clone())),
+fn folded_constants(lowering: &Lowering<'_>, first: usize) -> Vec<(BufferView, Contents)> {
+    let added = lowering.graph.values().iter().zip(&lowering.views).skip(first);
+    let constants = added.filter_map(|(info, view)| match &info.origin {
+        Origin::Constant(Initial::Bytes(contents)) => Some((view.clone()?, contents.clone())),
         _ => None,
     });
     constants.collect()
@@ -199,9 +199,9 @@ fn plan_uses(lowering: &Lowering<'_>, executable: &Executable, sets: &FxHashMap<
     lowering.plans.iter().enumerate().map(used).collect()
 }
 
-/// For each of the first `count` values, its place if it is a leaf.
-fn leaf_places(lowering: &Lowering<'_>, count: usize) -> Vec<Option<Strided>> {
-    let place =
-        |index: usize| lowering.places[index].as_ref().filter(|_| lowering.graph.producer(Value(index)).is_none());
-    (0..count).map(|index| place(index).cloned()).collect()
+/// For each of the first `count` values, its memory if it is a leaf.
+fn leaf_views(lowering: &Lowering<'_>, count: usize) -> Vec<Option<BufferView>> {
+    let view =
+        |index: usize| lowering.views[index].as_ref().filter(|_| lowering.graph.producer(Value(index)).is_none());
+    (0..count).map(|index| view(index).cloned()).collect()
 }

@@ -85,7 +85,8 @@ impl Folder {
         if let Some(contents) = self.peek(graph, value) {
             return Ok(contents.clone());
         }
-        let (mut part, mut copies) = (Graph::default(), FxHashMap::default());
+        let mut part = Graph::default();
+        let mut copies = FxHashMap::default();
         let block = part.open_block()?;
         let copy = |part: &mut Graph, copies: &FxHashMap<Value, Value>, value: Value| {
             let origin = match (copies.get(&value), self.peek(graph, value), &graph.values()[value.0].origin) {
@@ -135,12 +136,13 @@ fn run(graph: &Graph) -> Result<Vec<u8>> {
         },
         &mut |_, _| {},
     )?;
-    let (mut engine, mut result) = (Engine::new(code.executable.clone(), 1, false, |_| None)?, Download(Vec::new()));
-    for (info, place) in graph.values().iter().zip(&code.places) {
-        if let (Origin::Constant(initial), Some(place)) = (&info.origin, place) {
+    let mut engine = Engine::new(code.executable.clone(), 1, false, |_| None)?;
+    let mut result = Download(Vec::new());
+    for (info, view) in graph.values().iter().zip(&code.views) {
+        if let (Origin::Constant(initial), Some(view)) = (&info.origin, view) {
             let mut bytes = zeroed_vec(info.ty.bytes())?;
             initial.write(info.ty.dtype, 0, "", &mut bytes);
-            place.store(&bytes, engine.buffer(place.buffer));
+            view.store(&bytes, engine.buffer(view.buffer));
         }
     }
     engine.run(code.programs[0].prepare, &mut result)?;

@@ -54,7 +54,8 @@ impl Backward<'_> {
 
     /// An input. A view is taken again here, so that no step has to keep a copy of it for another.
     pub fn input(&mut self, index: usize) -> Result<Value> {
-        let (mut value, mut views) = (self.node.inputs[index], Vec::new());
+        let mut value = self.node.inputs[index];
+        let mut views = Vec::new();
         let root = self.graph.root(value);
         // A view keeps the contents that its root had when it was taken.
         let mut checked_from = self.position;
@@ -74,10 +75,10 @@ impl Backward<'_> {
 
     /// The error of an operator whose gradient cannot be differentiated again.
     pub fn no_second_derivative<T>(&self, operator: &str) -> Result<T> {
-        let place = self.node.place;
+        let location = self.node.location;
         fail!(
             Graph,
-            "{operator} at {place} has no second derivative: write it with other operations, or `.detach()` its gradient"
+            "{operator} at {location} has no second derivative: write it with other operations, or `.detach()` its gradient"
         );
     }
 
@@ -91,7 +92,8 @@ impl Graph {
     /// The gradient of `sum(output * seed)` for each of `leaves`, or `None` for one that `output` does not depend on.
     pub fn gradients(&mut self, output: Value, seed: Value, leaves: &[Value]) -> Result<Vec<Option<Value>>> {
         if self.shape(seed) != self.shape(output) {
-            let (output, seed) = (self.shape(output), self.shape(seed));
+            let output = self.shape(output);
+            let seed = self.shape(seed);
             fail!(Graph, "the tensor has the shape {output:?}, but its gradient has the shape {seed:?}");
         }
         if let Some(&leaf) = leaves.iter().find(|&&leaf| self.producer(leaf).is_some()) {
@@ -99,7 +101,8 @@ impl Graph {
             fail!(Graph, "gradients are taken for parameters, variables and inputs, but {leaf} is computed");
         }
         let step = std::mem::replace(&mut self.step, "bwd");
-        let (output, seed) = (self.adopt(output), self.snapshot(seed)?);
+        let output = self.adopt(output);
+        let seed = self.snapshot(seed)?;
         let gradients = self.sweep(&[(output, seed)], leaves, None);
         let typed =
             |(&leaf, sum): (&Value, Option<Value>)| sum.map(|sum| self.cast(sum, self.gradient_type(leaf))).transpose();
@@ -127,8 +130,9 @@ impl Graph {
         padding: Option<&dyn RowMask>,
     ) -> Result<Vec<Option<Value>>> {
         let flow = Flow::new(self, leaves);
-        let place = self.place;
-        let (mut sums, count) = (FxHashMap::default(), self.nodes.len());
+        let location = self.location;
+        let mut sums = FxHashMap::default();
+        let count = self.nodes.len();
         seeds.iter().try_for_each(|&(value, seed)| self.accumulate(&mut sums, value, seed))?;
         for index in (0..count).rev() {
             let mut seeds: Vec<Option<Value>> =
@@ -150,7 +154,7 @@ impl Graph {
                 continue;
             }
             let first_new = self.nodes.len();
-            self.place = node.place;
+            self.location = node.location;
             let mut operands = node.clone();
             if let Some(padding) = padding {
                 padding.mask_operands(self, index, &mut operands, &mut seeds, &wanted)?;
@@ -163,10 +167,12 @@ impl Graph {
             flow.check_unchanged(self, index, first_new)?;
             self.note_rereads(&node, first_new);
             for (&input, gradient) in node.inputs.iter().zip(gradients) {
-                gradient.into_iter().try_for_each(|gradient| self.accumulate(&mut sums, input, gradient))?;
+                if let Some(gradient) = gradient {
+                    self.accumulate(&mut sums, input, gradient)?;
+                }
             }
         }
-        self.place = place;
+        self.location = location;
         Ok(leaves.iter().map(|leaf| sums.get(leaf).copied()).collect())
     }
 
@@ -226,7 +232,8 @@ impl Flow {
             let is_cut = results(&causes.iter().map(Option::is_some).collect::<Vec<_>>());
             let cause = causes.into_iter().flatten().next();
             for (position, &result) in node.outputs.iter().chain(&node.writes).enumerate() {
-                let (is_float, key) = (graph.dtype(result).is_float(), (node.block, result));
+                let is_float = graph.dtype(result).is_float();
+                let key = (node.block, result);
                 if position >= node.outputs.len() {
                     flow.last_writes.insert(key, index);
                     match is_float && (varying[position] || is_cut[position]) {
@@ -253,10 +260,12 @@ impl Flow {
         for &input in graph.nodes[first_new..].iter().flat_map(|node| &node.inputs) {
             let written = |block| self.last_writes.get(&(block, input)).is_some_and(|&write| write > index);
             if written(node.block) || written(graph.current_block()) {
-                let (variable, name, place) = (graph.describe(input), node.op.name(), node.place);
+                let variable = graph.describe(input);
+                let name = node.op.name();
+                let location = node.location;
                 fail!(
                     Graph,
-                    "the gradient of {name} at {place} needs {variable} as it was, but it has been assigned since: take \
+                    "the gradient of {name} at {location} needs {variable} as it was, but it has been assigned since: take \
                      all gradients before any update"
                 );
             }

@@ -4,6 +4,7 @@
 
 mod backend;
 mod compile;
+mod encoding;
 mod fold;
 mod gradient;
 mod graph;
@@ -16,16 +17,15 @@ pub mod ops;
 mod passes;
 mod plan;
 pub mod report;
-mod stored;
-mod survey;
+mod use_analysis;
 
 pub use compile::{Compiled, Optimisation, PASSES, PlanUse, Settings, compile, graph_after};
+pub use encoding::BUILD;
 pub use fold::Folder;
-pub use graph::{Contents, Graph, Info, Initial, Origin, Place, Role, Step, StoredNames, Type, Value};
-pub use lower::Strided;
+pub use graph::{Contents, Graph, Info, Initial, Origin, Role, SourceLocation, Step, StoredNames, Type, Value};
+pub use lower::BufferView;
 pub use machine::Machine;
 pub use memory::Memory;
 pub use passes::simplify;
 pub use plan::{Limits, Tiling};
-pub use stored::BUILD;
-pub use survey::{CallInfo, ProgramInfo, Use};
+pub use use_analysis::{CallInfo, InputState, ProgramInfo};

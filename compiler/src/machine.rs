@@ -61,7 +61,7 @@ impl Machine {
     }
 
     /// Partitions the elements of a row-major `shape`, which take `cycles` in all. Returns each tile with its range.
-    pub(crate) fn deal(&self, shape: &[usize], cycles: usize) -> Vec<(usize, Range<usize>)> {
+    pub(crate) fn partition(&self, shape: &[usize], cycles: usize) -> Vec<(usize, Range<usize>)> {
         let parts = self.parts(cycles);
         let placed = split(shape, parts).enumerate().map(|(part, range)| (self.tile(part, parts), range));
         placed.filter(|(_, range)| !range.is_empty()).collect()

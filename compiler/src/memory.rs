@@ -4,7 +4,7 @@ use std::fmt;
 
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::{Executable, Motion, Result, Space, fail, machine, sorting};
+use tilewright_runtime::{Executable, Motion, Result, Space, fail, machine};
 
 use crate::graph::{Graph, Role, Value};
 use crate::passes::prune::Blocks;
@@ -46,7 +46,7 @@ impl Memory {
                     && !matches!(buffer.space, Space::Remote(_))
             })
             .collect();
-        sorting::sort_by_key(&mut largest, |buffer| usize::MAX - buffer.bytes);
+        largest.sort_by_key(|buffer| std::cmp::Reverse(buffer.bytes));
         let largest = largest.iter().take(LARGEST).map(|buffer| (buffer.name.clone(), buffer.bytes)).collect();
         Self { tiles: executable.tiles, shared_bytes: executable.shared_bytes, fullest, largest }
     }
@@ -68,7 +68,8 @@ impl Memory {
 
 impl fmt::Display for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self { tiles, shared_bytes, fullest: (tile, scratch), .. }, share) = (self, self.share());
+        let Self { tiles, shared_bytes, fullest: (tile, scratch), .. } = self;
+        let share = self.share();
         write!(
             f,
             "tile {tile} of {tiles} needs {} bytes: {share} of {shared_bytes} in tensors, ",
@@ -92,7 +93,8 @@ pub(crate) fn check_sizes(graph: &Graph, blocks: &Blocks) -> Result {
     let total = lasting.fold(0usize, |total, &value| total.saturating_add(graph.ty(value).bytes()));
     let largest = stored.iter().max_by_key(|&&value| (graph.ty(value).bytes(), value));
     let (Some(&largest), Some(limit)) = (largest, machine::memory_bytes()) else { return Ok(()) };
-    let (name, ty) = (graph.describe(largest), graph.ty(largest));
+    let name = graph.describe(largest);
+    let ty = graph.ty(largest);
     match total.max(ty.bytes()) {
         needed if needed > limit => {
             fail!(

@@ -35,7 +35,7 @@ pub fn graph_json(graph: &Graph) -> String {
     let operation = |node: Node| {
         json!({
             "name": node.op.name(), "inputs": node.inputs, "outputs": node.outputs, "assigns": node.writes,
-            "block": node.block, "step": node.step, "source": node.place.to_string(),
+            "block": node.block, "step": node.step, "source": node.location.to_string(),
         })
     };
     json!({
@@ -61,7 +61,8 @@ fn label(lines: &[&str]) -> String {
 
 /// Leaves and operations, with an edge for each use of a tensor and a dashed one for each assignment.
 pub fn graph_dot(graph: &Graph) -> String {
-    let (mut lines, nodes) = (Vec::new(), live_nodes(graph));
+    let mut lines = Vec::new();
+    let nodes = live_nodes(graph);
     let mut sources = FxHashMap::default();
     for value in tensors(graph).into_iter().filter(|&value| graph.producer(value).is_none()) {
         lines.push(format!(
@@ -72,8 +73,10 @@ pub fn graph_dot(graph: &Graph) -> String {
         sources.insert(value, format!("t{}", value.0));
     }
     for (index, node) in nodes.iter().enumerate() {
-        lines
-            .push(format!("n{index} [label={}]", label(&[&node.op.name(), &format!("{}, {}", node.step, node.place)])));
+        lines.push(format!(
+            "n{index} [label={}]",
+            label(&[&node.op.name(), &format!("{}, {}", node.step, node.location)])
+        ));
         sources.extend(node.outputs.iter().map(|&output| (output, format!("n{index}"))));
         let edge = |input: &Value| {
             Some(format!(
@@ -123,7 +126,8 @@ impl Chart<'_> {
     }
 
     fn phase(&mut self, before: &[usize], index: usize) -> usize {
-        let (executable, Phase { tiles, iterations, runs_freely }) = (self.executable, &self.executable.phases[index]);
+        let executable = self.executable;
+        let Phase { tiles, iterations, runs_freely } = &self.executable.phases[index];
         let mut sets = BTreeSet::new();
         sets.extend(tiles.iter().flat_map(|work| &work.vertices).map(|vertex| vertex.set));
         let names = sets.into_iter().map(|set| &*executable.sets[set].name);

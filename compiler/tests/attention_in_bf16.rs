@@ -92,7 +92,7 @@ fn run(case: Case, round: Option<DType>, target: Target) -> Result<Vec<Vec<f32>>
     let settings = Settings { machine, bytes_per_tile: None, skipped: Vec::new(), replication: Replication::ALONE };
     let code = compile(&graph, &settings, &mut |_, _| {})?;
     let mut engine = Engine::new(code.executable.clone(), 1, false, |_| None)?;
-    for (info, view) in graph.values().iter().zip(&code.places) {
+    for (info, view) in graph.values().iter().zip(&code.views) {
         if let (Origin::Constant(initial), Some(view)) = (&info.origin, view) {
             let mut bytes = vec![0; info.ty.bytes()];
             initial.write(info.ty.dtype, 0, "", &mut bytes);

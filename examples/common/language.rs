@@ -73,7 +73,8 @@ impl Arguments {
         model: &Model<S>,
         mut predict: impl FnMut(&mut Session, &[u32]) -> Result<Vec<f32>>,
     ) -> Outcome {
-        let (mut session, mut state) = (graph.compile_with(&common::options(self.profile))?, 1);
+        let mut session = graph.compile_with(&common::options(self.profile))?;
+        let mut state = 1;
         let own = common::shard(model.batch);
         let batch_rows = own.len() * Replica::current().count();
         let mut batch = || {

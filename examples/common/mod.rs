@@ -27,7 +27,8 @@ pub fn options(profile: bool) -> Options {
 
 /// This replica's rows of a batch. If that does not divide evenly, it grows a little.
 pub fn shard(batch: usize) -> Range<usize> {
-    let (replica, rows) = (Replica::current(), batch.div_ceil(Replica::current().count()));
+    let replica = Replica::current();
+    let rows = batch.div_ceil(Replica::current().count());
     replica.index() * rows..(replica.index() + 1) * rows
 }
 

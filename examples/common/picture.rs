@@ -36,14 +36,16 @@ fn decode(bytes: &[u8]) -> Result<([usize; 2], Vec<u8>), Box<dyn Error>> {
 /// The first source and the weights for each of the middle `SIDE` results, when `from` pixels are scaled to `to`.
 /// The weights are fractions of 2²², as in Pillow, whose rounding the network's published results include.
 fn bicubic(from: usize, to: usize) -> Vec<(usize, Vec<i64>)> {
-    let (scale, start) = (from as f64 / to as f64, ((to - SIDE) as f64 / 2.0).round_ties_even() as usize);
+    let scale = from as f64 / to as f64;
+    let start = ((to - SIDE) as f64 / 2.0).round_ties_even() as usize;
     let cubic = |x: f64| match x.abs() {
         x @ ..1.0 => (1.5 * x - 2.5) * x * x + 1.0,
         x @ ..2.0 => ((2.5 - 0.5 * x) * x - 4.0) * x + 2.0,
         _ => 0.0,
     };
     let taps = |result: usize| {
-        let (centre, spread) = ((result as f64 + 0.5) * scale, scale.max(1.0));
+        let centre = (result as f64 + 0.5) * scale;
+        let spread = scale.max(1.0);
         let sources = (centre - 2.0 * spread + 0.5) as usize..from.min((centre + 2.0 * spread + 0.5) as usize);
         let weights: Vec<f64> = sources.clone().map(|source| cubic((source as f64 + 0.5 - centre) / spread)).collect();
         let total: f64 = weights.iter().sum();

@@ -69,7 +69,9 @@ fn shuffle<T>(items: &mut [T], state: &mut u64) {
 
 /// Where the weights go, and where the network for one picture goes.
 fn paths() -> (Option<OsString>, Option<OsString>) {
-    let (mut weights, mut model, mut words) = (None, None, env::args_os().skip(1));
+    let mut weights = None;
+    let mut model = None;
+    let mut words = env::args_os().skip(1);
     while let Some(word) = words.next() {
         match word.to_str().and_then(|text| text.split_once('=')) {
             Some(("--export", path)) => model = Some(path.into()),
@@ -90,7 +92,8 @@ fn paths() -> (Option<OsString>, Option<OsString>) {
 
 fn main() -> Result<()> {
     let (weights_path, model_path) = paths();
-    let (mut training_rows, mut test_rows) = (Vec::new(), Vec::new());
+    let mut training_rows = Vec::new();
+    let mut test_rows = Vec::new();
     for (index, line) in include_str!("digits.csv").lines().enumerate() {
         if index % 5 == 0 { &mut test_rows } else { &mut training_rows }.push(example(line));
     }

@@ -17,7 +17,8 @@ impl Digits {
     pub fn read(folder: &Path, set: &str) -> Result<Self, String> {
         let pixels = read(folder, &format!("{set}-images-idx3-ubyte"), &[28, 28])?;
         let labels = read(folder, &format!("{set}-labels-idx1-ubyte"), &[])?;
-        let (images, place) = (pixels.len() / PIXELS, folder.display());
+        let images = pixels.len() / PIXELS;
+        let place = folder.display();
         if images != labels.len() || images == 0 {
             return Err(format!("the `{set}` files in {place} hold {images} images and {} labels", labels.len()));
         }
@@ -31,7 +32,8 @@ impl Digits {
 
     /// The normalised pixels and the labels of `rows`, which repeat if they are fewer than `size`.
     pub fn batch(&self, rows: &[usize], size: usize) -> (Vec<f32>, Vec<u8>) {
-        let (rows, (mean, deviation)) = (rows.iter().cycle().take(size), PIXEL_STATISTICS);
+        let rows = rows.iter().cycle().take(size);
+        let (mean, deviation) = PIXEL_STATISTICS;
         let pixels = rows.clone().flat_map(|row| &self.pixels[row * PIXELS..][..PIXELS]);
         (
             pixels.map(|&pixel| (f32::from(pixel) - mean) / deviation).collect(),

@@ -84,7 +84,8 @@ fn predict<T: Float>(net: &Net, x: Tensor![f32; Rows, 1, 28, 28]) -> Tensor![u32
 }
 
 fn run<T: Float>(arguments: &Arguments) -> Outcome {
-    let (graph, own) = (Graph::new(), common::shard(BATCH));
+    let graph = Graph::new();
+    let own = common::shard(BATCH);
     graph.bind(Rows(own.len()));
     let net: Net = graph.module("");
     // A timed step repeats one batch, and a low rate keeps it from being learnt by heart.
@@ -92,7 +93,8 @@ fn run<T: Float>(arguments: &Arguments) -> Outcome {
     let adam = Adam::new(&graph, rate);
     // Small gradients would vanish in f16.
     let scale = (arguments.data_type == DataType::Half).then(|| LossScale::dynamic(&graph, 1024.0));
-    let (train, predict) = (train::<T>(&graph, &net, &adam, scale.as_ref()), predict::<T>(&graph, &net));
+    let train = train::<T>(&graph, &net, &adam, scale.as_ref());
+    let predict = predict::<T>(&graph, &net);
     let mut session = graph.compile_with(&common::options(arguments.profile))?;
     let mut state = 1;
 
@@ -110,7 +112,8 @@ fn run<T: Float>(arguments: &Arguments) -> Outcome {
         return Ok(());
     };
 
-    let (training, test) = (Digits::read(folder, "train")?, Digits::read(folder, "t10k")?);
+    let training = Digits::read(folder, "train")?;
+    let test = Digits::read(folder, "t10k")?;
     let mut order: Vec<usize> = (0..training.labels.len()).collect();
     let steps = arguments.epochs.saturating_mul(order.len().div_ceil(BATCH));
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} steps, {eta} left, {msg}")?;
@@ -120,8 +123,10 @@ fn run<T: Float>(arguments: &Arguments) -> Outcome {
             println!("resuming after step {}", session.read(adam.steps())?);
         }
     }
-    let (done, mut step) = (session.read(adam.steps())? as usize, 0);
-    let (progress, mut losses) = (common::progress(steps as u64).with_style(style), Vec::new());
+    let done = session.read(adam.steps())? as usize;
+    let mut step = 0;
+    let progress = common::progress(steps as u64).with_style(style);
+    let mut losses = Vec::new();
     for _ in 0..arguments.epochs {
         (1..order.len()).rev().for_each(|index| order.swap(index, random(&mut state) % (index + 1)));
         for rows in order.chunks(BATCH) {

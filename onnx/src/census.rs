@@ -41,7 +41,8 @@ impl Message {
 
 /// Fails if the file has too many parts, nests too deeply, or is not made of whole fields.
 pub fn check(bytes: &[u8]) -> Result {
-    let (mut pending, mut parts) = (vec![(Message::Model, bytes, 0)], 0);
+    let mut pending = vec![(Message::Model, bytes, 0)];
+    let mut parts = 0;
     while let Some((message, mut rest, depth)) = pending.pop() {
         if depth > limits::NESTING {
             fail!(File, "its graphs nest more deeply than the limit of {}", limits::NESTING);

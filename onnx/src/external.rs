@@ -30,7 +30,8 @@ fn folder(file: &Path) -> Result<PathBuf> {
 
 /// Brings all external data in, and says whether there were any. A model from bytes has no `path`.
 pub fn read(model: &mut proto::Model, path: Option<&Path>) -> Result<bool> {
-    let (mut room, mut has_any) = (machine::memory_bytes().map_or(u64::MAX, |bytes| bytes as u64 / 2), false);
+    let mut room = machine::memory_bytes().map_or(u64::MAX, |bytes| bytes as u64 / 2);
+    let mut has_any = false;
     for tensor in model.tensors().into_iter().filter(|tensor| tensor.location == proto::EXTERNAL) {
         let entry = |key: &str| tensor.external.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
         let number = |key: &str| {
@@ -50,7 +51,10 @@ pub fn read(model: &mut proto::Model, path: Option<&Path>) -> Result<bool> {
         let bytes = bytes().map_err(|error| {
             error.about(format_args!("the data file {location:?} of `{}`", tensor.name.escape_debug()))
         })?;
-        (tensor.raw, tensor.location, tensor.external, has_any) = (Some(bytes), 0, Vec::new(), true);
+        tensor.raw = Some(bytes);
+        tensor.location = 0;
+        tensor.external = Vec::new();
+        has_any = true;
     }
     Ok(has_any)
 }
@@ -73,7 +77,8 @@ fn read_range(model: &Path, location: &Path, offset: u64, length: Option<u64>, r
         fail!(File, "it is a link to {}, outside the model's folder", path.display());
     }
     let metadata = path.metadata()?;
-    let (size, length) = (metadata.len(), length.unwrap_or(metadata.len().saturating_sub(offset)));
+    let size = metadata.len();
+    let length = length.unwrap_or(metadata.len().saturating_sub(offset));
     if !metadata.is_file() {
         fail!(File, "it is not a plain file");
     }
@@ -89,7 +94,8 @@ fn read_range(model: &Path, location: &Path, offset: u64, length: Option<u64>, r
     let Some(rest) = room.checked_sub(length) else {
         fail!(OutOfMemory, "the external data are more than half of this machine's memory");
     };
-    let (mut file, mut bytes) = (File::open(path)?, vec![0; length as usize]);
+    let mut file = File::open(path)?;
+    let mut bytes = vec![0; length as usize];
     file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes))?;
     *room = rest;
     Ok(bytes.into())
@@ -97,7 +103,8 @@ fn read_range(model: &Path, location: &Path, offset: u64, length: Option<u64>, r
 
 /// Takes the large tensors' data out, and gives the pieces of the file at `location`.
 pub fn take(model: &mut proto::Model, location: &str) -> Vec<Bytes> {
-    let (mut pieces, mut end) = (Vec::new(), 0usize);
+    let mut pieces = Vec::new();
+    let mut end = 0usize;
     for tensor in model.tensors() {
         let Some(bytes) = tensor.raw.take_if(|bytes| bytes.len() >= LEAST_BYTES) else { continue };
         let offset = end.next_multiple_of(ALIGNMENT);

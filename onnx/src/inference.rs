@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use tilewright_compiler::{Contents, Graph, Initial, Origin, Place, Role, Step, Type};
+use tilewright_compiler::{Contents, Graph, Initial, Origin, Role, SourceLocation, Step, Type};
 use tilewright_dsl::{Compiled, HostData, interop};
 use tilewright_runtime::{DType, Element, Float, Result, fail};
 use tilewright_session::Options;
@@ -83,7 +83,7 @@ impl Inference {
         let mut graph = Graph::default();
         let mut known = HashMap::new();
         let mut offered = HashMap::new();
-        graph.place = Place::named("the model");
+        graph.location = SourceLocation::named("the model");
         graph.stored_names = self.model.stored_names();
         let mut inputs = Vec::new();
         for (port, ty) in self.input_types()? {

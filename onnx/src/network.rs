@@ -194,7 +194,9 @@ impl Network {
                 .converted(tensor::dtype(tensor.data_type.into())?)
                 .map_err(|error| error.about(format_args!("`{}`", tensor.name)))?;
             let target = &mut *initializers[weight.index];
-            (target.raw, target.floats, target.int32s) = (Some(data.bytes), Vec::new(), Vec::new());
+            target.raw = Some(data.bytes);
+            target.floats = Vec::new();
+            target.int32s = Vec::new();
         }
         Ok(self.model.with_proto(model))
     }

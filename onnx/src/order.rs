@@ -54,7 +54,8 @@ pub fn needed<'a>(
         }
     }
     let producer = |name: &&str| producers.get(*name).filter(|_| !is_known(name)).map(|&index| (index, false));
-    let (mut pending, mut is_done) = (Vec::from_iter(wanted.iter().rev().filter_map(producer)), HashMap::new());
+    let mut pending = Vec::from_iter(wanted.iter().rev().filter_map(producer));
+    let mut is_done = HashMap::new();
     let mut order = Vec::new();
     while let Some((index, is_ready)) = pending.pop() {
         match is_done.get(&index) {

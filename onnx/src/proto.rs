@@ -294,8 +294,10 @@ impl Node {
 impl Model {
     /// Every tensor, in graphs, attributes and functions.
     pub fn tensors(&mut self) -> Vec<&mut Tensor> {
-        let (mut tensors, mut sparse) = (Vec::new(), Vec::<&mut SparseTensor>::new());
-        let (mut graphs, mut attributes) = (Vec::from_iter(&mut self.graph), Vec::new());
+        let mut tensors = Vec::new();
+        let mut sparse = Vec::<&mut SparseTensor>::new();
+        let mut graphs = Vec::from_iter(&mut self.graph);
+        let mut attributes = Vec::new();
         for function in &mut self.functions {
             attributes
                 .extend(function.nodes.iter_mut().flat_map(|node| &mut node.attributes).chain(&mut function.defaults));

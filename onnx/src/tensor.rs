@@ -75,7 +75,8 @@ impl Data {
     }
 
     fn decode(tensor: &proto::Tensor) -> Result<Self> {
-        let (shape, packed) = (limits::sizes(&tensor.dims)?, packed(tensor.data_type.into()));
+        let shape = limits::sizes(&tensor.dims)?;
+        let packed = packed(tensor.data_type.into());
         limits::check_shape(&shape)?;
         let ty = Type { dtype: packed.map_or_else(|| dtype(tensor.data_type.into()), |(_, dtype)| Ok(dtype))?, shape };
         let low = |bytes: [u8; 8]| bytes.into_iter().take(ty.dtype.bytes());
@@ -108,9 +109,12 @@ impl Data {
         let (Some(values), Some(indices)) = (&tensor.values, &tensor.indices) else {
             fail!(File, "a sparse tensor lacks its values or its indices");
         };
-        let (values, indices, shape) = (Self::of(values)?, Self::of(indices)?, limits::sizes(&tensor.dims)?);
+        let values = Self::of(values)?;
+        let indices = Self::of(indices)?;
+        let shape = limits::sizes(&tensor.dims)?;
         limits::check_shape(&shape)?;
-        let (size, elements) = (values.ty.dtype.bytes(), limits::table(&shape)?);
+        let size = values.ty.dtype.bytes();
+        let elements = limits::table(&shape)?;
         let sizes = if indices.ty.shape.len() == 2 && !shape.is_empty() { shape.clone() } else { vec![elements] };
         if indices.ty.dtype != DType::I64 || indices.ty.elements() != values.ty.elements() * sizes.len() {
             fail!(File, "a sparse tensor of {shape:?} has the values {} and the indices {}", values.ty, indices.ty);

@@ -61,7 +61,7 @@ pub struct SetInfo {
     /// The step that it belongs to, such as `fwd`.
     pub step: String,
     /// The line of the user's source that it comes from.
-    pub place: String,
+    pub location: String,
     /// What it does.
     pub kind: SetKind,
     /// Whether each tile runs its vertices of this set in reverse in odd iterations, to find their data in the cache.

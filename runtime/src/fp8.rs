@@ -76,7 +76,8 @@ impl Format {
         let subnormal = simd.mul(count, simd.splat(power_of_two(1 - self.bias - self.mantissa as i32)));
         let mut value =
             simd.select(simd.less(count, simd.splat(power_of_two(self.mantissa as i32))), subnormal, normal);
-        let (overflow, nan) = (simd.splat(self.overflow.into()), simd.splat(f32::NAN));
+        let overflow = simd.splat(self.overflow.into());
+        let nan = simd.splat(f32::NAN);
         if self.overflow != self.nan {
             value = simd.select(simd.equal(count, overflow), simd.splat(f32::INFINITY), value);
         }
@@ -90,7 +91,8 @@ impl Format {
 
     #[inline(always)]
     fn encode<S: Simd>(self, simd: S, value: S::Vector) -> S::Vector {
-        let (size, least_normal) = (math::abs(simd, value), simd.splat(power_of_two(1 - self.bias)));
+        let size = math::abs(simd, value);
+        let least_normal = simd.splat(power_of_two(1 - self.bias));
         // Adding a number whose last place is the format's rounds to that place.
         let binade = simd.max(simd.bits_and(size, simd.splat(f32::INFINITY)), least_normal);
         let carrier = simd.mul(binade, simd.splat(power_of_two(23 - self.mantissa as i32)));

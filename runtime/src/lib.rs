@@ -17,7 +17,6 @@ pub mod process;
 mod region;
 mod remote_file;
 pub mod simd;
-pub mod sorting;
 pub mod text;
 mod verify;
 mod vertex;

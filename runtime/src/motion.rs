@@ -53,7 +53,8 @@ impl Trail {
             let first = Region { offset: region.offset.wrapping_add_signed(motion.shift(parity)), ..region };
             return Self { first, stride: 0, all: first };
         };
-        let (length, pitch) = (region.hull().len(), stride.unsigned_abs());
+        let length = region.hull().len();
+        let pitch = stride.unsigned_abs();
         let offset = region.offset.wrapping_add_signed(motion.extremes(iterations)[0] as isize);
         let all = Region { offset, rows: iterations, row_bytes: length, pitch, ..region };
         Self {
@@ -89,7 +90,8 @@ mod tests {
         };
         for (a, b) in all.iter().flat_map(|a| all.iter().map(move |b| (a, b))) {
             for (i, j) in (0..ITERATIONS).flat_map(|i| (0..ITERATIONS).map(move |j| (i, j))) {
-                let ((first, first_trail), (second, second_trail)) = (at(a, i), at(b, j));
+                let (first, first_trail) = at(a, i);
+                let (second, second_trail) = at(b, j);
                 assert!(!first.may_overlap(&second) || first_trail.may_meet(&second_trail, i == j), "{a:?} {b:?}");
             }
         }

@@ -2,7 +2,7 @@
 
 use crate::{
     ALIGNMENT, BufferId, Cpu, Executable, MAX_OPERANDS, Motion, Operand, Phase, Region, Result, Space, Step, Trail,
-    Vertex, fail, sorting,
+    Vertex, fail,
 };
 
 /// Checks `executable`, and returns the proof that this CPU can run it.
@@ -90,7 +90,7 @@ fn verify_phase(executable: &Executable, phase: &Phase) -> Result {
 
 fn verify_tiles(executable: &Executable, shared: &[Access], in_step: bool) -> Result {
     let mut writes: Vec<&Access> = shared.iter().filter(|access| access.writes).collect();
-    sorting::sort_by_key(&mut writes, |write| write.trail.all.offset);
+    writes.sort_by_key(|write| write.trail.all.offset);
     // The furthest end among the writes so far tells the backward scan where to stop.
     let reach: Vec<usize> = (writes.iter())
         .scan(0, |reach, write| {

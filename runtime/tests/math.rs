@@ -113,7 +113,8 @@ fn pow_is_within_its_bound() {
     let (bases, exponents): (Vec<f32>, Vec<f32>) = pairs.iter().copied().unzip();
     for cpu in Cpu::all() {
         let mut results = bases.clone();
-        let (values, exponents) = (&mut results[..], &exponents[..]);
+        let values = &mut results[..];
+        let exponents = &exponents[..];
         with_simd!(cpu, |simd| for (x, y) in values.chunks_mut(lanes(simd)).zip(exponents.chunks(lanes(simd))) {
             simd.store(math::pow(simd, simd.load(x), simd.load(y)), x);
         });

@@ -18,7 +18,8 @@ struct Autoencoder {
 #[program]
 fn reconstruct(net: &Autoencoder, adam: &Adam, batch: Batch, x: Tensor![f32; Batch, 1, 8, 8]) -> Tensor![f32] {
     let features = net.down.forward(x).relu().flatten();
-    let (mean, spread) = (net.mean.forward(features), net.spread.forward(features));
+    let mean = net.mean.forward(features);
+    let spread = net.spread.forward(features);
     let code = mean + mean.normal_like() * spread.exp();
     let logits = net.up.forward(net.expand.forward(code).relu().reshape::<Shape![Batch, 8, 4, 4]>());
     let loss = logits.fit().binary_cross_entropy(x);
@@ -35,7 +36,8 @@ fn an_autoencoder_learns_from_every_row() {
         rows.map(|row| row.split(',').take(64).map(pixel).collect::<Vec<_>>().try_into().unwrap()).collect();
 
     let graph = Graph::new();
-    let (net, adam) = (graph.module("net"), Adam::new(&graph, 1e-2));
+    let net = graph.module("net");
+    let adam = Adam::new(&graph, 1e-2);
     let sizes = pictures.chunks(64).map(<[_]>::len);
     let reconstruct = graph.for_sizes(sizes, |rows| reconstruct(&graph, &net, &adam, Batch(rows)));
     let mut session = graph.compile().unwrap();
@@ -78,11 +80,13 @@ fn a_tagger_sees_both_neighbours_in_sentences_of_any_length() {
 
     let graph = Graph::new();
     graph.bind(Words(10));
-    let (net, adam) = (graph.module("net"), Adam::new(&graph, 2e-2));
+    let net = graph.module("net");
+    let adam = Adam::new(&graph, 2e-2);
     let tag = graph.for_sizes(sentences.chunks(32).map(sizes), |(steps, rows)| {
         tag(&graph, &net, &adam, Steps(steps), Batch(rows))
     });
-    let (mut session, mut accuracies) = (graph.compile().unwrap(), Vec::new());
+    let mut session = graph.compile().unwrap();
+    let mut accuracies = Vec::new();
     for batch in sentences.chunks(32).cycle().take(80) {
         let (steps, rows) = sizes(batch);
         let word = |step: usize, row: usize| batch[row].get(step).copied().unwrap_or(0);
@@ -99,7 +103,8 @@ fn a_tagger_sees_both_neighbours_in_sentences_of_any_length() {
 #[test]
 fn heat_spreads_until_it_is_steady() {
     const TOLERANCE: f32 = 1e-2;
-    let (height, width) = (13, 19);
+    let height = 13;
+    let width = 19;
     let mut expected: Vec<f32> = (0..height * width).map(|at| if at < width { 100.0 } else { 0.0 }).collect();
 
     let graph = Graph::new();
@@ -120,7 +125,8 @@ fn heat_spreads_until_it_is_steady() {
     let mut session = graph.compile().unwrap();
     session.run(&solve, ()).unwrap();
 
-    let (mut rounds, mut largest) = (0, f32::INFINITY);
+    let mut rounds = 0;
+    let mut largest = f32::INFINITY;
     while largest > TOLERANCE {
         let old = expected.clone();
         for at in (1..height - 1).flat_map(|row| row * width + 1..(row + 1) * width - 1) {

@@ -12,7 +12,8 @@ fn mish(x: f32) -> f32 {
 
 #[codelet]
 fn rotate<T: Float>(x: T, y: T, angle: T) -> (T, T) {
-    let (sine, cosine) = (angle.sin(), angle.cos());
+    let sine = angle.sin();
+    let cosine = angle.cos();
     (x * cosine - y * sine, x * sine + y * cosine)
 }
 
@@ -90,7 +91,8 @@ fn running_total_back(x: &[f32], weights: &[f32], seeds: &[f32], dx: &mut [f32],
     let mut later = 0.0;
     for at in (0..x.len()).rev() {
         later += seeds[at];
-        (dx[at], dweights[at]) = (later * weights[at], later * x[at]);
+        dx[at] = later * weights[at];
+        dweights[at] = later * x[at];
     }
 }
 
@@ -98,7 +100,8 @@ fn running_total_back(x: &[f32], weights: &[f32], seeds: &[f32], dx: &mut [f32],
 fn slice_codelets_map_over_rows() {
     for shape in [&[1, 5][..], &[3, 2, 5], &[2003, 5]] {
         check_f32!(&[shape, &[5]], |x| running_total::rows(x[0], x[1], 0.5), |x| {
-            let (terms, last) = (x[0].zip(&x[1], |a, b| a * b), shape.len() - 1);
+            let terms = x[0].zip(&x[1], |a, b| a * b);
+            let last = shape.len() - 1;
             Array::from_fn(shape, |at| {
                 0.5 + (0..=at[last]).map(|k| terms.at(&reference::with(at, last, k))).sum::<f64>()
             })
@@ -155,7 +158,8 @@ fn a_compute_set_reads_what_was_there_before_it() {
 fn a_compute_set_is_checked() {
     let failure = |second: std::ops::Range<usize>| {
         compile_error(|g| {
-            let (x, y): (Tensor![f32; 2], Tensor![f32; 4]) = (g.constant([1.0, 2.0]), g.variable("y", Init::zeros()));
+            let x: Tensor![f32; 2] = g.constant([1.0, 2.0]);
+            let y: Tensor![f32; 4] = g.variable("y", Init::zeros());
             let mut set = g.compute_set("clash");
             set.add(0, copy::vertex(x, y.elements(..2)));
             set.add(1, copy::vertex(x, y.elements(second)));

@@ -40,7 +40,8 @@ fn what_only_one_branch_computes_cannot_be_used() {
 fn a_function_has_one_body_and_each_call_its_own_result() {
     let graph = Graph::new();
     let function = graph.function("square", |(x, bias): (Tensor![f32; 2, 2], Tensor![f32])| x.matmul(x) + bias);
-    let (x, one) = (graph.constant([1.0, 2.0, 3.0, 4.0]), graph.constant([1.0]));
+    let x = graph.constant([1.0, 2.0, 3.0, 4.0]);
+    let one = graph.constant([1.0]);
     let (y, first) = function.call((x, one));
     let (z, second) = function.call((y.transpose(), one - one));
     let program = graph.program("twice", sequence![first, second, download(y), download(z)]);
@@ -73,7 +74,8 @@ fn no_gradient_stops_at_a_call_unnoticed() {
 #[test]
 fn an_argument_is_computed_once_before_the_body() {
     let graph = Graph::new();
-    let (index, table) = (graph.state::<u32, Shape![1]>("index", [0]), graph.constant::<f32, Shape![2]>([5.0, 7.0]));
+    let index = graph.state::<u32, Shape![1]>("index", [0]);
+    let table = graph.constant::<f32, Shape![2]>([5.0, 7.0]);
     let function = graph.function("next", |x: Tensor![f32; 1]| {
         index.assign(index + 1u32);
         x * 2.0

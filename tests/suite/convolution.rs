@@ -64,7 +64,8 @@ impl Axis {
 
     /// For each output position, the input and kernel elements that meet.
     fn meetings(self) -> Option<Vec<Vec<[usize; 2]>>> {
-        let (input, kernel) = (self.input.elements()?, self.kernel.elements().filter(|kernel| !kernel.is_empty())?);
+        let input = self.input.elements()?;
+        let kernel = self.kernel.elements().filter(|kernel| !kernel.is_empty())?;
         let meet =
             |window: &[Option<usize>]| window.iter().zip(&kernel).filter_map(|(x, w)| Some([(*x)?, (*w)?])).collect();
         let full: Vec<Vec<[usize; 2]>> = input.windows(kernel.len()).map(meet).collect();
@@ -120,7 +121,8 @@ impl Case {
 
     /// The partial derivatives of `sum(output * seed)` for the input, the weights and the seed. The last is the output.
     pub fn reference(&self, [x, w, seed]: [&[f64]; 3]) -> [Vec<f64>; 3] {
-        let ([batch, groups, inputs, outputs], shapes) = (self.counts, self.shapes());
+        let [batch, groups, inputs, outputs] = self.counts;
+        let shapes = self.shapes();
         let meetings: Vec<_> = self.axes.iter().map(|axis| axis.meetings().unwrap()).collect();
         let mut triples = Vec::new();
         for (output, at) in indices(&shapes[2][2..]).enumerate() {
@@ -136,14 +138,17 @@ impl Case {
         let fields = shapes.map(|shape| shape[2..].iter().product::<usize>());
         let [mut dx, mut dw, mut y] = [x, w, seed].map(|tensor| vec![0.0; tensor.len()]);
         for at in indices(&[batch, groups, inputs, outputs]) {
-            let (group, channel) = (at[0] * groups + at[1], at[1] * outputs + at[3]);
+            let group = at[0] * groups + at[1];
+            let channel = at[1] * outputs + at[3];
             let starts = [
                 (group * inputs + at[2]) * fields[0],
                 (channel * inputs + at[2]) * fields[1],
                 (group * outputs + at[3]) * fields[2],
             ];
             for triple in &triples {
-                let (i, k, o) = (starts[0] + triple[0], starts[1] + triple[1], starts[2] + triple[2]);
+                let i = starts[0] + triple[0];
+                let k = starts[1] + triple[1];
+                let o = starts[2] + triple[2];
                 dx[i] += w[k] * seed[o];
                 dw[k] += x[i] * seed[o];
                 y[o] += x[i] * w[k];
@@ -170,7 +175,8 @@ impl Case {
     }
 
     fn check_as<T: Float>(&self, data: &[Vec<f32>; 3], expected: &[Vec<f64>; 3], convolution: &Convolution) {
-        let (graph, shapes) = (Graph::new(), self.shapes());
+        let graph = Graph::new();
+        let shapes = self.shapes();
         let operands @ [x, w, seed] = shapes.each_ref().map(|shape| graph.input_with_shape::<T>("operand", shape));
         let (results, step) = graph.fwd(|| {
             [
@@ -248,7 +254,8 @@ fn layers_that_are_split_and_blocked_are_exact() {
 fn passes(x: (&[usize], Vec<f32>), w: (&[usize], Vec<f32>), convolution: &Convolution) -> [Vec<f32>; 3] {
     [0, 1, 2].map(|result| {
         evaluate(|g| {
-            let (x, w) = (g.variable_with_shape("x", x.0, &x.1), g.variable_with_shape("w", w.0, &w.1));
+            let x = g.variable_with_shape("x", x.0, &x.1);
+            let w = g.variable_with_shape("w", w.0, &w.1);
             let y = convolution.forward::<f32>(x, w);
             let gradients = y.sum_all().backward((x, w));
             [y, gradients.of(x), gradients.of(w)][result]
@@ -299,10 +306,8 @@ fn a_kernel_longer_than_the_input() {
 fn a_transposed_convolution_goes_back_with_its_stride() {
     let [y, dx, dw] = [0, 1, 2].map(|result| {
         evaluate(|g| {
-            let (x, w) = (
-                g.variable_with_shape("x", &[1, 1, 2, 2], ramp(4)),
-                g.variable_with_shape("w", &[1, 1, 3, 3], ramp(9)),
-            );
+            let x = g.variable_with_shape("x", &[1, 1, 2, 2], ramp(4));
+            let w = g.variable_with_shape("w", &[1, 1, 3, 3], ramp(9));
             let y = Convolution::new([Window::new().stride(2); 2]).input_gradient::<f32>(x, w, &[1, 1, 5, 5]);
             let gradients = y.sum_all().backward((x, w));
             [y, gradients.of(x), gradients.of(w)][result]

@@ -30,7 +30,8 @@ fn train(net: &Net, adam: &AdamW, history: RemoteBuffer<f32, ()>, x: Tensor![f32
 
 fn trainer(options: &Options) -> (Net, Train, Session) {
     let graph = Graph::new();
-    let (net, adam) = (graph.module(""), AdamW::new(&graph, 0.05).schedule(Schedule::cosine(20, 0.1).warm_up(4)));
+    let net = graph.module("");
+    let adam = AdamW::new(&graph, 0.05).schedule(Schedule::cosine(20, 0.1).warm_up(4));
     let train = train(&graph, &net, &adam, graph.remote_buffer("history", 2, Init::zeros()));
     (net, train, graph.compile_with(options).unwrap())
 }
@@ -53,7 +54,8 @@ fn twenty_steps_are_ten_a_checkpoint_a_new_process_and_ten_more() {
         steps(&mut session, &train, 10..20);
         return session.save_checkpoint(&file).unwrap();
     }
-    let (file, (_, train, mut session)) = (tempfile::NamedTempFile::new().unwrap(), trainer(&Options::new().seed(3)));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (_, train, mut session) = trainer(&Options::new().seed(3));
     steps(&mut session, &train, 0..10);
     session.save_checkpoint(&file).unwrap();
     steps(&mut session, &train, 10..20);
@@ -94,7 +96,8 @@ fn a_save_that_is_killed_leaves_a_whole_file() {
 #[cfg(unix)]
 fn a_save_keeps_links_and_permissions_and_leaves_nothing_else() {
     use std::os::unix::fs::{PermissionsExt, symlink};
-    let (folder, (_, _, mut session)) = (tempfile::tempdir().unwrap(), trainer(&Options::new()));
+    let folder = tempfile::tempdir().unwrap();
+    let (_, _, mut session) = trainer(&Options::new());
     let [plain, new, private, link] = ["plain", "new", "private", "link"].map(|name| folder.path().join(name));
     let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
     [&plain, &private].into_iter().for_each(|path| fs::write(path, "old").unwrap());
@@ -108,7 +111,8 @@ fn a_save_keeps_links_and_permissions_and_leaves_nothing_else() {
 
 #[test]
 fn a_bad_checkpoint_is_named_and_changes_nothing() {
-    let (file, (_, train, mut session)) = (tempfile::NamedTempFile::new().unwrap(), trainer(&Options::new()));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (_, train, mut session) = trainer(&Options::new());
     let good = state(&mut session);
     steps(&mut session, &train, 0..2);
     let before = state(&mut session);
@@ -154,11 +158,10 @@ fn a_full_disk_is_an_error() {
 
 #[test]
 fn a_wrong_weights_file_lists_every_fault() {
-    let (file, (net, _, mut session)) = (tempfile::NamedTempFile::new().unwrap(), trainer(&Options::new()));
-    let (halves, huge) = (
-        narrow::<f16>(&[1.0, 2.0, 3.0]).iter().flat_map(|half| half.to_le_bytes()).collect::<Vec<_>>(),
-        [1e300f64; 3].map(f64::to_le_bytes).concat(),
-    );
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (net, _, mut session) = trainer(&Options::new());
+    let halves = narrow::<f16>(&[1.0, 2.0, 3.0]).iter().flat_map(|half| half.to_le_bytes()).collect::<Vec<_>>();
+    let huge = [1e300f64; 3].map(f64::to_le_bytes).concat();
     let view = |dtype, shape: &[usize], bytes| TensorView::new(dtype, shape.into(), bytes).unwrap();
     let tensors = [
         ("conv.bias", view(Dtype::F16, &[3], &halves)),
@@ -186,7 +189,8 @@ fn a_wrong_weights_file_lists_every_fault() {
 
 #[test]
 fn weights_pass_through_any_float_type_and_a_checkpoint() {
-    let (file, (net, train, mut session)) = (tempfile::NamedTempFile::new().unwrap(), trainer(&Options::new()));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (net, train, mut session) = trainer(&Options::new());
     let first = session.read(net.conv.weight()).unwrap().to_vec();
     steps(&mut session, &train, 0..3);
     let trained = session.read(net.conv.weight()).unwrap().to_vec();
@@ -214,7 +218,8 @@ fn weights_pass_through_any_float_type_and_a_checkpoint() {
 
 #[test]
 fn constant_weights_cannot_change() {
-    let (file, (net, train, mut session)) = (tempfile::NamedTempFile::new().unwrap(), trainer(&Options::new()));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (net, train, mut session) = trainer(&Options::new());
     session.save_weights(&file).unwrap();
     session.make_weights_constant();
     let outcomes = [
@@ -251,8 +256,8 @@ fn schedules_and_settings_need_no_compiling() {
     let graph = Graph::new();
     let x = graph.variable::<f32, ()>("x", Init::zeros());
     let sgd = Sgd::new(&graph, 2.0).momentum(0.0).schedule(Schedule::cosine(6, 0.25).warm_up(2));
-    let (momentum, program) =
-        (sgd.setting(Setting::Momentum), graph.program("step", graph.update(|| sgd.update((-x).backward(x)))));
+    let momentum = sgd.setting(Setting::Momentum);
+    let program = graph.program("step", graph.update(|| sgd.update((-x).backward(x))));
     let mut session = graph.compile().unwrap();
     let step = |session: &mut Session| {
         session.write(x, 0.0).and_then(|()| session.run(&program, ())).unwrap();

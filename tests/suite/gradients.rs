@@ -7,7 +7,8 @@ use crate::harness::{assert_close, assert_mentions, compile_error, evaluate, ram
 #[test]
 fn both_operands_broadcast() {
     let gradients = |g: &Graph| {
-        let (w, b) = (g.variable_with_shape("w", &[3, 1], [1.0f32; 3]), g.variable_with_shape("b", &[1, 3], ramp(3)));
+        let w = g.variable_with_shape("w", &[3, 1], [1.0f32; 3]);
+        let b = g.variable_with_shape("b", &[1, 3], ramp(3));
         let gradients = (g.constant_with_shape(&[2, 3], ramp(6)).matmul(w) + b).sum_all().backward((w, b));
         Tensor::concat_all(&[gradients.of(w).transpose(), gradients.of(b)], 1)
     };
@@ -53,7 +54,8 @@ fn a_gradient_has_a_gradient() {
 #[test]
 fn what_is_detached_or_unused_gets_zero() {
     let gradients = |g: &Graph| {
-        let (x, unused): (Tensor![f32; 1], Tensor![f32; 1]) = (g.variable("x", [3.0]), g.variable("unused", [1.0]));
+        let x: Tensor![f32; 1] = g.variable("x", [3.0]);
+        let unused: Tensor![f32; 1] = g.variable("unused", [1.0]);
         let gradients = (x * x.detach()).sum_all().backward((x, unused));
         Tensor::concat_all(&[gradients.of(x), gradients.of(unused)], 0)
     };
@@ -107,10 +109,11 @@ fn a_variable_may_not_change_between_forward_and_backward_steps() {
     let w: Tensor![f32] = graph.variable("w", [3.0]);
     let (square, fwd) = graph.fwd(|| w * w);
     let (gradients, bwd) = graph.bwd(square, graph.constant([1.0]), w);
-    let (gradient, update) = (gradients.of(w), graph.update(|| w.assign(w * 100.0)));
+    let gradient = gradients.of(w);
+    let update = graph.update(|| w.assign(w * 100.0));
     let wrong = graph.program("wrong", sequence![fwd, update, bwd, download(gradient)]);
-    let (forward, backward) =
-        (graph.program("forward", fwd), graph.program("backward", sequence![bwd, download(gradient)]));
+    let forward = graph.program("forward", fwd);
+    let backward = graph.program("backward", sequence![bwd, download(gradient)]);
     let mut session = graph.compile().unwrap();
     assert_mentions(&session.run(&wrong, ()).unwrap_err().to_string(), &["`wrong`", "`w`", "changes in between"]);
     session.run(&forward, ()).unwrap();
@@ -123,12 +126,15 @@ fn a_variable_may_not_change_between_forward_and_backward_steps() {
 #[test]
 fn whatever_may_change_between_fwd_and_bwd_is_refused() {
     let graph = Graph::new();
-    let (w, x, test) =
-        (graph.variable::<f32, ()>("w", [3.0]), graph.input::<f32, ()>("x"), graph.state::<bool, ()>("test", [false]));
+    let w = graph.variable::<f32, ()>("w", [3.0]);
+    let x = graph.input::<f32, ()>("x");
+    let test = graph.state::<bool, ()>("test", [false]);
     let (shifted, shift) = graph.fwd(|| w + 1.0);
     let (y, fwd) = graph.fwd(|| (w * w * x * shifted).sin());
-    let ((gradients, bwd), update) = (graph.bwd(y, graph.constant([1.0]), w), graph.update(|| w.assign(w + 1.0)));
-    let (start, bwd) = (sequence![upload(x), shift, fwd], sequence![bwd, download(gradients.of(w))]);
+    let (gradients, bwd) = graph.bwd(y, graph.constant([1.0]), w);
+    let update = graph.update(|| w.assign(w + 1.0));
+    let start = sequence![upload(x), shift, fwd];
+    let bwd = sequence![bwd, download(gradients.of(w))];
     let cases = [
         (sequence![upload(x), bwd], Some("`x`")),
         (sequence![shift, bwd], Some("the result of add")),

@@ -17,8 +17,12 @@ fn accumulate(total: &Tensor![f32], x: Tensor![f32; 2], keep: Tensor![bool]) -> 
 fn one_run_consumes_many_batches() {
     let graph = Graph::new();
     let step = accumulate(&graph, &graph.state("total", Init::zeros()));
-    let (program, (x, keep)) = (graph.program("three", repeat(3, call(&step))), step.inputs());
-    let (mut session, data, mut totals, mut calls) = (graph.compile().unwrap(), ramp(14), Vec::new(), 0);
+    let program = graph.program("three", repeat(3, call(&step)));
+    let (x, keep) = step.inputs();
+    let mut session = graph.compile().unwrap();
+    let data = ramp(14);
+    let mut totals = Vec::new();
+    let mut calls = 0;
     let mut streams = Streams::new().input(x, &data).output(step.outputs(), &mut totals).input_with(keep, |keep| {
         calls += 1;
         keep[0] = calls != 2;
@@ -56,10 +60,13 @@ fn sorted(
 
 #[test]
 fn a_callback_that_fails_or_panics_ends_only_that_run() {
-    let (graph, sort, log) = (Graph::new(), Sort::new("sort"), HostFunction::new("log"));
+    let graph = Graph::new();
+    let sort = Sort::new("sort");
+    let log = HostFunction::new("log");
     let calls = graph.state("calls", Init::zeros());
     let program = sorted(&graph, &calls, &sort, &log);
-    let (mut session, mut logged) = (graph.compile().unwrap(), Vec::new());
+    let mut session = graph.compile().unwrap();
+    let mut logged = Vec::new();
     assert_mentions(&session.run(&program, [0.0; 3]).unwrap_err().to_string(), &["host function `sort`", "connect"]);
     let streams = Streams::new().function(&sort, |(x, is_negative)| {
         assert!(!is_negative, "negative");
@@ -103,7 +110,8 @@ fn product() -> (Compiled, Program, Tensor![f32]) {
 fn sessions_move_to_other_threads_and_run_at_once() {
     let (compiled, program, sum) = product();
     let start = |_| {
-        let (mut session, program) = (compiled.start().unwrap(), program.clone());
+        let mut session = compiled.start().unwrap();
+        let program = program.clone();
         std::thread::spawn(move || session.run(&program, ()).map(|()| session.read(sum).unwrap()).unwrap())
     };
     let sums = [(); 4].map(start).map(|thread| thread.join().unwrap());

@@ -19,7 +19,8 @@ fn sums(
 #[test]
 fn rows_are_data() {
     let graph = Graph::new();
-    let (sums, mut session) = (sums(&graph, Rows(2), Columns(3)), graph.compile().unwrap());
+    let sums = sums(&graph, Rows(2), Columns(3));
+    let mut session = graph.compile().unwrap();
     let rows = [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]];
     assert_eq!(session.run(&sums, rows).unwrap().0, [6.0, 15.0]);
     assert_eq!(session.run(&sums, rows.to_vec()).unwrap().0, [6.0, 15.0]);
@@ -29,10 +30,12 @@ fn rows_are_data() {
 #[test]
 fn arrays_go_in_with_any_layout_and_come_out_as_views() {
     let graph = Graph::new();
-    let (sums, variable) = (sums(&graph, Rows(2), Columns(3)), graph.variable::<i32, Shape![]>("v", 0));
+    let sums = sums(&graph, Rows(2), Columns(3));
+    let variable = graph.variable::<i32, Shape![]>("v", 0);
     let mut session = graph.compile().unwrap();
     let all = Array2::from_shape_fn((6, 4), |(row, column)| (row * 4 + column) as f32);
-    let (dense, turned) = (all.slice(s![..2, ..3]).to_owned(), all.slice(s![..3, ..2]).to_owned());
+    let dense = all.slice(s![..2, ..3]).to_owned();
+    let turned = all.slice(s![..3, ..2]).to_owned();
     for view in [dense.view(), turned.t(), all.slice(s![..;-3, 1..])] {
         let (totals, transposed) = session.run_arrays(&sums, view).unwrap();
         assert_eq!((totals, transposed), (view.sum_axis(ndarray::Axis(1)).view(), view.t()));

@@ -13,7 +13,8 @@ const NAME: &str = "</title><script>\"a\\\u{1b}&amp;";
 fn model() -> (Graph, Program, Tensor![f32]) {
     let graph = Graph::new();
     let net: (Conv1d<8, 16, 3>, Gru<16, 16>) = graph.module(NAME);
-    let (x, adam) = (graph.variable::<f32, Shape![16, 8, 30]>("x", Init::uniform(1.0)), Adam::new(&graph, 0.01));
+    let x = graph.variable::<f32, Shape![16, 8, 30]>("x", Init::uniform(1.0));
+    let adam = Adam::new(&graph, 0.01);
     let (loss, step) = graph.fwd(|| {
         let y = net.1.forward(net.0.forward(x * 2.0).tanh().permute::<Shape![30, 16, 16]>(&[2, 0, 1]));
         let loss = (y * y).mean_all();
@@ -48,7 +49,8 @@ fn each_optimisation_can_be_switched_off() {
 
 #[test]
 fn progress_reaches_the_end_and_listings_parse() {
-    let (seen, (graph, ..)) = (Arc::new(Mutex::new(Vec::new())), model());
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let (graph, ..) = model();
     let list = seen.clone();
     let compiled = graph
         .build(&Options::new().on_progress(move |progress| list.lock().unwrap().push(progress.fraction())))

@@ -14,15 +14,16 @@ pub fn check_layer<L: Module, I: Shape, O: Shape>(
     forward: impl Fn(&L, Tensor<f32, I>) -> Tensor<f32, O>,
     reference: impl Fn(&[Array]) -> Array,
 ) -> (L, Array, Session) {
-    let (graph, mut random) = (Graph::new(), Random(9));
-    let (layer, x) = (graph.add("layer", layer), graph.input::<f32, I>("x"));
+    let graph = Graph::new();
+    let mut random = Random(9);
+    let layer = graph.add("layer", layer);
+    let x = graph.input::<f32, I>("x");
     let operands = [vec![x.fit()], variables(&layer)].concat();
     let mut draw = |shape: Vec<usize>| Array { data: widen(&random.floats(shape.iter().product())), shape };
     let arrays: Vec<Array> = operands.iter().map(|operand| draw(operand.shape())).collect();
     let expected = reference(&arrays);
-    let (seed, singles) = (draw(expected.shape.clone()), |array: &Array| {
-        array.data.iter().map(|&value| value as f32).collect::<Vec<_>>()
-    });
+    let seed = draw(expected.shape.clone());
+    let singles = |array: &Array| array.data.iter().map(|&value| value as f32).collect::<Vec<_>>();
     let ((y, gradients), step) = graph.fwd(|| {
         // The round trip checks that the type names the real sizes.
         let y = forward(&layer, x).fit::<O>().fit::<AnyShape>();
@@ -40,14 +41,15 @@ pub fn check_layer<L: Module, I: Shape, O: Shape>(
         assert_eq!(y.shape(), expected.shape);
         assert_close("the output", &widen(session.read(y).unwrap()), &expected.data, 1e-5);
         for (index, &gradient) in gradients.iter().enumerate() {
-            let (got, direction) = (widen(session.read(gradient).unwrap()), draw(gradient.shape()));
+            let got = widen(session.read(gradient).unwrap());
+            let direction = draw(gradient.shape());
             let loss = |step: f64| {
                 let mut moved = arrays.clone();
                 moved[index] = moved[index].zip(&direction, |value, along| value + step * along);
                 reference::sum(&reference(&moved).zip(&seed, |y, seed| y * seed).data)
             };
-            let (slope, norm) =
-                ((loss(1e-5) - loss(-1e-5)) / 2e-5, got.iter().map(|value| value * value).sum::<f64>().sqrt());
+            let slope = (loss(1e-5) - loss(-1e-5)) / 2e-5;
+            let norm = got.iter().map(|value| value * value).sum::<f64>().sqrt();
             let projection: f64 = got.iter().zip(&direction.data).map(|(a, b)| a * b).sum();
             assert!((projection - slope).abs() <= 2e-5 * norm, "gradient {index} gives {projection}, not {slope}");
         }

@@ -37,7 +37,8 @@ fn binary_cross_entropy_holds_at_zero_and_far_from_it() {
 
 #[test]
 fn a_mask_leaves_rows_out_of_the_loss() {
-    let (labels, lengths) = ([3u32, 0, 18, 1, 0, 7], [3u32, 1]);
+    let labels = [3u32, 0, 18, 1, 0, 7];
+    let lengths = [3u32, 1];
     check_f32!(
         &[&[3, 2, 19]],
         |x| {

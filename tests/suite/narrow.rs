@@ -21,8 +21,8 @@ struct Definition {
 impl Definition {
     /// The value of a code without its sign, as if no code were special.
     fn size(self, code: u32) -> f32 {
-        let (exponent, fraction) =
-            (code >> self.mantissa, f64::from(code % (1 << self.mantissa)) / f64::from(1 << self.mantissa));
+        let exponent = code >> self.mantissa;
+        let fraction = f64::from(code % (1 << self.mantissa)) / f64::from(1 << self.mantissa);
         ((fraction + f64::from(exponent > 0)) * 2f64.powi(exponent.max(1) as i32 - self.bias)) as f32
     }
 
@@ -90,7 +90,8 @@ fn every_boundary_between_codes_rounds_to_even() {
             cases.extend([(middle.next_down(), code), (middle, code + code % 2), (middle.next_up(), code + 1)]);
         }
         for (overflow, beyond) in [(Overflow::Saturate, F::MAX), (Overflow::NonFinite, format.beyond())] {
-            let (mut inputs, mut expected) = (vec![f32::NAN], vec![f32::NAN]);
+            let mut inputs = vec![f32::NAN];
+            let mut expected = vec![f32::NAN];
             for &(input, code) in &cases {
                 let size = if code <= format.last.into() { format.size(code) } else { beyond };
                 inputs.extend([input, -input]);
@@ -106,7 +107,8 @@ fn every_boundary_between_codes_rounds_to_even() {
 
 #[test]
 fn overflow_is_a_choice() {
-    let (nan, inputs) = (f32::NAN, [448.0, 464.0, 465.0, 1000.0, -1000.0, f32::INFINITY, f32::NAN]);
+    let nan = f32::NAN;
+    let inputs = [448.0, 464.0, 465.0, 1000.0, -1000.0, f32::INFINITY, f32::NAN];
     let through = |overflow| evaluate(|g| vector(g, &inputs).to_fp8::<E4M3>(overflow).cast::<f32>());
     assert_same(through(Overflow::Saturate), &[448.0, 448.0, 448.0, 448.0, -448.0, 448.0, nan]);
     assert_same(through(Overflow::NonFinite), &[448.0, 448.0, nan, nan, nan, nan, nan]);
@@ -164,7 +166,8 @@ fn products_of_8_bit_floats_are_exact_on_small_numbers() {
             // The wide form of Winograd's method is not exact.
             let constraints =
                 if stride == 1 { Constraints::new().method(Method::Winograd) } else { Constraints::new() };
-            let (shapes, convolution) = (case.shapes(), crate::planner::constrained(&case, constraints));
+            let shapes = case.shapes();
+            let convolution = crate::planner::constrained(&case, constraints);
             let expected =
                 case.reference(shapes.each_ref().map(|shape| array(shape).data).each_ref().map(Vec::as_slice));
             let operand = |g: &Graph, index: usize| scaled(g, &shapes[index], index as i32 - 1);

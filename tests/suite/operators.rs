@@ -228,7 +228,8 @@ fn views_compose() {
 #[test]
 fn concat_and_pad() {
     for (shape, axis) in [(&[3][..], 0), (&[2, 3, 5], 0), (&[2, 3, 5], 1), (&[2, 3, 5], 2), (&[150, 201], 1)] {
-        let (other, size) = (with(shape, axis, 4), shape[axis]);
+        let other = with(shape, axis, 4);
+        let size = shape[axis];
         check_floats!(&[shape, &other], |x| Tensor::concat_all(&[x[0], x[1], x[0]], axis), |x| {
             Array::from_fn(&with(shape, axis, 2 * size + 4), |at| match at[axis] {
                 first if first < size => x[0].at(at),
@@ -268,11 +269,13 @@ fn a_product_that_an_epilogue_reads_stays_before_it() {
     check_f32!(
         &[&[7, 3], &[3, 40], &[3, 40]],
         |x| {
-            let (a, b) = (x[0].matmul(x[1]), x[0].matmul(x[2]));
+            let a = x[0].matmul(x[1]);
+            let b = x[0].matmul(x[2]);
             Tensor::concat_all(&[a + b, a.tanh()], 0)
         },
         |x| {
-            let (a, b) = (x[0].matmul(&x[1]), x[0].matmul(&x[2]));
+            let a = x[0].matmul(&x[1]);
+            let b = x[0].matmul(&x[2]);
             Array { shape: vec![14, 40], data: [a.zip(&b, |a, b| a + b).data, a.map(f64::tanh).data].concat() }
         }
     );

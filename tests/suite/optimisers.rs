@@ -23,7 +23,8 @@ fn trained(update: impl Fn(&Graph, Gradients), gradients: &[[f32; 2]], options: 
 
 /// Adam with a rate of 0.1 in `f64`, where nothing overflows.
 fn adam_reference(mut weight: f64, gradients: impl Iterator<Item = f32>, decay: f64) -> f64 {
-    let (mut mean, mut square) = (0.0, 0.0);
+    let mut mean = 0.0;
+    let mut square = 0.0;
     for (gradient, step) in gradients.map(f64::from).zip(1..) {
         mean = 0.9 * mean + 0.1 * gradient;
         square = 0.999 * square + 0.001 * gradient * gradient;

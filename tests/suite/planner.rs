@@ -16,7 +16,8 @@ pub fn square(counts: [usize; 4], size: usize, kernel: usize) -> Case {
 
 /// Compiles and runs the three passes on fractions, whose sums show any change of order.
 pub fn run<T: Float>(case: &Case, convolution: &Convolution, options: &Options) -> Result<(Session, Vec<Vec<f32>>)> {
-    let (graph, shapes) = (Graph::new(), case.shapes());
+    let graph = Graph::new();
+    let shapes = case.shapes();
     let operands @ [x, w, seed] =
         [0, 1, 2].map(|index| graph.input_with_shape::<T>(["x", "w", "seed"][index], &shapes[index]));
     let (results, step) = graph.fwd(|| {
@@ -146,7 +147,8 @@ fn identical_layers_share_the_plan_that_was_made_ahead() {
         [DType::F32; 2],
         &Options::new(),
     );
-    let (graph, ahead) = (Graph::new(), ahead.unwrap().unwrap());
+    let graph = Graph::new();
+    let ahead = ahead.unwrap().unwrap();
     twice(&graph, &graph.module("layers"));
     assert_eq!(graph.compile().unwrap().compiled().plans().collect::<Vec<_>>(), [ahead.clone(), ahead]);
 }
@@ -208,7 +210,8 @@ fn epilogues_in_the_registers_change_no_bit() {
         |sums, bias, residual| sums + residual + bias,
     ];
     for (channels, kernel) in [(1, 1), (7, 3), (37, 1), (83, 3)] {
-        let (graph, case) = (Graph::new(), square([2, 1, 19, channels], 9, kernel));
+        let graph = Graph::new();
+        let case = square([2, 1, 19, channels], 9, kernel);
         let mut values = Random(5).floats(2 * 19 * 81);
         values[100] = f32::NAN;
         let [x, w, y] = case.shapes();

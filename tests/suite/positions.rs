@@ -103,7 +103,9 @@ fn an_index_beyond_its_row_fails_the_run() {
     }
 
     let graph = Graph::new();
-    let (pick, hot, mut session) = (pick(&graph), hot(&graph), graph.compile().unwrap());
+    let pick = pick(&graph);
+    let hot = hot(&graph);
+    let mut session = graph.compile().unwrap();
     assert_mentions(
         &session.run(&pick, ([0.0; 6], [3, 0])).unwrap_err().to_string(),
         &["`index` holds 3", "positions.rs"],

@@ -41,7 +41,8 @@ fn packed_weights_follow_every_change() {
     }
     let graph = Graph::new();
     let w = graph.variable("w", ramp(4));
-    let (apply, negate) = (apply(&graph, &w), graph.program("negate", graph.update(|| w.assign(-w))));
+    let apply = apply(&graph, &w);
+    let negate = graph.program("negate", graph.update(|| w.assign(-w)));
     let mut session = graph.compile().unwrap();
     assert_mentions(&session.to_string(), &["prepare: pack"]);
     assert_eq!(session.run(&apply, [1.0, 0.0]).unwrap(), [2.0, 4.0]);
@@ -55,7 +56,9 @@ fn packed_weights_follow_every_change() {
 fn assignments_keep_program_order() {
     let around_an_assignment = |g: &Graph| {
         let v: Tensor![f32; 2, 2] = g.variable("v", ramp(4));
-        let (view, doubled, product) = (v.transpose(), v * 2.0, v.matmul(v));
+        let view = v.transpose();
+        let doubled = v * 2.0;
+        let product = v.matmul(v);
         v.assign(v.transpose() + 10.0);
         Tensor::concat_all(&[view + 0.0, doubled + 0.0, product + 0.0, v], 0)
     };
@@ -102,7 +105,8 @@ fn named_dimensions_are_bound_by_each_program() {
     let graph = Graph::new();
     graph.bind(Words(3));
     let table = graph.module("table");
-    let (one, two) = (look_up(&graph, &table, Batch(1)), look_up(&graph, &table, Batch(2)));
+    let one = look_up(&graph, &table, Batch(1));
+    let two = look_up(&graph, &table, Batch(2));
     let mut session = graph.compile().unwrap();
     session.write(table.weight(), ramp(6)).unwrap();
     assert_eq!(session.run(&one, [2]).unwrap(), (&[5.0, 6.0][..], 11.0));

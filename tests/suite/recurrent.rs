@@ -112,10 +112,8 @@ fn a_reversed_layer_is_a_forward_one_on_the_reversed_sequence() {
         let forward = graph.add("lstm", Lstm::<3, 9>::new().without_bias());
         let weights = forward.weights();
         let backward = Lstm::<3, 9, 1, Reverse>::new().without_bias().with_weights(weights[0], weights[1]);
-        let (x, order) = (
-            graph.variable::<f32, Shape![4, 2, 3]>("x", Init::uniform(1.0)),
-            graph.constant::<u32, Shape![4]>([3, 2, 1, 0]),
-        );
+        let x = graph.variable::<f32, Shape![4, 2, 3]>("x", Init::uniform(1.0));
+        let order = graph.constant::<u32, Shape![4]>([3, 2, 1, 0]);
         let start = RecurrentState::with_cells([[0.5, -1.0].map(|value| graph.constant::<f32, _>(Init::fill(value)))]);
         backward.over(x).initial(&start).outputs()
             - forward.over(x.gather::<0, _>(order)).initial(&start).outputs().gather::<0, _>(order)
@@ -128,12 +126,11 @@ fn frames_one_by_one_give_the_bits_of_the_whole_sequence() {
     fn check<C: Cell, T: Float>() {
         let graph = Graph::new();
         let layer: RecurrentOf<C, Const<6>, Const<34>, 2> = graph.module("layer");
-        let (state, x, frame) = (
-            layer.state(&graph, "stream"),
-            graph.input::<T, Shape![5, 2, 6]>("x"),
-            graph.input::<T, Shape![2, 6]>("frame"),
-        );
-        let (y, (output, step)) = (layer.forward(x), graph.fwd(|| layer.step(frame, &state)));
+        let state = layer.state(&graph, "stream");
+        let x = graph.input::<T, Shape![5, 2, 6]>("x");
+        let frame = graph.input::<T, Shape![2, 6]>("frame");
+        let y = layer.forward(x);
+        let (output, step) = graph.fwd(|| layer.step(frame, &state));
         let whole = graph.program("whole", sequence![upload(x), download(y)]);
         let one = graph.program("one", sequence![upload(frame), step, download(output)]);
         let data = narrow::<T>(&Random(1).floats(60));

@@ -11,7 +11,8 @@ pub fn indices(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
     (0..shape.iter().product()).map(move |mut position: usize| {
         let mut index = vec![0; shape.len()];
         for (entry, size) in index.iter_mut().zip(shape).rev() {
-            (*entry, position) = (position % size, position / size);
+            *entry = position % size;
+            position = position / size;
         }
         index
     })
@@ -78,9 +79,11 @@ impl Array {
 
     /// The batch axes are this array's.
     pub fn matmul(&self, right: &Self) -> Self {
-        let (rank, width) = (self.shape.len(), right.shape[right.shape.len() - 1]);
+        let rank = self.shape.len();
+        let width = right.shape[right.shape.len() - 1];
         Self::from_fn(&with(&self.shape, rank - 1, width), |index| {
-            let (row, column) = (self.position(&with(index, rank - 1, 0)), right.position(&with(index, rank - 2, 0)));
+            let row = self.position(&with(index, rank - 1, 0));
+            let column = right.position(&with(index, rank - 2, 0));
             (0..self.shape[rank - 1]).map(|k| self.data[row + k] * right.data[column + k * width]).sum()
         })
     }

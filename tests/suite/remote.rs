@@ -23,7 +23,8 @@ fn shuffle(buffer: Buffer, offset: Tensor![i32], x: Tensor![f32; 70, 300]) -> [T
 fn loads_and_stores_keep_their_order_and_their_range() {
     let graph = Graph::new();
     let buffer = graph.remote_buffer("buffer", 50, Init::fill(1.0));
-    let (shuffle, x) = (shuffle(&graph, buffer), ramp(ELEMENTS));
+    let shuffle = shuffle(&graph, buffer);
+    let x = ramp(ELEMENTS);
     let sum: Vec<f32> = (0..ELEMENTS).map(|at| 5.0 + x[at % 70 * 300 + at / 70]).collect();
     for options in every_isa() {
         let mut session = graph.compile_with(&options).unwrap();
@@ -48,7 +49,8 @@ fn loads_and_stores_keep_their_order_and_their_range() {
 
 #[test]
 fn a_file_outlives_its_session() {
-    let (graph, folder) = (Graph::new(), tempfile::tempdir().unwrap());
+    let graph = Graph::new();
+    let folder = tempfile::tempdir().unwrap();
     let buffer = graph.remote_buffer::<u32, Shape![2]>("buffer", 2, [1, 2, 3, 4]);
     let program = graph.program("double", graph.update(|| buffer.remote_store(1, buffer.remote_load(1) * 2u32)));
     let file = folder.path().join("entries");
@@ -67,7 +69,8 @@ fn a_file_outlives_its_session() {
 
 #[test]
 fn a_buffer_in_a_file_behaves_as_one_in_memory() {
-    let (graph, folder) = (Graph::new(), tempfile::tempdir().unwrap());
+    let graph = Graph::new();
+    let folder = tempfile::tempdir().unwrap();
     // It is initialised in several pieces, and each entry is split among tiles.
     let buffer = graph.remote_buffer("buffer", 15, Init::normal(1.0));
     let shuffle = shuffle(&graph, buffer);
@@ -98,7 +101,8 @@ fn a_buffer_in_a_file_behaves_as_one_in_memory() {
 
 #[test]
 fn a_change_of_the_file_leaves_a_borrowed_entry_alone() {
-    let (graph, folder) = (Graph::new(), tempfile::tempdir().unwrap());
+    let graph = Graph::new();
+    let folder = tempfile::tempdir().unwrap();
     let buffer = graph.remote_buffer::<u8, Shape![2]>("buffer", 2, [1, 2, 3, 4]);
     let file = folder.path().join("entries");
     let mut session = graph.compile_with(&Options::new().remote_file("buffer", &file)).unwrap();
@@ -110,7 +114,8 @@ fn a_change_of_the_file_leaves_a_borrowed_entry_alone() {
 
 #[test]
 fn every_use_of_a_shortened_file_is_an_error() {
-    let (graph, folder) = (Graph::new(), tempfile::tempdir().unwrap());
+    let graph = Graph::new();
+    let folder = tempfile::tempdir().unwrap();
     let buffer: Buffer = graph.remote_buffer("buffer", 3, Init::fill(1.0));
     let (loaded, load) = graph.fwd(|| buffer.remote_load(2));
     let load = graph.program("load", sequence![load, download(loaded)]);

@@ -128,7 +128,8 @@ fn an_output_beyond_the_address_space_is_an_error() {
 #[test]
 fn a_checkpoint_needs_no_room_for_a_remote_file() {
     in_own_process(|| {
-        let (graph, folder) = (Graph::new(), tempfile::tempdir().unwrap());
+        let graph = Graph::new();
+        let folder = tempfile::tempdir().unwrap();
         graph.remote_buffer::<u8, Shape![1024]>("buffer", 24 << 10, Init::zeros());
         let options = Options::new().threads(1).remote_file("buffer", folder.path().join("entries"));
         let mut session = graph.compile_with(&options).unwrap();

@@ -54,8 +54,8 @@ fn twice() -> HostFunction<Tensor![f32; 3], Tensor![f32; 3]> {
 }
 
 fn side(graph: &Graph) {
-    let (x, y) =
-        (graph.state::<f32, Shape![3]>("x", [1.0, 2.0, 3.0]), graph.state::<f32, Shape![3]>("y", Init::zeros()));
+    let x = graph.state::<f32, Shape![3]>("x", [1.0, 2.0, 3.0]);
+    let y = graph.state::<f32, Shape![3]>("y", Init::zeros());
     let buffer = graph.remote_buffer::<f32, Shape![3]>("buffer", 2, Init::fill(1.0));
     let (sums, step) = graph.function("sums", |x: Tensor![f32; 3]| running_sum::rows(x, 0.5)).call(x);
     let grow = graph.update(|| x.assign(twice().call(sums) + buffer.remote_load(1)));
@@ -76,7 +76,8 @@ fn build(options: &Options) -> Compiled {
 /// What both programs give, found by name alone.
 fn results(session: &mut Session) -> Vec<f64> {
     let compiled = session.compiled().clone();
-    let (learn, side): (Learn, Program) = (compiled.program("learn").unwrap(), compiled.program("side").unwrap());
+    let learn: Learn = compiled.program("learn").unwrap();
+    let side: Program = compiled.program("side").unwrap();
     let mut results: Vec<f64> =
         (0..3).map(|step| session.run(&learn, (Random(step).floats(2048), [2, 1])).unwrap().0.into()).collect();
     let mut streams = Streams::new().function(&twice(), |x| Ok(x.iter().map(|x| 2.0 * x).collect::<Vec<_>>()));
@@ -93,7 +94,8 @@ fn bytes_of(compiled: &Compiled) -> Vec<u8> {
 #[test]
 fn a_loaded_program_goes_on_where_the_saved_one_stood() {
     for options in every_isa() {
-        let (mut session, mut bytes) = (build(&options.clone().seed(5)).start().unwrap(), Vec::new());
+        let mut session = build(&options.clone().seed(5)).start().unwrap();
+        let mut bytes = Vec::new();
         assert_eq!(results(&mut session)[3..], [10.0, 26.0, 54.0]);
         session.save_to(&mut bytes).unwrap();
         let expected = results(&mut session);
@@ -114,7 +116,8 @@ fn a_program_saved_for_avx512_runs_on_portable_code() {
         assert_eq!((loaded.isa(), loaded.tiles()), (Isa::Portable, 64));
         return assert_eq!(results(&mut loaded.start().unwrap()), expected);
     }
-    let (file, compiled) = (tempfile::NamedTempFile::new().unwrap(), build(&Options::new().isa(Isa::Avx512).tiles(64)));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let compiled = build(&Options::new().isa(Isa::Avx512).tiles(64));
     assert_eq!(compiled.isa(), Isa::Avx512);
     compiled.save(&file).unwrap();
     assert!(
@@ -133,7 +136,8 @@ fn compiling_twice_gives_the_same_bytes() {
 
 #[test]
 fn a_program_without_weights_asks_for_them() {
-    let (file, compiled) = (tempfile::NamedTempFile::new().unwrap(), build(&Options::new()));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let compiled = build(&Options::new());
     let mut full = compiled.start().unwrap();
     full.save_weights(&file).unwrap();
     let mut empty =
@@ -178,7 +182,8 @@ fn forged(bytes: &[u8], old: &str, new: &str) -> Vec<u8> {
 #[test]
 fn codelets_travel_as_expressions_or_by_name() {
     let compiled = build(&Options::new());
-    let (bytes, expected) = (bytes_of(&compiled), results(&mut compiled.start().unwrap()));
+    let bytes = bytes_of(&compiled);
+    let expected = results(&mut compiled.start().unwrap());
     let load = |old, new| Compiled::load_from(&forged(&bytes, old, new)[..], &Options::new());
     assert_eq!(results(&mut load("softsign", "stranger").unwrap().start().unwrap()), expected);
     assert_mentions(
@@ -262,10 +267,8 @@ fn the_cache_serves_only_the_same_compilation() {
 /// The file stays as it is. With `WRITE_STORED_FILES` set, a missing one is written for a new format version.
 #[test]
 fn the_program_of_every_format_version_opens() {
-    let (file, options) = (
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/program-1.tw"),
-        Options::new().isa(Isa::Portable).tiles(2),
-    );
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/program-1.tw");
+    let options = Options::new().isa(Isa::Portable).tiles(2);
     let mut session = build(&options).start().unwrap();
     results(&mut session);
     if std::env::var_os("WRITE_STORED_FILES").is_some() && !file.exists() {
@@ -282,7 +285,8 @@ fn a_saved_recurrence_does_not_grow_with_its_length() {
     let bytes = |steps: usize| {
         let graph = Graph::new();
         graph.bind(Steps(steps));
-        let (gru, sgd): (Gru<8, 24>, _) = (graph.module("gru"), Sgd::new(&graph, 0.1));
+        let gru: Gru<8, 24> = graph.module("gru");
+        let sgd = Sgd::new(&graph, 0.1);
         let x = graph.input::<f32, Shape![Steps, 4, 8]>("x");
         graph.program(
             "train",

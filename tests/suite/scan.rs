@@ -71,14 +71,18 @@ fn states_that_swap_and_a_weight_that_is_used_twice() {
                 old + a * b
             },
             |x| {
-                let (weight, mut a, mut b, mut old) =
-                    (x[2].map(|w| w * f64::from(0.1f32)), x[1].clone(), x[1].map(f64::sin), vec![x[1].clone(); 5]);
+                let weight = x[2].map(|w| w * f64::from(0.1f32));
+                let mut a = x[1].clone();
+                let mut b = x[1].map(f64::sin);
+                let mut old = vec![x[1].clone(); 5];
                 for time in (0..5).map(|time| if is_reversed { 4 - time } else { time }) {
                     let mixed = add(
                         &a.matmul(&weight).map(f64::tanh).matmul(&weight),
                         &step_of(&x[0], time).zip(&b, |x, b| x * b),
                     );
-                    (old[time], a, b) = (a, b, mixed.map(f64::sin));
+                    old[time] = a;
+                    a = b;
+                    b = mixed.map(f64::sin);
                 }
                 add(&stack(&old), &a.zip(&b, |a, b| a * b))
             }
@@ -238,7 +242,8 @@ fn a_step_costs_one_barrier_or_none() {
         graph.program("infer", sequence![upload(x), download(gru.over(x).split(split).outputs())]);
         graph.compile_with(&Options::new().threads(2)).unwrap().to_string()
     };
-    let (by_batch, by_hidden) = (listing(Split::Batch), listing(Split::Hidden));
+    let by_batch = listing(Split::Batch);
+    let by_hidden = listing(Split::Hidden);
     assert!(by_batch.contains("9 times on each tile") && !by_batch.contains("repeat"), "{by_batch}");
     assert!(by_hidden.contains("repeat 9") && by_hidden.matches("\n    phase").count() == 1, "{by_hidden}");
 }

@@ -341,7 +341,8 @@ impl Probe {
 
 #[test]
 fn every_operation_is_right_to_second_order_or_refuses() {
-    let (right, refused) = (differentiable_twice(), refused());
+    let right = differentiable_twice();
+    let refused = refused();
     let names = right.iter().chain(&refused).map(|case| case.names).chain([WITHOUT_A_RULE]);
     let covered: Vec<&str> = names.flat_map(str::split_whitespace).collect();
     let operations = public_operations();

@@ -29,7 +29,8 @@ fn same_bits_everywhere<T: Float>() {
     let graph = Graph::new();
     let net: Net = graph.module("net");
     let train = train::<T>(&graph, &net, &Adam::new(&graph, 3e-3));
-    let (pixels, labels) = (Random(1).floats(18 * 3 * 144), std::array::from_fn::<_, 18, _>(|row| row as u32 % 5));
+    let pixels = Random(1).floats(18 * 3 * 144);
+    let labels = std::array::from_fn::<_, 18, _>(|row| row as u32 % 5);
     let folder = tempfile::tempdir().unwrap();
     let trained = |options: Options| {
         let mut session = graph.compile_with(&options).unwrap();
@@ -70,7 +71,8 @@ fn check_optimiser<O>(
     rule: impl Fn(f64, f64, &mut [f64; 2], i32) -> f64,
 ) {
     let graph = Graph::new();
-    let (w, optimiser): (Tensor![f32; 3], O) = (graph.variable("w", START), make(&graph));
+    let w: Tensor![f32; 3] = graph.variable("w", START);
+    let optimiser: O = make(&graph);
     // Two programs share the optimiser's state.
     let programs = ["a", "b"]
         .map(|name| graph.program(name, graph.update(|| update(&optimiser, (w * w * w * w).sum_all().backward(w)))));
@@ -99,8 +101,8 @@ fn sgd_follows_its_formula() {
 #[test]
 fn adam_and_adamw_follow_their_formulas() {
     let direction = |gradient: f64, [mean, square]: &mut [f64; 2], step, [first, second, epsilon]: [f64; 3]| {
-        (*mean, *square) =
-            (first * *mean + (1.0 - first) * gradient, second * *square + (1.0 - second) * gradient * gradient);
+        *mean = first * *mean + (1.0 - first) * gradient;
+        *square = second * *square + (1.0 - second) * gradient * gradient;
         *mean / (1.0 - first.powi(step)) / ((*square / (1.0 - second.powi(step))).sqrt() + epsilon)
     };
     check_optimiser(
@@ -129,10 +131,12 @@ fn loss_scaling_saves_small_gradients_and_skips_overflows() {
         );
     }
     let graph = Graph::new();
-    let (w, sgd) = (graph.variable("w", [0.0]), Sgd::new(&graph, 1.0));
-    let (fixed, dynamic) =
-        (LossScale::fixed(&graph, 2f32.powi(20)), LossScale::dynamic(&graph, 1024.0).growth_interval(2));
-    let (with_fixed, with_dynamic) = (step(&graph, &w, &sgd, &fixed), step(&graph, &w, &sgd, &dynamic));
+    let w = graph.variable("w", [0.0]);
+    let sgd = Sgd::new(&graph, 1.0);
+    let fixed = LossScale::fixed(&graph, 2f32.powi(20));
+    let dynamic = LossScale::dynamic(&graph, 1024.0).growth_interval(2);
+    let with_fixed = step(&graph, &w, &sgd, &fixed);
+    let with_dynamic = step(&graph, &w, &sgd, &dynamic);
     let mut session = graph.compile().unwrap();
     session.run(&with_fixed, 2f32.powi(-30)).unwrap();
     assert_eq!(session.read(w).unwrap(), -2f32.powi(-31));
@@ -148,7 +152,7 @@ fn loss_scaling_saves_small_gradients_and_skips_overflows() {
 }
 
 #[test]
-fn the_small_tasks_of_many_parameters_are_dealt_out_and_change_no_bit() {
+fn the_small_tasks_of_many_parameters_are_balanced_and_change_no_bit() {
     #[program]
     fn train(net: &[Linear<3, 3>; 20], adam: &Adam, x: Tensor![f32; 2, 3], y: Tensor![u32; 2]) -> Tensor![f32] {
         let loss = net.iter().fold(x, |x, layer| x + layer.forward(x).tanh()).cross_entropy(y);
@@ -157,9 +161,9 @@ fn the_small_tasks_of_many_parameters_are_dealt_out_and_change_no_bit() {
     }
     let graph = Graph::new();
     let train = train(&graph, &graph.module("net"), &Adam::new(&graph, 1e-2));
-    let [alone, dealt] = [1, 8].map(|tiles| {
+    let [alone, balanced] = [1, 8].map(|tiles| {
         let mut session = graph.compile_with(&Options::new().threads(2).tiles(tiles)).unwrap();
         ([(); 4].map(|()| session.run(&train, ([0.5; 6], [0, 2])).unwrap()), session.to_string())
     });
-    assert!(alone.0 == dealt.0 && dealt.1.contains("adam, on tile 7"), "{}", dealt.1);
+    assert!(alone.0 == balanced.0 && balanced.1.contains("adam, on tile 7"), "{}", balanced.1);
 }

@@ -22,7 +22,8 @@ fn attention_has_its_value_and_gradients() {
             fn apply<T: Float>(attention: Attention, x: &[Any<T>]) -> Tensor![T; $b, $h, $q, $e] {
                 attention.apply::<_, _, _, _, Const<$k>, Const<$d>, _>(x[0].fit(), x[1].fit(), x[2].fit())
             }
-            let (shapes, scale): (&[&[usize]], _) = (&[&[$b, $h, $q, $d], &[$b, $h, $k, $d], &[$b, $h, $k, $e]], f64::from($d).sqrt().recip());
+            let shapes: &[&[usize]] = &[&[$b, $h, $q, $d], &[$b, $h, $k, $d], &[$b, $h, $k, $e]];
+            let scale = f64::from($d).sqrt().recip();
             check_floats!(shapes, |x| apply(Attention::new(), x), |x| attend([&x[0], &x[1], &x[2]], scale, |_| true));
             let is_kept = |sequence: usize, key: usize| (sequence + key) % 3 != 1;
             let kept: Vec<bool> = reference::indices(&[$b, $k]).map(|at| is_kept(at[0], at[1])).collect();
@@ -127,7 +128,8 @@ fn layer_norm_and_rms_norm() {
 #[test]
 fn rotary_embedding_turns_pairs_by_their_position() {
     check_floats!(&[&[2, 5, 6]], |x| x[0].rotary(100.0, 3), |x| Array::from_fn(&[2, 5, 6], |at| {
-        let (pair, angle) = (at[2] % 3, (at[1] + 3) as f64 * 100f64.powf(-((at[2] % 3) as f64) / 3.0));
+        let pair = at[2] % 3;
+        let angle = (at[1] + 3) as f64 * 100f64.powf(-((at[2] % 3) as f64) / 3.0);
         let [a, b] = [pair, pair + 3].map(|column| x[0].at(&[at[0], at[1], column]));
         if at[2] < 3 { a * angle.cos() - b * angle.sin() } else { b * angle.cos() + a * angle.sin() }
     }));
@@ -157,7 +159,8 @@ fn gradients_are_clipped_by_their_joint_norm() {
         let results = evaluate(|g| {
             let [a, b] = ["a", "b"].map(|name| g.variable::<f32, Shape![1]>(name, [1.0]));
             let gradients = (a * 3.0 + b * 4.0).sum_all().backward((a, b));
-            let (norm, clipped) = (gradients.norm(), gradients.clip_norm(limit));
+            let norm = gradients.norm();
+            let clipped = gradients.clip_norm(limit);
             Tensor::concat_all(&[clipped.of(a), clipped.of(b), norm.reshape()], 0)
         });
         assert_close("the gradients and their norm", &widen(&results), &expected, 1e-6);
@@ -173,9 +176,10 @@ fn accumulated_gradients_are_averaged_and_frozen_parameters_stay() {
     }
     let graph = Graph::new();
     let net = graph.add("net", (Parameter::new([1.0]), Frozen::new(Parameter::new([2.0]))));
-    let (sums, sgd) = (Accumulator::new(&graph), Sgd::new(&graph, 1.0).weight_decay(1.0));
-    let (gather, step) =
-        (gather(&graph, &net, &sums), graph.program("step", graph.update(|| sgd.update(sums.take(&net)))));
+    let sums = Accumulator::new(&graph);
+    let sgd = Sgd::new(&graph, 1.0).weight_decay(1.0);
+    let gather = gather(&graph, &net, &sums);
+    let step = graph.program("step", graph.update(|| sgd.update(sums.take(&net))));
     let mut session = graph.compile().unwrap();
     for (batches, expected) in [(&[1.0, 2.0, 6.0][..], -6.0), (&[], -6.0), (&[5.0], -10.0)] {
         batches.iter().for_each(|x| session.run(&gather, x).unwrap());

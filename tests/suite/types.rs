@@ -40,7 +40,8 @@ fn integer_arithmetic_wraps_as_rust_does() {
 #[test]
 fn comparisons_follow_ieee() {
     assert_eq!(evaluate(|g| constant(g, &[f16::from_f32(0.1)]).equal(0.1)), [true]);
-    let (a, b) = ([1.0, 2.0, 3.0, f32::NAN, 0.0], [2.0, 2.0, 2.0, 2.0, -0.0]);
+    let a = [1.0, 2.0, 3.0, f32::NAN, 0.0];
+    let b = [2.0, 2.0, 2.0, 2.0, -0.0];
     macro_rules! each {
         ($($name:ident $sign:tt),*) => {$(
             assert_eq!(evaluate(|g| constant(g, &a).$name(constant(g, &b))), [0, 1, 2, 3, 4].map(|at| a[at] $sign b[at]));
@@ -51,7 +52,8 @@ fn comparisons_follow_ieee() {
 
 #[test]
 fn truth_values() {
-    let (a, b) = ([false, false, true, true], [false, true, false, true]);
+    let a = [false, false, true, true];
+    let b = [false, true, false, true];
     assert_eq!(evaluate(|g| constant(g, &a) & constant(g, &b)), [false, false, false, true]);
     assert_eq!(evaluate(|g| constant(g, &a) | !constant(g, &b)), [true, false, true, true]);
     assert_eq!(evaluate(|g| constant(g, &a).select(constant(g, &[1, 2, 3, 4]), -1)), [-1, -1, 3, 4]);

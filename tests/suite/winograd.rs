@@ -82,7 +82,8 @@ fn the_wide_forms_match_the_reference_with_the_same_bits_on_any_tiles() {
 fn it_is_chosen_unless_it_is_forbidden_and_errs_by_a_small_share_of_the_terms() {
     let line = Case { counts: [1, 1, 64, 64], axes: vec![Axis::plain(900, 5, 1, 1, [2, 2])] };
     for case in [square([2, 1, 64, 64], 24, 3), line] {
-        let (values, magnitudes) = (expected::<f32>(&case, |value| value), expected::<f32>(&case, f64::abs));
+        let values = expected::<f32>(&case, |value| value);
+        let magnitudes = expected::<f32>(&case, f64::abs);
         for options in every_isa() {
             let (fast, results) = run::<f32>(&case, &case.convolution(), &options).unwrap();
             assert!(fast.compiled().plans().all(|plan| plan.method() == Method::WideWinograd));

@@ -110,8 +110,9 @@ impl Lookup<'_> {
 
     /// A side, and its size after the transform.
     fn side(&self, size: usize, [truncation, dilation, padding, flip]: [&str; 4]) -> Outcome<(Side, usize)> {
-        let ((truncation, kept), dilation, padding) =
-            (self.truncation(truncation, size)?, self.step(dilation)?, self.ends(padding)?);
+        let (truncation, kept) = self.truncation(truncation, size)?;
+        let dilation = self.step(dilation)?;
+        let padding = self.ends(padding)?;
         let flip = match self.number(flip, 0)? {
             number @ 2.. => {
                 return refuse(format!("--{flip} is {number} in dimension {}, but must be 0 or 1", self.axis));
@@ -143,11 +144,9 @@ impl Lookup<'_> {
                 self.axis
             ));
         }
-        let ((truncation, _), stride, padding) = (
-            self.truncation("output-truncation", size - span + 1)?,
-            self.step("stride")?,
-            self.ends("output-padding")?,
-        );
+        let (truncation, _) = self.truncation("output-truncation", size - span + 1)?;
+        let stride = self.step("stride")?;
+        let padding = self.ends("output-padding")?;
         let axis = Axis { input, kernel, truncation, stride, padding, output: 0 };
         let too_big =
             |error| Failure::out_of_memory(format!("--field, a --padding or a dilation flag is too large: {error}"));
@@ -245,7 +244,8 @@ impl Layer {
         let axes: Vec<Axis> = axes.collect::<Outcome<_>>()?;
 
         let &Flags { conv_groups: groups, input_channels, output_channels, .. } = flags;
-        let (inputs, outputs) = (groups.saturating_mul(input_channels), groups.saturating_mul(output_channels));
+        let inputs = groups.saturating_mul(input_channels);
+        let outputs = groups.saturating_mul(output_channels);
         let shape =
             |leading: [usize; 2], size: fn(&Axis) -> usize| leading.into_iter().chain(axes.iter().map(size)).collect();
         let shapes = [
@@ -265,9 +265,10 @@ impl Layer {
             &flags.convolution_options,
             &flags.convolution_options_file,
         )?;
-        let (mut convolution, mut passes) =
-            (Convolution::new(axes.iter().map(Axis::window)).groups(groups), Vec::new());
-        let (trains, is_quarter) = (!flags.inference_only, input_type.is_none());
+        let mut convolution = Convolution::new(axes.iter().map(Axis::window)).groups(groups);
+        let mut passes = Vec::new();
+        let trains = !flags.inference_only;
+        let is_quarter = input_type.is_none();
         for (pass, phase, is_allowed, flag, json, file) in [
             (
                 Pass::Forward,

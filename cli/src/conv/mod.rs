@@ -144,7 +144,8 @@ fn load<U>(
     session: &mut Session,
     mut given: Tensors,
 ) -> Result<Tensors> {
-    let (mut random, mut tensors) = (Random::new(), Tensors::new());
+    let mut random = Random::new();
+    let mut tensors = Tensors::new();
     let ranges = [-2.0..2.0, -1.0..1.0, -3.0..3.0];
     let operands = programs.operands.iter().zip(OPERANDS).zip(layer.shapes.iter().map(Vec::as_slice).zip(ranges));
     let bias = programs.bias.iter().map(|bias| ((bias, "bias"), (&layer.shapes[2][1..2], -2.0..6.0)));

@@ -9,7 +9,7 @@ use crate::data::{FloatType, narrowed, widened};
 pub type Any<T> = Tensor<T, AnyShape>;
 
 #[derive(Clone, Copy)]
-pub enum Operand {
+pub enum ConvTensor {
     Float(Any<f32>),
     Half(Any<f16>),
     Bfloat16(Any<bf16>),
@@ -21,11 +21,11 @@ pub enum Operand {
 macro_rules! with_factor {
     ($operand:expr, |$factor:ident| $body:expr) => {
         match $operand {
-            Operand::Float($factor) => $body,
-            Operand::Half($factor) => $body,
-            Operand::Bfloat16($factor) => $body,
-            Operand::F143($factor, _) => $body,
-            Operand::F152($factor, _) => $body,
+            ConvTensor::Float($factor) => $body,
+            ConvTensor::Half($factor) => $body,
+            ConvTensor::Bfloat16($factor) => $body,
+            ConvTensor::F143($factor, _) => $body,
+            ConvTensor::F152($factor, _) => $body,
         }
     };
 }
@@ -39,7 +39,7 @@ fn stored<T: Element>(graph: &Graph, name: &str, shape: &[usize], is_constant: b
     (input, upload(input))
 }
 
-impl Operand {
+impl ConvTensor {
     /// The operand and the step that uploads it. A constant is a variable that no program assigns.
     pub fn new(graph: &Graph, name: &str, shape: &[usize], storage: Storage, is_constant: bool) -> (Self, Step) {
         macro_rules! make {

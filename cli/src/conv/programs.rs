@@ -5,15 +5,15 @@ use tilewright::prelude::*;
 
 use super::flags::Flags;
 use super::layer::{Layer, Storage};
-use super::operand::{Any, Operand, with_factor};
+use super::operand::{Any, ConvTensor, with_factor};
 
 pub const OPERANDS: [&str; 3] = ["input", "weights", "output_grad"];
 
 pub struct Programs<U> {
     pub graph: Graph,
     /// In the order of [`OPERANDS`].
-    pub operands: Vec<Operand>,
-    pub bias: Option<Operand>,
+    pub operands: Vec<ConvTensor>,
+    pub bias: Option<ConvTensor>,
     pub results: Vec<(&'static str, Any<U>)>,
     pub upload: Program,
     pub compute: Program,
@@ -22,19 +22,27 @@ pub struct Programs<U> {
 
 impl<U: Float> Programs<U> {
     pub fn new(flags: &Flags, layer: &Layer) -> Self {
-        let (graph, Layer { convolution, shapes, .. }) = (Graph::new(), layer);
-        let (mut operands, mut uploads) = (Vec::new(), Vec::new());
+        let graph = Graph::new();
+        let Layer { convolution, shapes, .. } = layer;
+        let mut operands = Vec::new();
+        let mut uploads = Vec::new();
         for index in 0..2 + usize::from(layer.has_gradients()) {
             // A flat tensor gives the compiler no axes to reorder.
             let flat = [shapes[index].iter().fold(1usize, |elements, &size| elements.saturating_mul(size))];
             let shape = if flags.use_create_input || index == 2 { &shapes[index][..] } else { &flat };
-            let (operand, step) =
-                Operand::new(&graph, OPERANDS[index], shape, layer.storage[index], flags.inference_only && index == 1);
+            let (operand, step) = ConvTensor::new(
+                &graph,
+                OPERANDS[index],
+                shape,
+                layer.storage[index],
+                flags.inference_only && index == 1,
+            );
             operands.push(operand);
             uploads.push(step);
         }
-        let make_bias =
-            || Operand::new(&graph, "bias", &shapes[2][1..2], Storage::Float(layer.result_type), flags.inference_only);
+        let make_bias = || {
+            ConvTensor::new(&graph, "bias", &shapes[2][1..2], Storage::Float(layer.result_type), flags.inference_only)
+        };
         let (bias, bias_upload) = layer.has_bias.then(make_bias).unzip();
         uploads.extend(bias_upload);
 

@@ -59,7 +59,8 @@ impl Layer {
         let products: Vec<_> = self.axes.iter().map(Axis::products).collect();
         let fields = self.shapes.each_ref().map(|shape| shape[2..].iter().product::<usize>());
         for pixel in 0..fields[2] {
-            let (mut pairs, mut inner) = (vec![[0, 0]], fields[2]);
+            let mut pairs = vec![[0, 0]];
+            let mut inner = fields[2];
             for (axis, products) in self.axes.iter().zip(&products) {
                 inner /= axis.output;
                 let own = &products[pixel / inner % axis.output];
@@ -71,7 +72,8 @@ impl Layer {
                     .collect();
             }
             for output in 0..self.batch * self.groups * self.output_channels {
-                let (group, filter) = (output / self.output_channels, output % (self.groups * self.output_channels));
+                let group = output / self.output_channels;
+                let filter = output % (self.groups * self.output_channels);
                 for channel in 0..self.input_channels {
                     let [x, w] = [group * self.input_channels + channel, filter * self.input_channels + channel];
                     for pair in &pairs {

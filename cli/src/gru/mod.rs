@@ -18,7 +18,7 @@ use crate::runtime::note_ignored;
 use crate::values::Sizes;
 
 /// A float operand, as the saved file has it.
-struct Operand {
+struct LayerTensor {
     name: &'static str,
     shape: Vec<usize>,
     /// Its values are drawn from between these.
@@ -37,11 +37,12 @@ impl Flags {
         [self.sequence_size, self.batch_size, self.output_size][usize::from(!self.output_all_sequence)..].into()
     }
 
-    fn operands(&self) -> Vec<Operand> {
+    fn operands(&self) -> Vec<LayerTensor> {
         let [steps, rows, features, hidden] = self.sizes();
-        let (of_data, of_weights) = (self.phase > Phase::Fwd, self.phase > Phase::Bwd);
+        let of_data = self.phase > Phase::Fwd;
+        let of_weights = self.phase > Phase::Bwd;
         let within = |bound: f32, terms: usize| [-1.0, 1.0].map(|sign| sign * bound / (terms.max(1) as f32).sqrt());
-        let operand = |name, shape: &[usize], range, gradient, is_asked: bool| Operand {
+        let operand = |name, shape: &[usize], range, gradient, is_asked: bool| LayerTensor {
             name,
             shape: shape.into(),
             range,
@@ -140,14 +141,17 @@ pub fn run(flags: &Flags) -> Outcome {
 }
 
 fn execute<T: Float>(flags: &Flags) -> Outcome {
-    let (common, mut random, mut tensors) = (&flags.common, Random::new(), Tensors::new());
-    let (lengths, options) = (flags.lengths(&mut random)?, common.options(false)?);
+    let common = &flags.common;
+    let mut random = Random::new();
+    let mut tensors = Tensors::new();
+    let lengths = flags.lengths(&mut random)?;
+    let options = common.options(false)?;
     let programs = Programs::<T>::new(flags, lengths.is_some(), options.tile_count()?);
     let mut session = programs.graph.compile_with(&options)?;
     if common.compile_only {
         return Ok(());
     }
-    for Operand { name, shape, range: [low, high], .. } in flags.operands() {
+    for LayerTensor { name, shape, range: [low, high], .. } in flags.operands() {
         let count = shape.iter().product();
         let values = if common.ignore_data { vec![0.0; count] } else { random.uniform(count, low..high) };
         tensors.insert(name, Array { shape, values: widened(&narrowed::<T>(&values)) });
@@ -181,8 +185,8 @@ fn check(flags: &Flags, tensors: &Tensors, results: &[&str]) -> Outcome {
         FloatType::Half => 1e-2,
         FloatType::Bfloat16 => 8e-2,
     };
-    let (expected, seeds) =
-        (reference::evaluate(flags, tensors), tensors.get("output_grad").map_or(&[][..], |seeds| &seeds.values));
+    let expected = reference::evaluate(flags, tensors);
+    let seeds = tensors.get("output_grad").map_or(&[][..], |seeds| &seeds.values);
     let mean_seed = seeds.iter().map(|seed| f64::from(seed.abs())).sum::<f64>() / seeds.len().max(1) as f64;
     for &name in results {
         let values = &expected[name.strip_suffix("_grad").unwrap_or(name)];

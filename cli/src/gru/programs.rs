@@ -30,13 +30,15 @@ pub struct Programs<T> {
 
 impl<T: Float> Programs<T> {
     pub fn new(flags: &Flags, has_lengths: bool, tiles: usize) -> Self {
-        let (graph, [steps, rows, features, hidden]) = (Graph::new(), flags.sizes());
+        let graph = Graph::new();
+        let [steps, rows, features, hidden] = flags.sizes();
         graph.bind(Steps(steps));
         graph.bind(Rows(rows));
         graph.bind(Features(features));
         graph.bind(Hidden(hidden));
-        let (mut operands, mut uploads) = (BTreeMap::new(), Vec::new());
-        for super::Operand { name, shape, .. } in flags.operands() {
+        let mut operands = BTreeMap::new();
+        let mut uploads = Vec::new();
+        for super::LayerTensor { name, shape, .. } in flags.operands() {
             let shape = match shape[..] {
                 [3, terms, _] if name.ends_with("weights") => vec![3 * hidden, terms],
                 _ if name.ends_with("bias") => vec![3 * hidden],

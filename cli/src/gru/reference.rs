@@ -58,9 +58,11 @@ fn each(length: usize, element: impl Fn(usize) -> f64) -> Vec<f64> {
 
 impl Reference<'_> {
     fn row(&self, row: usize, results: &mut Values) {
-        let ([steps, rows, _, hidden], gives_all) = (self.flags.sizes(), self.flags.output_all_sequence);
+        let [steps, rows, _, hidden] = self.flags.sizes();
+        let gives_all = self.flags.output_all_sequence;
         let length = self.operands.get("lengths").map_or(steps, |lengths| lengths[row] as usize);
-        let (mut state, mut history) = (part(&self.operands, "initial_state", row, hidden).to_vec(), Vec::new());
+        let mut state = part(&self.operands, "initial_state", row, hidden).to_vec();
+        let mut history = Vec::new();
         for time in 0..length {
             let step = self.forward(row, time, state);
             let [_, update, candidate] = &step.gates;
@@ -90,7 +92,8 @@ impl Reference<'_> {
 
     /// `source · weights + bias` for one gate.
     fn project(&self, gate: usize, source: &[f64], [weights, bias]: [&str; 2]) -> Vec<f64> {
-        let (slot, hidden) = (self.slots[gate], self.flags.output_size);
+        let slot = self.slots[gate];
+        let hidden = self.flags.output_size;
         let mut sums = each(hidden, |unit| self.operands.get(bias).map_or(0.0, |bias| bias[slot * hidden + unit]));
         for (term, value) in source.iter().enumerate() {
             let weights = part(&self.operands, weights, slot * source.len() + term, hidden);
@@ -118,7 +121,8 @@ impl Reference<'_> {
     }
 
     fn forward(&self, row: usize, time: usize, state: Vec<f64>) -> Step {
-        let ([steps, rows, features, hidden], resets_after) = (self.flags.sizes(), self.flags.reset_after);
+        let [steps, rows, features, hidden] = self.flags.sizes();
+        let resets_after = self.flags.reset_after;
         let damping = self.operands.get("attention").map_or(1.0, |scores| 1.0 - scores[row * steps + time]);
         let [sources, recurrent, sums, gates] = Default::default();
         let mut step = Step { state, sources, recurrent, sums, gates, damping };
@@ -139,8 +143,10 @@ impl Reference<'_> {
 
     /// Gives the gradient of the state before the step.
     fn backward(&self, row: usize, time: usize, step: &Step, seed: &[f64], results: &mut Values) -> Vec<f64> {
-        let ([steps, rows, features, hidden], resets_after) = (self.flags.sizes(), self.flags.reset_after);
-        let (Step { state, gates: [reset, update, candidate], damping, .. }, position) = (step, time * rows + row);
+        let [steps, rows, features, hidden] = self.flags.sizes();
+        let resets_after = self.flags.reset_after;
+        let Step { state, gates: [reset, update, candidate], damping, .. } = step;
+        let position = time * rows + row;
         let of_mix = each(hidden, |unit| seed[unit] * (state[unit] - candidate[unit]));
         let of_score: f64 = (0..hidden).map(|unit| -of_mix[unit] * update[unit]).sum();
         add(results, "attention", row * steps + time, [of_score].into_iter());

@@ -83,7 +83,8 @@ impl<R: Real> Number<R> {
             Select::select(self.is_nan(), self, sign)
         };
         fn clamp(self, low: impl Lift<R, Lifted = Self>, high: impl Lift<R, Lifted = Self>) -> Self = {
-            let (low, high) = (low.lift(self.real), high.lift(self.real));
+            let low = low.lift(self.real);
+            let high = high.lift(self.real);
             Select::select(self.less(low), low, Select::select(high.less(self), high, self))
         };
         fn powi(self, exponent: i32) -> Self = {

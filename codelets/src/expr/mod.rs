@@ -7,7 +7,7 @@ mod builder;
 mod derivative;
 mod operation;
 pub(crate) mod ops;
-mod stored;
+mod saved;
 mod typed;
 
 use std::{
@@ -20,8 +20,8 @@ pub use builder::Builder;
 pub use derivative::gradient;
 pub use operation::{BitOp, DoubleOp, IntegerOp, Op};
 pub use ops::{Binary, Comparison, Unary};
+pub use saved::LinkedElement;
 use serde::{Deserialize, Serialize};
-pub use stored::LinkedElement;
 use tilewright_runtime::{Cpu, DType};
 
 use crate::register::Register;
@@ -76,7 +76,7 @@ pub struct Node {
 
 /// A function of scalars, in which every node leads to an output.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(try_from = "stored::Unchecked")]
+#[serde(try_from = "saved::Unchecked")]
 pub struct Expr {
     /// In order of evaluation.
     pub nodes: Vec<Node>,

@@ -18,7 +18,8 @@ pub(super) fn execute(
 ) {
     let (below, rest) = registers.split_at_mut(result);
     let ([target], above) = rest.split_at_mut(1) else { unreachable!("one register was split off") };
-    let (below, above) = (&*below, &*above);
+    let below = &*below;
+    let above = &*above;
     let argument = |index: usize| match arguments[index].checked_sub(result + 1) {
         Some(register) => &above[register],
         None => &below[arguments[index]],

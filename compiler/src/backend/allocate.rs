@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::{Range, RangeInclusive};
 
 use rustc_hash::FxHashMap;
-use tilewright_runtime::{ALIGNMENT, Buffer, BufferId, Motion, Space, sorting};
+use tilewright_runtime::{ALIGNMENT, Buffer, BufferId, Motion, Space};
 
 use super::schedule::Schedule;
 use crate::lower::{Life, Storage, Task};
@@ -26,9 +26,11 @@ fn padded(bytes: usize) -> usize {
 }
 
 impl<'a> Allocator<'a> {
-    /// Places the buffers that outlive a block.
+    /// Gives an address to each buffer that outlives a block.
     pub fn new(storage: &'a [Storage], reuses: bool) -> Self {
-        let (mut end, mut buffers, mut remote) = (0usize, Vec::new(), Vec::new());
+        let mut end = 0usize;
+        let mut buffers = Vec::new();
+        let mut remote = Vec::new();
         for Storage { name, bytes, life, is_remote } in storage {
             if *is_remote {
                 buffers.push(Buffer {
@@ -49,8 +51,8 @@ impl<'a> Allocator<'a> {
         Self { storage, buffers, persistent_bytes: end, shared_bytes: end, local_bytes: 0, remote, reuses }
     }
 
-    /// Places the other buffers of consecutive phases. One that a single phase uses becomes local to each tile.
-    pub fn place(&mut self, Schedule { phases, cycles, .. }: &mut Schedule) {
+    /// Gives an address to each other buffer of a schedule. One that a single phase uses becomes local to each tile.
+    pub fn allocate(&mut self, Schedule { phases, cycles, .. }: &mut Schedule) {
         // The first and last use, as a phase and a task.
         let mut lives: FxHashMap<BufferId, [(usize, usize); 2]> = FxHashMap::default();
         let mut windows = Vec::new();
@@ -71,11 +73,13 @@ impl<'a> Allocator<'a> {
         for Range { start, end } in cycles.iter().map(|cycle| cycle.phases.clone()) {
             for [(first, _), (last, _)] in lives.values_mut() {
                 if *first < end && *last >= start && (*first < start || *last >= end) {
-                    (*first, *last) = (start.min(*first), (end - 1).max(*last));
+                    *first = start.min(*first);
+                    *last = (end - 1).max(*last);
                 }
             }
         }
-        let (mut shared, mut local) = (Vec::new(), vec![Vec::new(); phases.len()]);
+        let mut shared = Vec::new();
+        let mut local = vec![Vec::new(); phases.len()];
         for (buffer, [first, last]) in lives {
             let life = self.storage[buffer.0].life;
             if life == Life::Scratch || first.0 == last.0 && life != Life::Shared && self.reuses {
@@ -88,7 +92,8 @@ impl<'a> Allocator<'a> {
         }
         self.shared_bytes = self.shared_bytes.max(self.pack(shared, self.persistent_bytes));
         for (window, (whole, offset, motion)) in windows {
-            let (offset, bytes) = (self.buffers[whole.0].offset + offset, self.storage[window.0].bytes);
+            let offset = self.buffers[whole.0].offset + offset;
+            let bytes = self.storage[window.0].bytes;
             self.buffers[window.0] = Buffer { offset, bytes, motion, ..self.buffers[window.0].clone() };
         }
         for (tasks, lives) in phases.iter_mut().zip(local) {
@@ -117,12 +122,11 @@ impl<'a> Allocator<'a> {
 
     /// Gives each buffer the lowest offset from `base` that is free for its life, and returns the end.
     fn pack(&mut self, mut lives: Vec<(BufferId, RangeInclusive<usize>)>, base: usize) -> usize {
-        sorting::sort_by_key(&mut lives, |(buffer, life)| {
-            (*life.start(), usize::MAX - self.buffers[buffer.0].bytes, *buffer)
-        });
+        lives.sort_by_key(|(buffer, life)| (*life.start(), Reverse(self.buffers[buffer.0].bytes), *buffer));
         // The last use, start and end of each placed buffer; and the end of each gap, by its start.
-        let (mut alive, mut gaps, mut top) =
-            (BinaryHeap::<Reverse<(usize, _, _)>>::new(), BTreeMap::from([(base, usize::MAX)]), base);
+        let mut alive = BinaryHeap::<Reverse<(usize, _, _)>>::new();
+        let mut gaps = BTreeMap::from([(base, usize::MAX)]);
+        let mut top = base;
         for (buffer, life) in lives {
             while let Some(&Reverse((_, start, end))) = alive.peek().filter(|Reverse((last, ..))| last < life.start()) {
                 alive.pop();
@@ -131,7 +135,7 @@ impl<'a> Allocator<'a> {
                 gaps.insert(before.map_or(start, |(start, _)| *start), end);
             }
             let bytes = padded(self.buffers[buffer.0].bytes);
-            // What finds no gap is too big for any machine, which the saturated size will show.
+            // The last gap reaches `usize::MAX`, so a buffer that fits none is too big for any machine. Mapping that size fails.
             let Some((&offset, &end)) = gaps.iter().find(|(start, end)| *end - *start >= bytes) else {
                 return usize::MAX;
             };

@@ -1,7 +1,9 @@
 //! Numbers the phases and sets of all blocks, and joins them into programs.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
-use tilewright_runtime::{self as runtime, Phase, TileWork, sorting};
+use tilewright_runtime::{self as runtime, Phase, TileWork};
 
 use super::schedule::Schedule;
 use super::units::Unit;
@@ -33,7 +35,7 @@ impl Linker {
             let mut around = cycles.iter().rev().filter(|cycle| cycle.phases.contains(&phase));
             let counted = around.find_map(|cycle| Some((cycle.count?, cycle.runs_freely)));
             let (iterations, runs_freely) = counted.unwrap_or((1, false));
-            let mut tiles = FxHashMap::<usize, Vec<runtime::Vertex>>::default();
+            let mut tiles = BTreeMap::<usize, Vec<runtime::Vertex>>::new();
             for task in tasks {
                 for (tile, vertex) in task.vertices {
                     tiles.entry(tile).or_default().push(runtime::Vertex { set: self.sets.len(), ..vertex });
@@ -42,10 +44,7 @@ impl Linker {
                 self.sets.push(task.set);
             }
             self.phases.push(Phase {
-                tiles: sorting::sorted_entries(tiles)
-                    .into_iter()
-                    .map(|(tile, vertices)| TileWork { tile, vertices })
-                    .collect(),
+                tiles: tiles.into_iter().map(|(tile, vertices)| TileWork { tile, vertices }).collect(),
                 iterations,
                 runs_freely,
             });

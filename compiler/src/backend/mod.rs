@@ -1,9 +1,9 @@
 //! The passes after lowering, which make an executable of tasks.
 
 mod allocate;
+mod balance;
 mod link;
 mod schedule;
-mod spread;
 mod units;
 
 use rustc_hash::FxHashMap;
@@ -12,7 +12,7 @@ pub use units::Units;
 
 use self::{allocate::Allocator, link::Linker, schedule::Schedule, units::Unit};
 use crate::lower::Lowering;
-use crate::survey::ProgramInfo;
+use crate::use_analysis::ProgramInfo;
 use crate::{Machine, Optimisation};
 
 /// Gives the executable and the compute set of each plan, and tells `programs` their entries.
@@ -28,19 +28,21 @@ pub fn assemble(
         let keeps_barriers = skipped.contains(&Optimisation::BarrierRemoval);
         let mut schedule = Schedule { keeps_barriers, first_phase: linker.phases.len(), ..Schedule::default() };
         let step = schedule.extend(tasks, &lowering.storage);
-        schedule.spread(&lowering.storage, machine.tiles);
-        allocator.place(&mut schedule);
+        schedule.balance(&lowering.storage, machine.tiles);
+        allocator.allocate(&mut schedule);
         linker.add(unit, schedule, step);
     }
     let mut entries = Vec::new();
     for ((name, body), info) in graph.programs.iter().zip(programs) {
-        (info.prepare, info.run) = (entries.len(), entries.len() + 1);
-        let ahead = info.blocks.iter().map(|&block| linker.phases_of(Unit::Ahead(block))).collect();
-        entries.push(Program { name: format!("{name}, after its weights change"), body: Step::Sequence(ahead) });
+        info.prepare = entries.len();
+        info.run = entries.len() + 1;
+        let hoisted = info.blocks.iter().map(|&block| linker.phases_of(Unit::Hoisted(block))).collect();
+        entries.push(Program { name: format!("{name}, after its weights change"), body: Step::Sequence(hoisted) });
         entries.push(Program { name: name.clone(), body: linker.step(body) });
     }
     let Allocator { buffers, shared_bytes, local_bytes, remote, .. } = allocator;
-    let (Machine { target, tiles, .. }, Linker { sets, phases, labels, planned_sets, .. }) = (machine, linker);
+    let Machine { target, tiles, .. } = machine;
+    let Linker { sets, phases, labels, planned_sets, .. } = linker;
     let executable = Executable {
         target,
         tiles,

@@ -61,11 +61,11 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// Deals out the small tasks of the phases that are in no loop.
-    pub fn spread(&mut self, storage: &[Storage], tiles: usize) {
+    /// Distributes the small tasks of the phases that are in no loop.
+    pub fn balance(&mut self, storage: &[Storage], tiles: usize) {
         for (index, tasks) in self.phases.iter_mut().enumerate() {
             if !self.cycles.iter().any(|cycle| cycle.phases.contains(&index)) {
-                super::spread::spread(tasks, storage, tiles);
+                super::balance::balance(tasks, storage, tiles);
             }
         }
     }

@@ -1,16 +1,16 @@
 //! The pieces of programs that are scheduled and allocated apart.
 
 use rustc_hash::FxHashMap;
-use tilewright_runtime::{BufferId, Result, sorting};
+use tilewright_runtime::{BufferId, Result};
 
 use crate::graph::{Node, Step, Value};
 use crate::lower::{Lowering, Work};
 use crate::passes::State;
 
-/// Phases whose temporary buffers die with them.
+/// A run of phases that shares no temporary buffer with any other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Unit {
-    Ahead(usize),
+    Hoisted(usize),
     Block(usize),
     /// An upload if the flag is set, and otherwise a download.
     Transfer(Value, bool),
@@ -31,7 +31,7 @@ impl Units {
             let invariant = nodes.iter().flat_map(Node::reads).filter(|&leaf| state.is_invariant(block, leaf));
             let tasks = lowering.block(nodes, invariant)?;
             work.extend([
-                (Unit::Ahead(block), tasks.ahead.into_iter().map(Work::Task).collect()),
+                (Unit::Hoisted(block), tasks.hoisted.into_iter().map(Work::Task).collect()),
                 (Unit::Block(block), tasks.each_run),
             ]);
         }
@@ -50,7 +50,7 @@ impl Units {
                 }
             });
         }
-        sorting::sort_by_key(&mut work, |(unit, _)| *unit);
+        work.sort_by_key(|(unit, _)| *unit);
         Ok(Self { work, host_buffers })
     }
 }

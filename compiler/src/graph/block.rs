@@ -18,7 +18,7 @@ pub enum Step {
     Block(usize),
     /// Fills an input from the host.
     Upload(Value),
-    /// Gives the second value to the host, which knows it as the first.
+    /// Downloads the second value. The first is the tensor that the user asked for, of which that may be a copy.
     Download(Value, Value),
     /// Looks at a scalar `bool`. It ends the first step of an `If` or a `While`.
     Test(Value),
@@ -76,7 +76,7 @@ impl Graph {
         self.open_block
     }
 
-    fn is_loose(&self, value: Value) -> bool {
+    fn is_unscoped(&self, value: Value) -> bool {
         self.producer(value).is_some_and(|node| node.block.is_none())
     }
 
@@ -85,10 +85,11 @@ impl Graph {
         if self.open_block.is_none() {
             return value;
         }
-        let (mut missing, mut pending) = (BTreeSet::new(), vec![value]);
+        let mut missing = BTreeSet::new();
+        let mut pending = vec![value];
         while let Some(value) = pending.pop() {
             if let Some(index) = self.producer_index(value)
-                && self.is_loose(value)
+                && self.is_unscoped(value)
                 && !self.adopted.contains_key(&value)
                 && missing.insert(index)
             {
@@ -105,7 +106,7 @@ impl Graph {
         *self.adopted.get(&value).unwrap_or(&value)
     }
 
-    /// Each program, after its name.
+    /// The name and the body of each program.
     pub fn programs(&self) -> &[(String, Step)] {
         &self.programs
     }
@@ -118,7 +119,7 @@ impl Graph {
         Ok(self.programs.len() - 1)
     }
 
-    /// Checks uploads and tests, and gives each download or test of a loose value a block that computes it.
+    /// Checks uploads and tests, and gives each download or test of an unscoped value a block that computes it.
     fn complete(&mut self, step: Step) -> Result<Step> {
         Ok(match step {
             Step::Sequence(steps) => {
@@ -151,7 +152,7 @@ impl Graph {
     }
 
     fn computed(&mut self, value: Value, user: impl FnOnce(Value) -> Step) -> Result<Step> {
-        if !self.is_loose(value) {
+        if !self.is_unscoped(value) {
             return Ok(user(value));
         }
         let block = self.open_block()?;

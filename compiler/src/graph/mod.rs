@@ -4,7 +4,7 @@ mod block;
 mod initial;
 mod operator;
 mod rewrite;
-mod stored;
+mod saved;
 mod stored_names;
 mod value;
 
@@ -20,24 +20,26 @@ use serde::{Deserialize, Serialize};
 pub use stored_names::StoredNames;
 use tilewright_runtime::text::{self, Text};
 use tilewright_runtime::{DType, Result, fail};
-pub use value::{Info, Origin, Place, Role, Type, Value};
+pub use value::{Info, Origin, Role, SourceLocation, Type, Value};
 
 use crate::gradient::Reread;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Node {
-    #[serde(with = "crate::ops::stored")]
+    #[serde(with = "crate::ops::registry")]
     pub op: Arc<dyn Operator>,
     pub inputs: Vec<Value>,
     pub outputs: Vec<Value>,
     /// The variables that it assigns.
     pub writes: Vec<Value>,
-    /// `None` for a loose node, which is copied into each block that uses it.
+    /// `None` for an unscoped node: one that was traced outside any block. It is copied into each block
+    /// that uses it.
     pub block: Option<usize>,
     #[serde(deserialize_with = "text::read")]
     pub step: Text,
-    pub place: Place,
-    /// The map that fusion has made of its only user.
+    #[serde(rename = "view")]
+    pub location: SourceLocation,
+    /// A map that reads its result, and that fusion has merged into it.
     #[serde(skip)]
     pub epilogue: Option<Box<Node>>,
 }
@@ -61,7 +63,7 @@ impl Node {
 
 /// Tensors, the operations on them, and programs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(try_from = "stored::Unchecked")]
+#[serde(try_from = "saved::Unchecked")]
 pub struct Graph {
     values: Vec<Info>,
     pub(crate) nodes: Vec<Node>,
@@ -76,7 +78,7 @@ pub struct Graph {
     /// The scans whose bodies are being built, from the outermost.
     #[serde(skip)]
     pub(crate) scans: Vec<OpenScan>,
-    /// The open block's copies of loose values.
+    /// The open block's copies of unscoped values.
     #[serde(skip)]
     adopted: FxHashMap<Value, Value>,
     #[serde(skip)]
@@ -87,9 +89,9 @@ pub struct Graph {
     /// How often each rule of the simplify pass has fired, by its name.
     #[serde(skip)]
     pub(crate) fired: BTreeMap<String, usize>,
-    /// Given to the nodes that are added next.
+    /// The source location of the nodes that are added next.
     #[serde(skip)]
-    pub place: Place,
+    pub location: SourceLocation,
     /// The step that those nodes are reported under.
     #[serde(skip)]
     pub step: Text,
@@ -110,7 +112,7 @@ impl Default for Graph {
             names: FxHashMap::default(),
             roots: FxHashMap::default(),
             fired: BTreeMap::new(),
-            place: Place::caller(),
+            location: SourceLocation::caller(),
             step: "fwd",
         }
     }
@@ -144,11 +146,11 @@ impl Graph {
 
     /// How a message refers to a value.
     pub fn describe(&self, value: Value) -> String {
-        let Info { name, place, .. } = &self.values[value.0];
+        let Info { name, location, .. } = &self.values[value.0];
         match (name, self.producer(value)) {
             (Some(name), _) => format!("`{name}`"),
-            (None, Some(node)) => format!("the result of {} at {}", node.op.name(), place),
-            (None, None) => format!("the constant at {place}"),
+            (None, Some(node)) => format!("the result of {} at {}", node.op.name(), location),
+            (None, None) => format!("the constant at {location}"),
         }
     }
 
@@ -170,12 +172,18 @@ impl Graph {
         }
         let value = Value(self.values.len());
         if let (Some(name), Origin::Variable(_)) = (name, &origin) {
-            if let Some(first) = self.variable_named(name).map(|first| self.values[first.0].place) {
+            if let Some(first) = self.variable_named(name).map(|first| self.values[first.0].location) {
                 fail!(Graph, "there is already a variable named `{name}`, from {first}");
             }
             self.names.insert(name.to_string(), value);
         }
-        self.values.push(Info { ty, origin, name: name.map(str::to_string), place: self.place, role: Role::State });
+        self.values.push(Info {
+            ty,
+            origin,
+            name: name.map(str::to_string),
+            location: self.location,
+            role: Role::State,
+        });
         Ok(value)
     }
 
@@ -279,14 +287,19 @@ impl Graph {
 
     /// A node without results, for the block, the step and the source line that nodes are being added for.
     pub(crate) fn new_node(&self, op: Arc<dyn Operator>, inputs: Vec<Value>) -> Node {
-        let Self { open_block: block, step, place, .. } = *self;
-        Node { op, inputs, outputs: Vec::new(), writes: Vec::new(), block, step, place, epilogue: None }
+        let Self { open_block: block, step, location, .. } = *self;
+        Node { op, inputs, outputs: Vec::new(), writes: Vec::new(), block, step, location, epilogue: None }
     }
 
     fn push(&mut self, node: Node, outputs: Vec<Type>) -> Vec<Value> {
         let values: Vec<Value> = (self.values.len()..).take(outputs.len()).map(Value).collect();
-        let info =
-            |ty| Info { ty, origin: Origin::Node(self.nodes.len()), name: None, place: node.place, role: Role::State };
+        let info = |ty| Info {
+            ty,
+            origin: Origin::Node(self.nodes.len()),
+            name: None,
+            location: node.location,
+            role: Role::State,
+        };
         self.values.extend(outputs.into_iter().map(info));
         self.nodes.push(Node { outputs: values.clone(), ..node });
         self.note_root(self.nodes.len() - 1);

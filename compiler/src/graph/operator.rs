@@ -8,7 +8,7 @@ use super::{Graph, Node, Value};
 use crate::gradient::Backward;
 use crate::lower::Lowering;
 use crate::ops::Primitive;
-use crate::ops::stored::StoredOperator;
+use crate::ops::registry::StoredOperator;
 use crate::passes::layout::Layouts;
 
 pub(crate) trait Operator: StoredOperator + Any + fmt::Debug + Send + Sync {
@@ -97,8 +97,8 @@ pub(crate) trait Operator: StoredOperator + Any + fmt::Debug + Send + Sync {
 
     /// The gradient of each input, or `None` where it is unwanted or zero.
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
-        let place = backward.node.place;
-        fail!(Graph, "{} at {} has no derivative", self.name(), place);
+        let location = backward.node.location;
+        fail!(Graph, "{} at {} has no derivative", self.name(), location);
     }
 
     /// States the layouts that would spare it a copy.

@@ -10,7 +10,8 @@ use super::{Graph, Node, Operator, Origin, Type, Value};
 impl Graph {
     /// The nodes that compute `values` from those that are `given`.
     pub(crate) fn ancestors(&self, values: &[Value], given: impl Fn(Value) -> bool) -> BTreeSet<usize> {
-        let (mut nodes, mut pending) = (BTreeSet::new(), values.to_vec());
+        let mut nodes = BTreeSet::new();
+        let mut pending = values.to_vec();
         while let Some(value) = pending.pop() {
             if let Some(index) = self.producer_index(value).filter(|&index| !given(value) && nodes.insert(index)) {
                 pending.extend(&self.nodes[index].inputs);
@@ -33,9 +34,9 @@ impl Graph {
         inputs: &[Value],
         outputs: Vec<Type>,
     ) -> Result<Vec<Value>> {
-        let place = std::mem::replace(&mut self.place, like.place);
+        let location = std::mem::replace(&mut self.location, like.location);
         let outputs = self.add(op, inputs, outputs, &[]);
-        self.place = place;
+        self.location = location;
         outputs
     }
 
@@ -55,7 +56,7 @@ impl Graph {
             names: self.names.clone(),
             stored_names: self.stored_names.clone(),
             fired: self.fired.clone(),
-            place: self.place,
+            location: self.location,
             ..Self::default()
         }
     }
@@ -64,7 +65,7 @@ impl Graph {
     pub(crate) fn continue_as(&mut self, node: &Node) {
         self.open_block = node.block;
         self.step = node.step;
-        self.place = node.place;
+        self.location = node.location;
     }
 
     /// Adds a node whose results have their numbers already.

@@ -10,26 +10,26 @@ use super::Initial;
 
 /// A line of the user's source.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Place {
+pub struct SourceLocation {
     #[serde(deserialize_with = "text::read")]
     file: Text,
     line: u32,
 }
 
-impl Place {
-    /// That of the caller.
+impl SourceLocation {
+    /// The caller's location.
     #[track_caller]
     pub fn caller() -> Self {
         Self { file: Location::caller().file(), line: Location::caller().line() }
     }
 
-    /// One that is in no source file.
+    /// A location that is no line of source, such as a node of an ONNX model.
     pub fn named(name: &str) -> Self {
         Self { file: text::intern(name), line: 0 }
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for SourceLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.line == 0 { f.write_str(self.file) } else { write!(f, "{}:{}", self.file, self.line) }
     }
@@ -43,7 +43,7 @@ pub enum Role {
     State,
     /// Weights files hold it too.
     Weight,
-    /// It is the counter of a place that draws random numbers.
+    /// It is the counter of an operation that draws random numbers.
     Random,
     /// Its first axis counts entries, which lie outside the tiles' memory.
     Remote,
@@ -112,7 +112,8 @@ pub struct Info {
     /// The user's name for it.
     pub name: Option<String>,
     /// Where it was made.
-    pub place: Place,
+    #[serde(rename = "view")]
+    pub location: SourceLocation,
     /// What it is for, if it is a variable.
     pub role: Role,
 }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use tilewright_runtime::{BufferId, DType, SetInfo, SetKind};
 
-use super::{Life, Lowering, Strided, Task};
+use super::{BufferView, Life, Lowering, Task};
 use crate::graph::{Graph, Node};
 
 /// The operation that is being lowered. All of its tasks are reported under it.
@@ -73,7 +73,7 @@ impl Lowering<'_> {
             category: category.clone(),
             shapes: shapes.clone(),
             step: self.step.into(),
-            place: self.source.to_string(),
+            location: self.source.to_string(),
             kind,
             ..SetInfo::default()
         };
@@ -88,14 +88,14 @@ impl Lowering<'_> {
     }
 
     /// An empty task that copies or casts `source`.
-    pub(super) fn copy_task(&self, source: &Strided, reason: String) -> Task {
+    pub(super) fn copy_task(&self, source: &BufferView, reason: String) -> Task {
         let mut task = self.task("copy".into(), SetKind::Exchange).because(reason);
         task.set.shapes = type_text(source.dtype, &source.shape);
         task
     }
 
     /// Why the current operation cannot read `source` as it is, if it needs `dtype`, dense in `order`.
-    pub(super) fn reason_for_layout(&self, source: &Strided, order: &[usize], dtype: DType) -> String {
+    pub(super) fn reason_for_layout(&self, source: &BufferView, order: &[usize], dtype: DType) -> String {
         let user = &self.subject.category;
         if dtype != source.dtype {
             return format!("{user} needs {dtype}, not {}", source.dtype);
@@ -113,7 +113,7 @@ impl Lowering<'_> {
     }
 
     /// Why a map with no arithmetic in it is there.
-    pub(super) fn reason_for_identity(&self, source: &Strided, target: &Strided) -> String {
+    pub(super) fn reason_for_identity(&self, source: &BufferView, target: &BufferView) -> String {
         if source.dtype != target.dtype {
             format!("the program casts {} to {}", source.dtype, target.dtype)
         } else if self.storage[target.buffer.0].life == Life::Variable {
@@ -133,7 +133,7 @@ impl Lowering<'_> {
         }
         if task.set.kind == SetKind::Exchange && task.set.copy_reason.is_none() {
             let is_weights =
-                |buffer: &BufferId| self.steady.contains(buffer) || self.storage[buffer.0].life == Life::Variable;
+                |buffer: &BufferId| self.invariant.contains(buffer) || self.storage[buffer.0].life == Life::Variable;
             let operand = if sources.iter().any(is_weights) { "its weights" } else { "an operand" };
             task.set.copy_reason = Some(format!("{} needs {operand} packed", self.subject.category));
         }
@@ -141,7 +141,7 @@ impl Lowering<'_> {
 }
 
 /// Why a tensor is copied on its way between the host, whose data are row-major, and its `view` on the tiles.
-pub(super) fn reason_for_transfer(view: &Strided, is_upload: bool) -> String {
+pub(super) fn reason_for_transfer(view: &BufferView, is_upload: bool) -> String {
     let transfer = if is_upload { "an upload" } else { "a download" };
     if view.is_dense(&view.order()) && !view.is_row_major() {
         format!("{transfer} is row-major, but the tensor is kept in {}", layout_text(&view.order()))

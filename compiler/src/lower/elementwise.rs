@@ -9,7 +9,7 @@ use tilewright_codelets::reduce::{Chunks, Reduce, Reduction};
 use tilewright_codelets::strip::Program;
 use tilewright_runtime::{BufferId, Region, SetKind};
 
-use super::{Lowering, Strided, Task, read, write};
+use super::{BufferView, Lowering, Task, read, write};
 use crate::graph::Value;
 use crate::machine::evenly;
 
@@ -22,8 +22,8 @@ const MAX_CHUNK_ROWS: usize = 64 << 10;
 impl Lowering<'_> {
     /// Evaluates `expr` into `outputs`, which are dense in `order`. An input may be one of them.
     ///
-    /// Matrices that a loop deals out may have gaps between their rows.
-    pub fn map(&mut self, expr: &Expr, inputs: &[Strided], outputs: &[Strided], order: &[usize]) {
+    /// Matrices that a loop partitions may have gaps between their rows.
+    pub fn map(&mut self, expr: &Expr, inputs: &[BufferView], outputs: &[BufferView], order: &[usize]) {
         let moves_only = expr.nodes.iter().all(|node| node.op.input().is_some() || matches!(node.op, Op::Round(_)));
         let task = match inputs.first() {
             Some(source) if moves_only => self.copy_task(source, self.reason_for_identity(source, &outputs[0])),
@@ -33,33 +33,44 @@ impl Lowering<'_> {
     }
 
     /// Fills the empty `task` with the vertices of a map, and adds it to the block.
-    fn push_map(&mut self, mut task: Task, expr: &Expr, inputs: &[Strided], outputs: &[Strided], order: &[usize]) {
+    fn push_map(
+        &mut self,
+        mut task: Task,
+        expr: &Expr,
+        inputs: &[BufferView],
+        outputs: &[BufferView],
+        order: &[usize],
+    ) {
         task.is_fallible = expr.is_fallible();
-        let (scratch, shape) = (self.scratch(), &outputs[0].shape);
-        if let Some(deal) = self.deal.filter(|_| self.deals(shape) && order.is_sorted() && outputs[0].elements() > 0) {
+        let scratch = self.scratch();
+        let shape = &outputs[0].shape;
+        if let Some(partition) =
+            self.partition.filter(|_| self.is_partitioned(shape) && order.is_sorted() && outputs[0].elements() > 0)
+        {
             let mut plans = FxHashMap::default();
-            for (tile, rows, columns) in deal.pieces(shape[0], shape[1]) {
-                let cut = |places: &[Strided]| {
-                    places.iter().map(|place| place.sliced(0, &rows).sliced(1, &columns)).collect::<Vec<_>>()
+            for (tile, rows, columns) in partition.pieces(shape[0], shape[1]) {
+                let cut = |views: &[BufferView]| {
+                    views.iter().map(|view| view.sliced(0, &rows).sliced(1, &columns)).collect::<Vec<_>>()
                 };
-                let (inputs, outputs) = (cut(inputs), cut(outputs));
+                let inputs = cut(inputs);
+                let outputs = cut(outputs);
                 let plan =
                     plans.entry([rows.len(), columns.len()]).or_insert_with(|| map_plan(expr, &inputs, &outputs));
                 add_map(&mut task, tile, plan, scratch, [&inputs, &outputs], 0..rows.len() * columns.len());
             }
         } else {
             let [inputs, outputs] =
-                [inputs, outputs].map(|places| places.iter().map(|place| place.permuted(order)).collect::<Vec<_>>());
-            let (plan, cycles) =
-                (map_plan(expr, &inputs, &outputs), outputs[0].elements() / self.machine.lanes() * (2 + expr.cost()));
-            for (tile, elements) in self.machine.deal(&outputs[0].shape, cycles) {
+                [inputs, outputs].map(|views| views.iter().map(|view| view.permuted(order)).collect::<Vec<_>>());
+            let plan = map_plan(expr, &inputs, &outputs);
+            let cycles = outputs[0].elements() / self.machine.lanes() * (2 + expr.cost());
+            for (tile, elements) in self.machine.partition(&outputs[0].shape, cycles) {
                 add_map(&mut task, tile, &plan, scratch, [&inputs, &outputs], elements);
             }
         }
         self.push(task);
     }
 
-    /// Places `value` in `order`, and fills it with zeros.
+    /// Allocates `value` in `order`, and fills it with zeros.
     pub fn zeros(&mut self, value: Value, order: &[usize]) {
         let output = self.output(value, order);
         let zero = Expr::new(&[], |builder, _| vec![builder.constant_of(output.dtype, 0.0)]);
@@ -67,14 +78,14 @@ impl Lowering<'_> {
     }
 
     /// Copies `source` to `target`, which is dense in `order`. The profile shows `reason`.
-    pub fn copy_into(&mut self, source: &Strided, target: &Strided, order: &[usize], reason: impl Into<String>) {
+    pub fn copy_into(&mut self, source: &BufferView, target: &BufferView, order: &[usize], reason: impl Into<String>) {
         let task = self.copy_task(source, reason.into());
         let identity = Expr::identity(source.dtype);
         self.push_map(task, &identity, std::slice::from_ref(source), std::slice::from_ref(target), order);
     }
 
     /// Reduces the middle axis of a dense tensor. The order of the terms depends only on the sizes.
-    pub fn reduce(&mut self, reduction: Reduction, input: &Strided, sizes: [usize; 3], output: &Strided) {
+    pub fn reduce(&mut self, reduction: Reduction, input: &BufferView, sizes: [usize; 3], output: &BufferView) {
         let [outer, length, inner] = sizes;
         let wanted = (length * inner / CHUNK_ELEMENTS).min(length / 32).min(ENOUGH_ITEMS / outer).max(1);
         let count = (1usize << wanted.ilog2()).max(length.div_ceil(MAX_CHUNK_ROWS).next_power_of_two());
@@ -89,14 +100,16 @@ impl Lowering<'_> {
     fn reduce_chunks(
         &mut self,
         reduction: Reduction,
-        input: &Strided,
+        input: &BufferView,
         sizes: [usize; 3],
         count: usize,
-        output: &Strided,
+        output: &BufferView,
     ) {
-        let ([outer, length, inner], lanes) = (sizes, self.machine.lanes());
+        let [outer, length, inner] = sizes;
+        let lanes = self.machine.lanes();
         let vectors = if inner == 1 { outer * (length / lanes + 16) } else { outer * length * inner.div_ceil(lanes) };
-        let (chunks, parts) = (Chunks { length, count }, self.machine.parts(2 * vectors));
+        let chunks = Chunks { length, count };
+        let parts = self.machine.parts(2 * vectors);
         let item_parts = parts.min(outer * count);
         let column_parts = (parts / item_parts).min(inner / (4 * lanes)).max(1);
         let mut task = self.task(format!("{reduction:?}").to_lowercase(), SetKind::Compute);
@@ -117,14 +130,14 @@ impl Lowering<'_> {
     }
 }
 
-fn map_plan(expr: &Expr, inputs: &[Strided], outputs: &[Strided]) -> Arc<MapPlan> {
-    let writes_rows = !outputs.iter().all(Strided::is_row_major);
+fn map_plan(expr: &Expr, inputs: &[BufferView], outputs: &[BufferView]) -> Arc<MapPlan> {
+    let writes_rows = !outputs.iter().all(BufferView::is_row_major);
     let (shape, strides) = match writes_rows {
         true => (outputs[0].shape.clone(), inputs.iter().map(|input| input.strides.clone()).collect()),
         false => merge_axes(&outputs[0].shape, inputs),
     };
     let mut operands = 1 + outputs.len()..;
-    let describe = |(input, strides): (&Strided, Vec<usize>)| {
+    let describe = |(input, strides): (&BufferView, Vec<usize>)| {
         let in_place = outputs.iter().position(|output| output == input);
         let operand = if in_place.is_none() { operands.next() } else { None };
         MapInput { dtype: input.dtype, strides, in_place, operand, is_dense: input.is_row_major() }
@@ -143,7 +156,7 @@ fn add_map(
     tile: usize,
     plan: &Arc<MapPlan>,
     scratch: BufferId,
-    [inputs, outputs]: [&[Strided]; 2],
+    [inputs, outputs]: [&[BufferView]; 2],
     elements: Range<usize>,
 ) {
     let mut operands = vec![write(Region::contiguous(scratch, 0..plan.program.scratch_bytes()))];
@@ -161,7 +174,7 @@ fn add_map(
 }
 
 /// The fewest axes, and at least two, that address all the inputs; then the strides of each.
-fn merge_axes(sizes: &[usize], inputs: &[Strided]) -> (Vec<usize>, Vec<Vec<usize>>) {
+fn merge_axes(sizes: &[usize], inputs: &[BufferView]) -> (Vec<usize>, Vec<Vec<usize>>) {
     let axes: Vec<usize> = (0..sizes.len()).filter(|&axis| sizes[axis] != 1).collect();
     let nests =
         |&outer: &usize, &inner: &usize| inputs.iter().all(|input| input.merged_stride(&[outer, inner]).is_some());
@@ -171,6 +184,6 @@ fn merge_axes(sizes: &[usize], inputs: &[Strided]) -> (Vec<usize>, Vec<Vec<usize
     }
     let shape = groups.iter().map(|group| group.iter().map(|&axis| sizes[axis]).product()).collect();
     let strides =
-        |input: &Strided| groups.iter().map(|group| group.last().map_or(0, |&axis| input.strides[axis])).collect();
+        |input: &BufferView| groups.iter().map(|group| group.last().map_or(0, |&axis| input.strides[axis])).collect();
     (shape, inputs.iter().map(strides).collect())
 }

@@ -7,7 +7,7 @@ use tilewright_codelets::gemm::{Epilogue, EpilogueInput, MicroKernel};
 use tilewright_codelets::strip::Program;
 use tilewright_runtime::{DType, Operand, Region, Result};
 
-use super::{Lowering, Strided, Task, fixed_epilogue, read, write};
+use super::{BufferView, Lowering, Task, fixed_epilogue, read, write};
 use crate::graph::Node;
 use crate::ops::Primitive;
 
@@ -16,8 +16,8 @@ use crate::ops::Primitive;
 pub struct ProductResults<'a> {
     pub epilogue: Epilogue,
     width: usize,
-    outputs: Vec<Strided>,
-    inputs: Vec<(Strided, EpilogueInput)>,
+    outputs: Vec<BufferView>,
+    inputs: Vec<(BufferView, EpilogueInput)>,
     scratch: Option<Region>,
     /// The map that was fused with the product.
     map: Option<&'a Node>,
@@ -58,13 +58,13 @@ impl<'a> ProductResults<'a> {
         let sums = node.outputs[0];
         let shape = graph.shape(sums);
         let (row_axes, column_axis) = order.split_at(order.len() - 1);
-        let as_matrix = |view: &Strided| {
+        let as_matrix = |view: &BufferView| {
             let row_stride = view.merged_stride(row_axes)?;
             let column_stride = view.merged_stride(column_axis)?;
             Some((view.clone(), EpilogueInput { dtype: view.dtype, row_stride, column_stride }))
         };
         let others = map.inputs.iter().filter(|&&input| input != sums);
-        let mut inputs: Vec<_> = others.map(|&input| as_matrix(lowering.place(input))).collect::<Option<_>>()?;
+        let mut inputs: Vec<_> = others.map(|&input| as_matrix(lowering.view_of(input))).collect::<Option<_>>()?;
         let described: Vec<EpilogueInput> = inputs.iter().map(|(_, input)| *input).collect();
 
         // Each input's type, and whether it is one number. The sums come first, in `f32`.
@@ -89,7 +89,10 @@ impl<'a> ProductResults<'a> {
         } else {
             // A panel of few rows makes short strips, and a loop's sums are in the cache anyway.
             let rows: usize = row_axes.iter().map(|&axis| shape[axis]).product();
-            if only_bias || lowering.deals(shape) || rows < MicroKernel::for_f32(lowering.machine.target).tile.rows {
+            if only_bias
+                || lowering.is_partitioned(shape)
+                || rows < MicroKernel::for_f32(lowering.machine.target).tile.rows
+            {
                 return None;
             }
             let program = Arc::new(Program::new(&expr, &kinds, &dtypes));

@@ -5,7 +5,7 @@ use std::{mem::take, ops::Range};
 use rustc_hash::FxHashMap;
 use tilewright_runtime::{DType, Motion, Result};
 
-use super::{Life, Lowering, Strided, Task, Work, row_major};
+use super::{BufferView, Life, Lowering, Task, Work, row_major};
 use crate::Machine;
 use crate::graph::{Graph, Node, Value};
 use crate::machine::evenly;
@@ -17,25 +17,25 @@ pub struct Body<'a> {
     pub graph: &'a Graph,
     pub blocks: &'a Blocks,
     /// Where each leaf is read.
-    pub leaves: Vec<(Value, Strided)>,
+    pub leaves: Vec<(Value, BufferView)>,
     /// The leaves whose work is left to the block around it, which may hoist that further.
     pub invariant: Vec<Value>,
     /// Where each result is written.
-    pub destinations: FxHashMap<Value, Vec<Strided>>,
+    pub destinations: FxHashMap<Value, Vec<BufferView>>,
 }
 
-/// How the matrices of a body are dealt out.
+/// How the matrices of a loop's body are divided among the tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Deal {
+pub enum Partition {
     /// Each operation decides for itself.
-    Freely,
+    PerOperation,
     /// So many tiles each take some rows, and need no barrier.
     Rows(usize),
     /// So many rows and columns of tiles. Each takes the same panels of every gate, whose weights then stay in its cache.
     Grid([usize; 2], Columns),
 }
 
-impl Deal {
+impl Partition {
     /// The panels of `width` columns and each tile's share of them, if those are whole gates.
     pub fn panels(self, rows: usize, width: usize) -> Option<(Columns, Vec<Part>)> {
         let Self::Grid([row_parts, column_parts], gate) = self else { return None };
@@ -56,7 +56,8 @@ impl Deal {
         width.is_multiple_of(gate.per_group).then(|| (columns, parts.collect()))
     }
 
-    /// A tile, rows and columns for each piece of a matrix. A piece has whole rows or one row, so it reads no other's.
+    /// Cuts a matrix into pieces, each as its tile, its rows and its columns. A piece is whole rows or part of one row, so
+    /// its elements are contiguous and reading them touches no other tile's.
     pub(super) fn pieces(self, rows: usize, width: usize) -> Vec<(usize, Range<usize>, Range<usize>)> {
         if let Some((columns, parts)) = self.panels(rows, width) {
             let of_part = |Part { tile, rows, panels }| rows.map(move |row| (tile, row..row + 1, columns.of(&panels)));
@@ -68,7 +69,7 @@ impl Deal {
 
     fn tiles(self) -> Option<usize> {
         match self {
-            Self::Freely => None,
+            Self::PerOperation => None,
             Self::Rows(tiles) => Some(tiles),
             Self::Grid([rows, columns], _) => Some(rows * columns),
         }
@@ -76,133 +77,137 @@ impl Deal {
 }
 
 impl Lowering<'_> {
-    /// Whether tensors of this shape are cut by [`Deal::pieces`].
-    pub fn deals(&self, shape: &[usize]) -> bool {
-        shape.len() == 2 && self.deal.and_then(Deal::tiles).is_some()
+    /// Whether tensors of this shape are cut by [`Partition::pieces`].
+    pub fn is_partitioned(&self, shape: &[usize]) -> bool {
+        shape.len() == 2 && self.partition.and_then(Partition::tiles).is_some()
     }
 
     /// Memory for `slots` tensors in a row. Each starts at a whole word, as pairs of bf16 must.
-    pub fn history(&mut self, name: &str, dtype: DType, slots: usize, shape: &[usize]) -> Strided {
+    pub fn history(&mut self, name: &str, dtype: DType, slots: usize, shape: &[usize]) -> BufferView {
         let pitch = shape.iter().product::<usize>().next_multiple_of(if dtype == DType::Bf16 { 2 } else { 1 });
         let buffer = self.buffer(name, slots * pitch * dtype.bytes(), Life::Shared);
-        let mut place = Strided::dense(buffer, dtype, &[&[slots], shape].concat(), &row_major(shape.len() + 1));
-        place.strides[0] = pitch;
-        place
+        let mut view = BufferView::dense(buffer, dtype, &[&[slots], shape].concat(), &row_major(shape.len() + 1));
+        view.strides[0] = pitch;
+        view
     }
 
     /// Row-major memory like `value`, which several tasks may write.
-    pub fn shared_like(&mut self, value: Value) -> Strided {
+    pub fn shared_like(&mut self, value: Value) -> BufferView {
         let ty = self.graph.ty(value);
         self.history(&self.graph.describe(value), ty.dtype, 1, &ty.shape).at(0)
     }
 
-    /// One position of the first axis, which starts at `first` and moves by `motion` of `direction` positions.
-    pub fn window(&mut self, all: &Strided, first: usize, direction: isize, motion: fn(isize) -> Motion) -> Strided {
-        let (step, bytes) = (all.at(first), all.dtype.bytes());
+    /// A view of one slot of `all` that follows the loop's counter. It starts at slot `first`, and each step moves it by
+    /// `direction` slots, steadily or back and forth as `motion` says.
+    pub fn window(
+        &mut self,
+        all: &BufferView,
+        first: usize,
+        direction: isize,
+        motion: fn(isize) -> Motion,
+    ) -> BufferView {
+        let step = all.at(first);
+        let bytes = all.dtype.bytes();
         let life = Life::Window(all.buffer, step.offset * bytes, motion(direction * (all.strides[0] * bytes) as isize));
         let name = self.storage[all.buffer.0].name.clone();
-        Strided { buffer: self.buffer(&name, step.whole().row_bytes, life), offset: 0, ..step }
+        BufferView { buffer: self.buffer(&name, step.whole().row_bytes, life), offset: 0, ..step }
     }
 
-    /// Whether `place` follows the counter of a loop.
-    pub fn moves(&self, place: &Strided) -> bool {
-        matches!(self.storage[place.buffer.0].life, Life::Window(..))
+    /// Whether `view` follows the counter of a loop.
+    pub fn moves(&self, view: &BufferView) -> bool {
+        matches!(self.storage[view.buffer.0].life, Life::Window(..))
     }
 
-    /// The place of `value`, or of a copy if that moves with the counter of a loop around the next one.
-    pub fn still(&mut self, value: Value) -> Strided {
-        let place = self.place(value).clone();
+    /// A view of `value` that does not move. A window follows the innermost counter only, so an inner loop needs a copy of it.
+    pub fn still(&mut self, value: Value) -> BufferView {
+        let view = self.view_of(value).clone();
         let reason = "an inner loop needs a step of the outer loop at a fixed address";
-        if self.moves(&place) { self.copy_because(&place, &place.order(), place.dtype, reason) } else { place }
+        if self.moves(&view) { self.copy_because(&view, &view.order(), view.dtype, reason) } else { view }
     }
 
-    /// Gives `value` a place in memory that a loop has filled.
-    pub fn keep(&mut self, value: Value, place: Strided) {
+    /// Makes memory that a loop or a branch has filled the memory of `value`.
+    pub fn keep(&mut self, value: Value, view: BufferView) {
         if self.blocks.exported.contains(&value) {
-            self.storage[place.buffer.0].life = Life::Persistent;
+            self.storage[view.buffer.0].life = Life::Persistent;
         }
-        self.alias(value, place);
+        self.alias(value, view);
     }
 
     /// The work of `body`, for a loop or a branch. What can be hoisted out of it is added to this block.
-    pub fn nested(&mut self, body: Body<'_>, deal: Deal) -> Result<Vec<Work>> {
+    pub fn nested(&mut self, body: Body<'_>, partition: Partition) -> Result<Vec<Work>> {
         let Body { graph, blocks, leaves, invariant, destinations } = body;
         let outer = self.machine;
-        let machine = deal.tiles().map_or(outer, |tiles| Machine { tiles, threads: tiles, grain: 0, ..outer });
+        let machine = partition.tiles().map_or(outer, |tiles| Machine { tiles, threads: tiles, grain: 0, ..outer });
         let mut inner = Lowering {
             storage: take(&mut self.storage),
             plans: take(&mut self.plans),
             step: self.step,
             source: self.source,
             skipped: self.skipped,
-            deal: Some(deal),
+            partition: Some(partition),
             destinations,
             ..Lowering::empty(graph, machine, blocks, layout::choose(graph, blocks, self.skipped))
         };
-        blocks.nodes[0].iter().rev().for_each(|node| inner.offer_places(node));
-        for (leaf, mut place) in leaves {
+        blocks.nodes[0].iter().rev().for_each(|node| inner.offer_destinations(node));
+        for (leaf, mut view) in leaves {
             // Pairs of bf16 are read as whole words, in every step.
-            if let Life::Window(_, offset, motion) = inner.storage[place.buffer.0].life
-                && place.dtype == DType::Bf16
+            if let Life::Window(_, offset, motion) = inner.storage[view.buffer.0].life
+                && view.dtype == DType::Bf16
                 && (offset as isize | motion.shift(1)) % 4 != 0
             {
-                place = inner.copy_because(
-                    &place,
-                    &place.order(),
-                    place.dtype,
-                    "a step of bf16 must start at a whole word",
-                );
+                view =
+                    inner.copy_because(&view, &view.order(), view.dtype, "a step of bf16 must start at a whole word");
             }
-            inner.alias(leaf, place);
+            inner.alias(leaf, view);
             inner.deliver(leaf);
         }
         let mut tasks = inner.block(&blocks.nodes[0], invariant.into_iter())?;
         self.storage = inner.storage;
         self.plans = inner.plans;
 
-        let spread =
+        let to_outer_tiles =
             |task: &mut Task| task.vertices.iter_mut().for_each(|(tile, _)| *tile = outer.tile(*tile, machine.tiles));
-        for mut task in tasks.ahead {
-            spread(&mut task);
+        for mut task in tasks.hoisted {
+            to_outer_tiles(&mut task);
             self.push(task);
         }
-        tasks.each_run.iter_mut().for_each(|work| visit(work, &spread));
+        tasks.each_run.iter_mut().for_each(|work| visit(work, &to_outer_tiles));
         Ok(tasks.each_run)
     }
 
     /// Lets the producers of a joined matrix's parts write them in place.
-    fn offer_places(&mut self, node: &Node) {
+    fn offer_destinations(&mut self, node: &Node) {
         let Some((axis, joined)) = node.op.joins().map(|axis| (axis, node.outputs[0])) else { return };
         let ty = self.graph.ty(joined);
-        if !self.deals(&ty.shape) {
+        if !self.is_partitioned(&ty.shape) {
             return;
         }
-        let mut places = self.destinations.remove(&joined).unwrap_or_default();
-        if places.is_empty() {
-            places.push(self.shared_like(joined));
+        let mut views = self.destinations.remove(&joined).unwrap_or_default();
+        if views.is_empty() {
+            views.push(self.shared_like(joined));
         }
         let mut start = 0;
         for &part in &node.inputs {
             let range = start..start + self.graph.shape(part)[axis];
-            self.destinations.entry(part).or_default().extend(places.iter().map(|place| place.sliced(axis, &range)));
+            self.destinations.entry(part).or_default().extend(views.iter().map(|view| view.sliced(axis, &range)));
             start = range.end;
         }
-        self.alias(joined, places.swap_remove(0));
+        self.alias(joined, views.swap_remove(0));
     }
 
     /// Takes a destination of `value` that is dense in `order`.
-    pub(super) fn claim_dense(&mut self, value: Value, order: &[usize]) -> Option<Strided> {
-        let places = self.destinations.get_mut(&value)?;
-        let place = places.remove(places.iter().position(|place| place.is_dense(order))?);
-        Some(Strided { offset: place.offset, ..Strided::dense(place.buffer, place.dtype, &place.shape, order) })
+    pub(super) fn claim_dense(&mut self, value: Value, order: &[usize]) -> Option<BufferView> {
+        let views = self.destinations.get_mut(&value)?;
+        let view = views.remove(views.iter().position(|view| view.is_dense(order))?);
+        Some(BufferView { offset: view.offset, ..BufferView::dense(view.buffer, view.dtype, &view.shape, order) })
     }
 
     /// Takes all destinations of a matrix, or else gives it memory of its own.
-    pub fn claim_all(&mut self, value: Value) -> Vec<Strided> {
+    pub fn claim_all(&mut self, value: Value) -> Vec<BufferView> {
         match self.destinations.remove(&value) {
-            Some(places) if !places.is_empty() => {
-                self.alias(value, places[0].clone());
-                places
+            Some(views) if !views.is_empty() => {
+                self.alias(value, views[0].clone());
+                views
             }
             _ => vec![self.output_row_major(value)],
         }
@@ -211,7 +216,8 @@ impl Lowering<'_> {
     /// Copies `value` to the destinations that its producer did not take.
     pub(super) fn deliver(&mut self, value: Value) {
         for target in self.destinations.remove(&value).unwrap_or_default() {
-            let (mut source, order) = (self.place(value).clone(), row_major(target.shape.len()));
+            let mut source = self.view_of(value).clone();
+            let order = row_major(target.shape.len());
             if source.buffer == target.buffer {
                 source =
                     self.copy_because(&source, &order, source.dtype, "a result overlaps the memory that it goes to");

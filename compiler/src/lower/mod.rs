@@ -1,25 +1,25 @@
-//! Turns nodes into tasks, and gives values their places.
+//! Turns nodes into tasks, and gives each value its memory.
 
+mod buffer_view;
 mod describe;
 mod elementwise;
 mod epilogue;
 mod fixed_epilogue;
 mod looping;
 mod product;
-mod strided;
 mod task;
 
+pub use buffer_view::BufferView;
+pub(crate) use buffer_view::row_major;
 use describe::Subject;
 pub(crate) use epilogue::ProductResults;
-pub(crate) use looping::{Body, Deal};
+pub(crate) use looping::{Body, Partition};
 pub(crate) use product::stage_flat;
 use rustc_hash::{FxHashMap, FxHashSet};
-pub use strided::Strided;
-pub(crate) use strided::row_major;
 pub(crate) use task::{Life, Storage, Task, Work, read, write};
 use tilewright_runtime::{BufferId, DType, Result, Step};
 
-use crate::graph::{Graph, Node, Origin, Place, Role, Value};
+use crate::graph::{Graph, Node, Origin, Role, SourceLocation, Value};
 use crate::passes::prune::Blocks;
 use crate::plan::Planned;
 use crate::{Machine, Optimisation};
@@ -28,7 +28,7 @@ use crate::{Machine, Optimisation};
 #[derive(Default)]
 pub(crate) struct Tasks {
     /// Those that read only what the block's programs never change, such as the packing of constant weights.
-    pub ahead: Vec<Task>,
+    pub hoisted: Vec<Task>,
     pub each_run: Vec<Work>,
 }
 
@@ -38,28 +38,28 @@ pub(crate) struct Lowering<'a> {
     pub skipped: &'a [Optimisation],
     blocks: &'a Blocks,
     orders: Vec<Option<Vec<usize>>>,
-    pub places: Vec<Option<Strided>>,
+    pub views: Vec<Option<BufferView>>,
     pub storage: Vec<Storage>,
     /// One for each convolution so far.
     pub plans: Vec<Planned>,
     pub collectives: Vec<tilewright_runtime::Collective>,
     /// The rest is about the block that is being lowered.
     step: &'static str,
-    source: Place,
+    source: SourceLocation,
     subject: Subject,
     tasks: Tasks,
-    steady: FxHashSet<BufferId>,
-    copies: FxHashMap<(Strided, Vec<usize>, DType), Strided>,
+    invariant: FxHashSet<BufferId>,
+    copies: FxHashMap<(BufferView, Vec<usize>, DType), BufferView>,
     /// The buffers from this one on are the block's own.
     first_buffer: BufferId,
-    /// How work is dealt out, if the block is the body of a loop.
-    pub deal: Option<Deal>,
-    /// The places that a body's values have yet to be written to.
-    destinations: FxHashMap<Value, Vec<Strided>>,
+    /// How work is divided among the tiles, if the block is the body of a loop.
+    pub partition: Option<Partition>,
+    /// Where each result of a loop's or a branch's body must still be written.
+    destinations: FxHashMap<Value, Vec<BufferView>>,
 }
 
 impl<'a> Lowering<'a> {
-    /// Places the leaves.
+    /// Allocates the inputs, the variables and the constants.
     pub fn new(
         graph: &'a Graph,
         machine: Machine,
@@ -76,7 +76,8 @@ impl<'a> Lowering<'a> {
                 _ => continue,
             };
             let buffer = lowering.output(value, &lowering.preferred_order(value, &[])).buffer;
-            (lowering.storage[buffer.0].life, lowering.storage[buffer.0].is_remote) = (life, info.role == Role::Remote);
+            lowering.storage[buffer.0].life = life;
+            lowering.storage[buffer.0].is_remote = info.role == Role::Remote;
             if info.role == Role::Remote {
                 lowering.storage[buffer.0].name = graph.name(value).into();
             }
@@ -85,38 +86,36 @@ impl<'a> Lowering<'a> {
     }
 
     fn empty(graph: &'a Graph, machine: Machine, blocks: &'a Blocks, orders: Vec<Option<Vec<usize>>>) -> Self {
-        let (places, (storage, plans, tasks, steady, copies, destinations)) =
-            (vec![None; orders.len()], Default::default());
-        let (step, first_buffer, deal) = ("", BufferId(0), None);
         Self {
             graph,
             machine,
             blocks,
+            views: vec![None; orders.len()],
             orders,
-            places,
-            storage,
-            plans,
+            storage: Vec::new(),
+            plans: Vec::new(),
             collectives: Vec::new(),
-            step,
-            source: graph.place,
+            step: "",
+            source: graph.location,
             subject: Subject::default(),
             skipped: &[],
-            tasks,
-            steady,
-            copies,
-            first_buffer,
-            deal,
-            destinations,
+            tasks: Tasks::default(),
+            invariant: FxHashSet::default(),
+            copies: FxHashMap::default(),
+            first_buffer: BufferId(0),
+            partition: None,
+            destinations: FxHashMap::default(),
         }
     }
 
-    /// Lowers a block whose programs never change the leaves `steady`.
-    pub fn block(&mut self, nodes: &[Node], steady: impl Iterator<Item = Value>) -> Result<Tasks> {
-        self.steady = steady.filter_map(|leaf| Some(self.places[leaf.0].as_ref()?.buffer)).collect();
+    /// Lowers a block whose programs never change the leaves `invariant`.
+    pub fn block(&mut self, nodes: &[Node], invariant: impl Iterator<Item = Value>) -> Result<Tasks> {
+        self.invariant = invariant.filter_map(|leaf| Some(self.views[leaf.0].as_ref()?.buffer)).collect();
         self.first_buffer = BufferId(self.storage.len());
         let stale = stale_views(self.graph, nodes);
         for node in nodes {
-            (self.step, self.source) = (node.step, node.place);
+            self.step = node.step;
+            self.source = node.location;
             let results = &node.epilogue.as_deref().unwrap_or(node).outputs;
             let is_idle = node.writes.is_empty() && !node.op.is_fallible();
             if is_idle && results.iter().all(|&result| self.graph.ty(result).elements() == 0) {
@@ -138,9 +137,11 @@ impl<'a> Lowering<'a> {
 
     /// Copies a view whose memory could change before its last use.
     fn secure_view(&mut self, node: &Node, is_stale: bool) {
-        let (value, view) = (node.outputs[0], self.place(node.outputs[0]).clone());
-        let is_own = view.buffer >= self.first_buffer && !self.is_steady(&view);
-        let (is_exported, storage) = (self.blocks.exported.contains(&value), &mut self.storage[view.buffer.0]);
+        let value = node.outputs[0];
+        let view = self.view_of(node.outputs[0]).clone();
+        let is_own = view.buffer >= self.first_buffer && !self.is_invariant(&view);
+        let is_exported = self.blocks.exported.contains(&value);
+        let storage = &mut self.storage[view.buffer.0];
         if is_exported && is_own {
             storage.life = Life::Persistent;
         } else if is_exported || is_stale && storage.life == Life::Variable {
@@ -157,25 +158,27 @@ impl<'a> Lowering<'a> {
 
     /// The buffer through which the host reaches `value` in row-major order, and the exchange that it needs.
     pub fn transfer(&mut self, value: Value, is_upload: bool) -> (BufferId, Vec<Work>) {
-        let place = self.place(value).clone();
-        let bytes = place.elements() * place.dtype.bytes();
-        if place.is_row_major() && self.storage[place.buffer.0].bytes == bytes {
-            return (place.buffer, Vec::new());
+        let view = self.view_of(value).clone();
+        let bytes = view.elements() * view.dtype.bytes();
+        if view.is_row_major() && self.storage[view.buffer.0].bytes == bytes {
+            return (view.buffer, Vec::new());
         }
-        (self.step, self.source) = (if is_upload { "upload" } else { "download" }, self.graph.values()[value.0].place);
-        let staged = self.temporary(&self.graph.describe(value), place.dtype, &place.shape);
+        self.step = if is_upload { "upload" } else { "download" };
+        self.source = self.graph.values()[value.0].location;
+        let staged = self.temporary(&self.graph.describe(value), view.dtype, &view.shape);
         self.storage[staged.buffer.0].life = Life::Shared;
-        let (from, to) = if is_upload { (&staged, &place) } else { (&place, &staged) };
-        self.copy_into(from, to, &to.order(), describe::reason_for_transfer(&place, is_upload));
+        let (from, to) = if is_upload { (&staged, &view) } else { (&view, &staged) };
+        self.copy_into(from, to, &to.order(), describe::reason_for_transfer(&view, is_upload));
         (staged.buffer, self.finish().each_run)
     }
 
     /// Row-major memory like `value`, which the host reaches in the middle of a block.
-    pub fn for_host(&mut self, value: Value) -> Strided {
-        let (graph, ty) = (self.graph, self.graph.ty(value));
-        let place = self.temporary(&graph.describe(value), ty.dtype, &ty.shape);
-        self.storage[place.buffer.0].life = Life::Persistent;
-        place
+    pub fn for_host(&mut self, value: Value) -> BufferView {
+        let graph = self.graph;
+        let ty = self.graph.ty(value);
+        let view = self.temporary(&graph.describe(value), ty.dtype, &ty.shape);
+        self.storage[view.buffer.0].life = Life::Persistent;
+        view
     }
 
     pub fn push_host(&mut self, step: Step) {
@@ -195,26 +198,26 @@ impl<'a> Lowering<'a> {
 
     fn finish(&mut self) -> Tasks {
         self.copies.clear();
-        self.steady.clear();
+        self.invariant.clear();
         std::mem::take(&mut self.tasks)
     }
 
-    pub fn place(&self, value: Value) -> &Strided {
-        self.places[value.0].as_ref().expect("a value is placed before its users are lowered")
+    pub fn view_of(&self, value: Value) -> &BufferView {
+        self.views[value.0].as_ref().expect("a value is placed before its users are lowered")
     }
 
     pub fn is_used(&self, value: Value) -> bool {
         self.blocks.live.contains(&value)
     }
 
-    /// Whether work on it can be done ahead of the runs.
-    pub fn is_steady(&self, place: &Strided) -> bool {
-        self.steady.contains(&place.buffer)
+    /// Whether work that reads only `view` and others like it can be hoisted.
+    pub fn is_invariant(&self, view: &BufferView) -> bool {
+        self.invariant.contains(&view.buffer)
     }
 
     /// The order that the layout pass chose for `value`, or else that of its first full input.
-    pub fn preferred_order(&self, value: Value, inputs: &[Strided]) -> Vec<usize> {
-        let inherited = || inputs.iter().find(|input| !input.is_broadcast()).map(Strided::order);
+    pub fn preferred_order(&self, value: Value, inputs: &[BufferView]) -> Vec<usize> {
+        let inherited = || inputs.iter().find(|input| !input.is_broadcast()).map(BufferView::order);
         self.orders[value.0].clone().or_else(inherited).unwrap_or_else(|| row_major(self.graph.shape(value).len()))
     }
 
@@ -228,64 +231,66 @@ impl<'a> Lowering<'a> {
         self.buffer("scratch", 0, Life::Scratch)
     }
 
-    /// Row-major memory that is no value's.
-    pub fn temporary(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Strided {
+    /// Row-major memory for an operator's intermediate results.
+    pub fn temporary(&mut self, name: &str, dtype: DType, shape: &[usize]) -> BufferView {
         let buffer = self.buffer(name, shape.iter().product::<usize>() * dtype.bytes(), Life::Temporary);
-        Strided::dense(buffer, dtype, shape, &row_major(shape.len()))
+        BufferView::dense(buffer, dtype, shape, &row_major(shape.len()))
     }
 
     /// Gives `value` new memory, dense in `order`.
-    pub fn output(&mut self, value: Value, order: &[usize]) -> Strided {
-        if let Some(place) = self.claim_dense(value, order) {
-            return self.places[value.0].insert(place).clone();
+    pub fn output(&mut self, value: Value, order: &[usize]) -> BufferView {
+        if let Some(view) = self.claim_dense(value, order) {
+            return self.views[value.0].insert(view).clone();
         }
         let ty = self.graph.ty(value);
         let life = if self.blocks.exported.contains(&value) { Life::Persistent } else { Life::Temporary };
         let buffer = self.buffer(&self.graph.describe(value), ty.bytes(), life);
-        self.places[value.0].insert(Strided::dense(buffer, ty.dtype, &ty.shape, order)).clone()
+        self.views[value.0].insert(BufferView::dense(buffer, ty.dtype, &ty.shape, order)).clone()
     }
 
-    pub fn output_row_major(&mut self, value: Value) -> Strided {
+    pub fn output_row_major(&mut self, value: Value) -> BufferView {
         self.output(value, &row_major(self.graph.shape(value).len()))
     }
 
-    pub fn alias(&mut self, value: Value, place: Strided) {
-        self.places[value.0] = Some(place);
+    pub fn alias(&mut self, value: Value, view: BufferView) {
+        self.views[value.0] = Some(view);
     }
 
     /// `value`, dense in `order`. It is copied if it is not so already.
-    pub fn dense(&mut self, value: Value, order: &[usize]) -> Strided {
-        let place = self.place(value).clone();
-        match place.is_dense(order) {
-            true => Strided { offset: place.offset, ..Strided::dense(place.buffer, place.dtype, &place.shape, order) },
-            false => self.copy(&place, order, place.dtype),
+    pub fn dense(&mut self, value: Value, order: &[usize]) -> BufferView {
+        let view = self.view_of(value).clone();
+        match view.is_dense(order) {
+            true => {
+                BufferView { offset: view.offset, ..BufferView::dense(view.buffer, view.dtype, &view.shape, order) }
+            }
+            false => self.copy(&view, order, view.dtype),
         }
     }
 
-    pub fn dense_row_major(&mut self, value: Value) -> Strided {
+    pub fn dense_row_major(&mut self, value: Value) -> BufferView {
         self.dense(value, &row_major(self.graph.shape(value).len()))
     }
 
     /// A copy as `dtype`, dense in `order`, which later callers share.
-    pub fn copy(&mut self, source: &Strided, order: &[usize], dtype: DType) -> Strided {
+    pub fn copy(&mut self, source: &BufferView, order: &[usize], dtype: DType) -> BufferView {
         self.copy_because(source, order, dtype, self.reason_for_layout(source, order, dtype))
     }
 
     /// As [`Self::copy`], where the profile should give another reason than the operation's need for a layout or a type.
     pub fn copy_because(
         &mut self,
-        source: &Strided,
+        source: &BufferView,
         order: &[usize],
         dtype: DType,
         reason: impl Into<String>,
-    ) -> Strided {
+    ) -> BufferView {
         let key = (source.clone(), order.to_vec(), dtype);
         if let Some(copy) = self.copies.get(&key) {
             return copy.clone();
         }
         // In a chain of copies, the name would otherwise grow with each.
         let name = format!("a copy of {}", self.storage[source.buffer.0].name.trim_start_matches("a copy of "));
-        let copy = Strided::dense(self.temporary(&name, dtype, &source.shape).buffer, dtype, &source.shape, order);
+        let copy = BufferView::dense(self.temporary(&name, dtype, &source.shape).buffer, dtype, &source.shape, order);
         self.copy_into(source, &copy, order, reason);
         self.copies.insert(key, copy.clone());
         copy
@@ -294,12 +299,13 @@ impl<'a> Lowering<'a> {
     /// Marks `task` as the work of the latest plan, and notes that plan's memory.
     pub fn attribute(&mut self, task: &mut Task, scratch: Vec<BufferId>, shared: Option<BufferId>) {
         task.plan = self.plans.len().checked_sub(1);
-        self.plans
-            .last_mut()
-            .into_iter()
-            .for_each(|planned| (planned.scratch, planned.shared) = (scratch.clone(), shared));
+        if let Some(planned) = self.plans.last_mut() {
+            planned.scratch = scratch;
+            planned.shared = shared;
+        }
     }
 
+    /// Adds a task to the block. One that cannot fail and reads only invariant memory is hoisted out of the runs.
     pub fn push(&mut self, mut task: Task) {
         if task.vertices.is_empty() {
             return;
@@ -310,27 +316,28 @@ impl<'a> Lowering<'a> {
             operands.filter(|(buffer, _)| self.storage[buffer.0].life != Life::Scratch).collect();
         let allows = |&(buffer, writes): &(BufferId, bool)| match writes {
             true => self.storage[buffer.0].life == Life::Temporary,
-            false => self.steady.contains(&buffer),
+            false => self.invariant.contains(&buffer),
         };
         if task.is_fallible || self.skipped.contains(&Optimisation::Hoisting) || !buffers.iter().all(allows) {
             return self.tasks.each_run.push(Work::Task(task));
         }
         let written = buffers.iter().filter(|(_, writes)| *writes).map(|(buffer, _)| *buffer);
-        self.steady.extend(written.clone());
-        // What a body does ahead of its loop is left to the block around it.
-        if self.deal.is_none() {
+        self.invariant.extend(written.clone());
+        // In a body, the enclosing block decides how far the task is hoisted and how long its results live.
+        if self.partition.is_none() {
             written.for_each(|buffer| self.storage[buffer.0].life = Life::Persistent);
             task.set.step = "prepare".into();
             task.set.is_hoisted = true;
         }
-        self.tasks.ahead.push(task);
+        self.tasks.hoisted.push(task);
     }
 }
 
 /// The views of variables that are used after the variable is assigned.
 fn stale_views(graph: &Graph, nodes: &[Node]) -> FxHashSet<Value> {
-    let (mut last_uses, mut next_writes, mut stale) =
-        (FxHashMap::default(), FxHashMap::default(), FxHashSet::default());
+    let mut last_uses = FxHashMap::default();
+    let mut next_writes = FxHashMap::default();
+    let mut stale = FxHashSet::default();
     for (position, node) in nodes.iter().enumerate().rev() {
         node.reads().for_each(|input| _ = last_uses.entry(input).or_insert(position));
         next_writes.extend(node.writes.iter().map(|&target| (target, position)));

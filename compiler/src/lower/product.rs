@@ -5,14 +5,14 @@ use std::ops::Range;
 use tilewright_codelets::gemm::{Gemm, pack::Convert};
 use tilewright_runtime::{BufferId, Operand, Region};
 
-use super::{Strided, Task, read, write};
+use super::{BufferView, Task, read, write};
 use crate::plan::Arithmetic;
 
 /// Converts some elements of `source` to words at the start of `scratch`.
 pub fn stage_flat(
     task: &mut Task,
     tile: usize,
-    source: &Strided,
+    source: &BufferView,
     elements: &Range<usize>,
     arithmetic: Arithmetic,
     scratch: BufferId,

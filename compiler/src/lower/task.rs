@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use tilewright_codelets::stored::StoredKernel;
+use tilewright_codelets::registry::StoredKernel;
 use tilewright_runtime::{BufferId, Kernel, Motion, Operand, Region, SetInfo, Step, Vertex};
 
 /// How long a buffer's contents matter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
-    /// For good, and programs change them.
+    /// For the whole session, and programs assign them.
     Variable,
-    /// For good.
+    /// For the whole session.
     Persistent,
     /// Within a block. One task writes them.
     Temporary,
@@ -73,7 +73,7 @@ impl Task {
         self.vertices.push((tile, Vertex { kernel: Arc::new(kernel), operands, set: 0 }));
     }
 
-    /// Each operand, after its tile.
+    /// Each operand of each vertex, with the tile.
     pub fn operands(&self) -> impl Iterator<Item = (usize, &Operand)> {
         self.vertices.iter().flat_map(|(tile, vertex)| vertex.operands.iter().map(|operand| (*tile, operand)))
     }

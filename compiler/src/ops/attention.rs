@@ -12,7 +12,7 @@ use tilewright_runtime::{DType, Region, Result, SetKind, Target, fail};
 use super::{Operator, Primitive};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::{Lowering, Strided, read, row_major, write};
+use crate::lower::{BufferView, Lowering, read, row_major, write};
 
 /// Heads lie side by side in memory, so that merging them is free.
 const ORDER: [usize; 4] = [0, 2, 1, 3];
@@ -186,12 +186,12 @@ impl Operator for Attention {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let with_whole_rows = |&input: &Value| match lowering.place(input) {
-            place if place.strides[3] == 1 || place.shape[3] == 1 => place.clone(),
+        let with_whole_rows = |&input: &Value| match lowering.view_of(input) {
+            view if view.strides[3] == 1 || view.shape[3] == 1 => view.clone(),
             _ => lowering.dense(input, &ORDER),
         };
-        let inputs: Vec<Strided> = node.inputs.iter().map(with_whole_rows).collect();
-        let outputs: Vec<Strided> = node.outputs.iter().map(|&output| lowering.output(output, &ORDER)).collect();
+        let inputs: Vec<BufferView> = node.inputs.iter().map(with_whole_rows).collect();
+        let outputs: Vec<BufferView> = node.outputs.iter().map(|&output| lowering.output(output, &ORDER)).collect();
         let Self { scale, is_causal, is_gradient, undefined, .. } = *self;
         let [q, k, v] = [0, 1, 2].map(|index| &inputs[index]);
         let seed = inputs.get(3).filter(|_| is_gradient);
@@ -201,7 +201,7 @@ impl Operator for Attention {
         let keys = v.shape[2];
         let key_width = q.shape[3];
         let value_width = v.shape[3];
-        let row_stride = |source: Option<&Strided>| source.map_or(0, |source| source.strides[2]);
+        let row_stride = |source: Option<&BufferView>| source.map_or(0, |source| source.strides[2]);
         let row_strides = RowStrides {
             queries: q.strides[2],
             keys: k.strides[2],
@@ -229,17 +229,17 @@ impl Operator for Attention {
         let heads = q.shape[1];
         let cycles = q.shape[0] * heads * queries * keys * (key_width + value_width + 20) / lowering.machine.lanes();
         let mut task = lowering.task(self.name(), SetKind::Compute);
-        for (tile, share) in lowering.machine.deal(&q.shape[..2], cycles) {
+        for (tile, share) in lowering.machine.partition(&q.shape[..2], cycles) {
             for head in share {
-                let source = |source: Option<&Strided>| match source {
+                let source = |source: Option<&BufferView>| match source {
                     Some(source) => {
                         let offset =
                             source.offset + head / heads * source.strides[0] + head % heads * source.strides[1];
-                        read(Strided { offset, ..source.permuted(&row_major(4)[2..]) }.whole())
+                        read(BufferView { offset, ..source.permuted(&row_major(4)[2..]) }.whole())
                     }
                     None => read(q.rows(&(0..0), 0)),
                 };
-                let target = |output: &Strided| {
+                let target = |output: &BufferView| {
                     let rows = output.shape[2];
                     let width = output.shape[3];
                     let image = head / heads * rows;

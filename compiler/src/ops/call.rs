@@ -57,7 +57,7 @@ impl Operator for HostCall {
         for &argument in &node.inputs[1..] {
             let staged = lowering.for_host(argument);
             lowering.copy_into(
-                &lowering.place(argument).clone(),
+                &lowering.view_of(argument).clone(),
                 &staged,
                 &staged.order(),
                 "a host function needs its argument in a row-major buffer",
@@ -81,7 +81,7 @@ impl Operator for Returned {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let source = lowering.place(node.inputs[0]).clone();
+        let source = lowering.view_of(node.inputs[0]).clone();
         let order = lowering.preferred_order(node.outputs[0], std::slice::from_ref(&source));
         let copy = lowering.output(node.outputs[0], &order);
         lowering.copy_into(&source, &copy, &order, "the next call of the function would overwrite its result");

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::index::Concat;
 use tilewright_codelets::slice::{SliceCodelet, SliceVertex};
-use tilewright_runtime::{Operand, Result, SetKind, fail, sorting};
+use tilewright_runtime::{Operand, Result, SetKind, fail};
 
 use super::Operator;
 use crate::graph::{Graph, Node, Value};
@@ -57,7 +57,7 @@ impl Graph {
         }
         let mut written: Vec<(usize, &Span)> =
             vertices.iter().flat_map(|vertex| vertex.spans(true).map(|span| (vertex.tile, span))).collect();
-        sorting::sort_by_key(&mut written, |(_, span)| (span.value, span.elements.start));
+        written.sort_by_key(|(_, span)| (span.value, span.elements.start));
         let mut writes: Vec<Value> = written.iter().map(|(_, span)| span.value).collect();
         writes.dedup();
         written.retain(|(_, span)| !span.elements.is_empty());
@@ -95,11 +95,12 @@ impl Operator for ComputeSet {
             .task(format!("inputs of {}", self.name), SetKind::Exchange)
             .because("a compute set reads a variable that it also writes");
         let mut compute = lowering.task(self.name(), SetKind::Compute).fallible();
-        let written: Vec<_> = node.writes.iter().map(|&target| lowering.place(target).buffer).collect();
+        let written: Vec<_> = node.writes.iter().map(|&target| lowering.view_of(target).buffer).collect();
         let mut inputs = node.inputs.iter();
         for PlacedVertex { tile, codelet, spans } in &self.vertices {
             if *tile >= lowering.machine.tiles {
-                let (name, tiles) = (&self.name, lowering.machine.tiles);
+                let name = &self.name;
+                let tiles = lowering.machine.tiles;
                 fail!(
                     Options,
                     "`{name}` has a vertex on tile {tile}, but there are {tiles} tiles: raise `Options::tiles`"
@@ -108,10 +109,10 @@ impl Operator for ComputeSet {
             let mut operands = Vec::new();
             for (span, parameter) in spans.iter().zip(&codelet.parameters) {
                 let value = if parameter.writes { Some(&span.value) } else { inputs.next() };
-                let place = lowering.dense_row_major(*value.unwrap_or(&span.value));
-                let mut region = place.rows(&span.elements, 1);
-                if !parameter.writes && written.contains(&place.buffer) {
-                    let copy = lowering.temporary(parameter.name, place.dtype, &[span.elements.len()]).whole();
+                let view = lowering.dense_row_major(*value.unwrap_or(&span.value));
+                let mut region = view.rows(&span.elements, 1);
+                if !parameter.writes && written.contains(&view.buffer) {
+                    let copy = lowering.temporary(parameter.name, view.dtype, &[span.elements.len()]).whole();
                     let kernel = Concat { row_bytes: vec![region.row_bytes], skipped: 0 };
                     exchange.add(*tile, kernel, vec![write(copy), read(region)]);
                     region = copy;

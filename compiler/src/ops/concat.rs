@@ -8,7 +8,7 @@ use tilewright_runtime::{MAX_OPERANDS, Result, SetKind, fail};
 use super::{Operator, Stacked, replaced};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::{Lowering, Strided, read, write};
+use crate::lower::{BufferView, Lowering, read, write};
 use crate::passes::layout::Layouts;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -21,7 +21,8 @@ impl Graph {
     pub fn concat(&mut self, values: &[Value], axis: usize) -> Result<Value> {
         let Some(&first) = values.first() else { fail!(Graph, "there are no tensors to join") };
         self.check_axis(first, axis)?;
-        let (Type { dtype, shape }, mut total) = (self.ty(first).clone(), 0usize);
+        let Type { dtype, shape } = self.ty(first).clone();
+        let mut total = 0usize;
         for &value in values {
             let size = self.check_axis(value, axis)?;
             if *self.ty(value) != Type::new(dtype, &replaced(&shape, axis, size)) {
@@ -86,20 +87,21 @@ impl Operator for Concat {
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         // In a loop, the parts of a matrix have been written in place.
-        if lowering.deals(lowering.graph.shape(node.outputs[0])) {
+        if lowering.is_partitioned(lowering.graph.shape(node.outputs[0])) {
             return Ok(());
         }
-        let places: Vec<Strided> = node.inputs.iter().map(|&input| lowering.place(input).clone()).collect();
-        let order = lowering.preferred_order(node.outputs[0], &places);
-        let inputs: Vec<Strided> = node.inputs.iter().map(|&input| lowering.dense(input, &order)).collect();
+        let views: Vec<BufferView> = node.inputs.iter().map(|&input| lowering.view_of(input).clone()).collect();
+        let order = lowering.preferred_order(node.outputs[0], &views);
+        let inputs: Vec<BufferView> = node.inputs.iter().map(|&input| lowering.dense(input, &order)).collect();
         let output = lowering.output(node.outputs[0], &order);
         let position = order.iter().take_while(|&&axis| axis != self.axis).count();
-        let width = |tensor: &Strided| order[position..].iter().map(|&axis| tensor.shape[axis]).product::<usize>();
-        let (bytes, total) = (output.dtype.bytes(), width(&output));
+        let width = |tensor: &BufferView| order[position..].iter().map(|&axis| tensor.shape[axis]).product::<usize>();
+        let bytes = output.dtype.bytes();
+        let total = width(&output);
         let row_bytes: Vec<usize> = inputs.iter().map(|input| width(input) * bytes).collect();
         let cycles = output.elements() * bytes / 16 + output.elements() / total * inputs.len() * 10;
         let mut task = lowering.task(self.name(), SetKind::Exchange);
-        for (tile, elements) in lowering.machine.deal(&output.permuted(&order).shape, cycles) {
+        for (tile, elements) in lowering.machine.partition(&output.permuted(&order).shape, cycles) {
             let rows = elements.start / total..elements.end.div_ceil(total);
             let mut operands = vec![write(output.rows(&elements, 1))];
             operands.extend(inputs.iter().map(|input| read(input.rows(&rows, width(input)))));

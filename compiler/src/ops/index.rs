@@ -19,7 +19,8 @@ use crate::machine::evenly;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct IndexCheck {
     dtype: DType,
-    place: Arc<str>,
+    #[serde(rename = "view")]
+    location: Arc<str>,
     #[serde(deserialize_with = "text::read")]
     counted: Text,
     /// Whether -1 is the last.
@@ -29,7 +30,14 @@ pub(super) struct IndexCheck {
 
 impl IndexCheck {
     pub(super) fn indices(&self, limit: usize, first: usize) -> Indices {
-        Indices { dtype: self.dtype, limit, first, place: self.place.clone(), counted: self.counted, wraps: self.wraps }
+        Indices {
+            dtype: self.dtype,
+            limit,
+            first,
+            location: self.location.clone(),
+            counted: self.counted,
+            wraps: self.wraps,
+        }
     }
 }
 
@@ -47,12 +55,13 @@ pub(super) struct Scatter(IndexCheck, Binary);
 
 impl Graph {
     pub(super) fn index_check(&self, operation: &str, indices: Value, counted: &'static str) -> Result<IndexCheck> {
-        let (dtype, name) = (self.dtype(indices), self.describe(self.root(indices)));
+        let dtype = self.dtype(indices);
+        let name = self.describe(self.root(indices));
         if !dtype.is_integer() {
             fail!(Graph, "indices must be integers, but {name} holds {dtype}");
         }
-        let place = format!("{operation} at {}: {name}", self.place).into();
-        Ok(IndexCheck { dtype, place, counted, wraps: false })
+        let location = format!("{operation} at {}: {name}", self.location).into();
+        Ok(IndexCheck { dtype, location, counted, wraps: false })
     }
 
     /// Replaces `axis` of `table` by the axes of `indices`.
@@ -79,7 +88,8 @@ impl Graph {
     /// `base`, with `updates` added where a gather along `axis` would have taken them from.
     pub fn scatter_add(&mut self, base: Value, axis: usize, indices: Value, updates: Value) -> Result<Value> {
         let (rows, check) = (self.check_axis(base, axis)?, self.index_check("scatter_add", indices, "rows")?);
-        let (Type { dtype, shape }, picked) = (self.ty(base).clone(), self.shape(indices));
+        let Type { dtype, shape } = self.ty(base).clone();
+        let picked = self.shape(indices);
         let expected = Type::new(dtype, &[&shape[..axis], picked, &shape[axis + 1..]].concat());
         if dtype == DType::F64 || dtype.is_fp8() {
             fail!(Graph, "it cannot add {dtype}: cast to f32 first");
@@ -103,7 +113,8 @@ impl Graph {
 
     /// The matrix `base`, after `op` has combined each row of `updates` with its row of that, in 64 bits.
     pub fn scatter(&mut self, op: Binary, base: Value, indices: Value, updates: Value) -> Result<Value> {
-        let (check, dtype) = (self.index_check("scatter", indices, "rows")?, self.dtype(base));
+        let check = self.index_check("scatter", indices, "rows")?;
+        let dtype = self.dtype(base);
         let shapes = [base, indices, updates].map(|value| self.shape(value));
         if !matches!(shapes, [&[_, width], &[count], own] if own == [count, width]) || self.dtype(updates) != dtype {
             fail!(Graph, "it needs rows, indices and a row of that type for each, but the shapes are {shapes:?}");
@@ -143,7 +154,8 @@ impl Operator for Gather {
     }
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
-        let (indices, rows) = (backward.input(1)?, backward.graph.shape(backward.node.inputs[0])[0]);
+        let indices = backward.input(1)?;
+        let rows = backward.graph.shape(backward.node.inputs[0])[0];
         Ok(vec![Some(backward.graph.scatter_rows(self.0.clone(), backward.seed(), indices, rows)?), None])
     }
 
@@ -152,7 +164,7 @@ impl Operator for Gather {
         let output = lowering.output_row_major(node.outputs[0]);
         let width: usize = table.shape[1..].iter().product();
         let mut task = lowering.task(self.name(), SetKind::Exchange).fallible();
-        for (tile, rows) in lowering.machine.deal(&indices.shape, indices.elements() * (20 + width / 4)) {
+        for (tile, rows) in lowering.machine.partition(&indices.shape, indices.elements() * (20 + width / 4)) {
             let indices_of_tile = self.0.indices(table.shape[0], rows.start);
             let kernel = index::Gather { indices: indices_of_tile, row_bytes: width * table.dtype.bytes() };
             task.add(
@@ -187,7 +199,8 @@ impl Operator for ScatterSum {
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let [updates, indices] = [0, 1].map(|index| lowering.dense_row_major(node.inputs[index]));
         let output = lowering.output_row_major(node.outputs[0]);
-        let (limit, width) = (output.shape[0], output.shape[1..].iter().product::<usize>());
+        let limit = output.shape[0];
+        let width = output.shape[1..].iter().product::<usize>();
         // Every part walks all the indices, so more parts than threads would only repeat that.
         let machine = lowering.machine;
         let parts = machine.parts((updates.elements() + output.elements()) / 4).min(machine.threads).min(limit).max(1);
@@ -220,8 +233,8 @@ impl Operator for Scatter {
             node.inputs.iter().map(|&input| read(lowering.dense_row_major(input).whole())).collect();
         let output = lowering.output_row_major(node.outputs[0]);
         operands.push(write(output.whole()));
-        let (indices, mut task) =
-            (self.0.indices(output.shape[0], 0), lowering.task(self.name(), SetKind::Compute).fallible());
+        let indices = self.0.indices(output.shape[0], 0);
+        let mut task = lowering.task(self.name(), SetKind::Compute).fallible();
         task.add(0, index::Scatter { indices, dtype: output.dtype, width: output.shape[1], op: self.1 }, operands);
         lowering.push(task);
         Ok(())

@@ -10,7 +10,7 @@ use tilewright_runtime::{DType, Result, fail};
 use super::{Operator, Stacked};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value};
-use crate::lower::{Lowering, Strided, row_major};
+use crate::lower::{BufferView, Lowering, row_major};
 use crate::passes::layout::Layouts;
 
 /// Each result is rounded to its type when it is stored.
@@ -168,7 +168,8 @@ pub(super) fn common_shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) ->
 
 /// The same expression over only the distinct inputs that it reads.
 pub(crate) fn compact(graph: &Graph, expr: &Expr, inputs: &[Value]) -> (Expr, Vec<Value>) {
-    let (mut builder, mut kept) = (Builder::default(), Vec::new());
+    let mut builder = Builder::default();
+    let mut kept = Vec::new();
     let mut input = |(index, &value): (usize, &Value)| {
         if !expr.reads(index) {
             return builder.constant(0.0);
@@ -230,7 +231,7 @@ impl Operator for Map {
         let node = backward.node;
         let mut varying = self.0.nodes.iter().zip(self.0.varying(&backward.wanted));
         if varying.any(|(node, varies)| varies && node.op.gives_integer()) {
-            fail!(Graph, "{} at {} computes in f64, which has no gradients", self.name(), node.place);
+            fail!(Graph, "{} at {} computes in f64, which has no gradients", self.name(), node.location);
         }
         let mut known: Vec<Value> = node.inputs.iter().chain(&node.outputs).copied().collect();
         known.extend(backward.seeds.iter().flatten());
@@ -269,18 +270,18 @@ impl Operator for Map {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let mut inputs: Vec<Strided> = node.inputs.iter().map(|&input| lowering.place(input).clone()).collect();
+        let mut inputs: Vec<BufferView> = node.inputs.iter().map(|&input| lowering.view_of(input).clone()).collect();
         let mut expr = self.0.clone();
-        let (order, outputs): (_, Vec<Strided>) = match node.writes.first() {
+        let (order, outputs): (_, Vec<BufferView>) = match node.writes.first() {
             Some(&target) => (
-                lowering.place(target).order(),
-                node.writes.iter().map(|&target| lowering.place(target).clone()).collect(),
+                lowering.view_of(target).order(),
+                node.writes.iter().map(|&target| lowering.view_of(target).clone()).collect(),
             ),
-            None if lowering.deals(lowering.graph.shape(node.outputs[0])) => {
-                let places: Vec<Vec<Strided>> = node.outputs.iter().map(|&output| lowering.claim_all(output)).collect();
-                expr.outputs =
-                    expr.outputs.iter().zip(&places).flat_map(|(&id, places)| vec![id; places.len()]).collect();
-                (row_major(2), places.concat())
+            None if lowering.is_partitioned(lowering.graph.shape(node.outputs[0])) => {
+                let views: Vec<Vec<BufferView>> =
+                    node.outputs.iter().map(|&output| lowering.claim_all(output)).collect();
+                expr.outputs = expr.outputs.iter().zip(&views).flat_map(|(&id, views)| vec![id; views.len()]).collect();
+                (row_major(2), views.concat())
             }
             None => {
                 let order = lowering.preferred_order(node.outputs[0], &inputs);

@@ -16,12 +16,12 @@ mod primitive;
 mod random;
 mod rank;
 mod reduce;
+pub(crate) mod registry;
 mod remote;
 pub mod replica;
 mod rows;
 pub mod scan;
 mod softmax;
-pub(crate) mod stored;
 pub(crate) mod view;
 
 use std::sync::Arc;

@@ -40,7 +40,8 @@ impl Graph {
     /// Normalises each row of the last axis, then scales and shifts each column. Without a bias, it is RMS norm.
     pub fn norm(&mut self, value: Value, weight: Value, bias: Option<Value>, epsilon: f32) -> Result<Value> {
         self.check_float(value)?;
-        let (ty, columns) = (self.ty(value).clone(), self.ty(weight).clone());
+        let ty = self.ty(value).clone();
+        let columns = self.ty(weight).clone();
         if ty.shape.is_empty() || columns != Type::new(DType::F32, &ty.shape[ty.shape.len() - 1..]) {
             fail!(Graph, "the weight is {columns}, but there must be one f32 for each column of {:?}", ty.shape);
         }
@@ -50,10 +51,8 @@ impl Graph {
         if ty.elements() == 0 {
             return self.map_one(&[value, weight], ty.dtype, |builder, x| builder.binary(Binary::Mul, x[0], x[1]));
         }
-        let (op, rows) = (
-            Norm { centres: bias.is_some(), epsilon, is_gradient: false },
-            Type::new(DType::F32, &ty.shape[..ty.shape.len() - 1]),
-        );
+        let op = Norm { centres: bias.is_some(), epsilon, is_gradient: false };
+        let rows = Type::new(DType::F32, &ty.shape[..ty.shape.len() - 1]);
         let bias = bias.map_or_else(|| self.zeros(DType::F32, &columns.shape), Ok)?;
         Ok(self.add(Arc::new(op), &[value, weight, bias], vec![ty, rows.clone(), rows], &[])?[0])
     }
@@ -81,10 +80,13 @@ impl Operator for Norm {
             return backward.no_second_derivative(&Self { is_gradient: false, ..*self }.name());
         }
         backward.each(|backward, index| {
-            let (x, seed, statistics) = (backward.input(0)?, backward.seed(), &backward.node.outputs[1..]);
+            let x = backward.input(0)?;
+            let seed = backward.seed();
+            let statistics = &backward.node.outputs[1..];
             let rows = row_major(backward.graph.shape(x).len() - 1);
             if index == 0 {
-                let (weight, graph) = (backward.input(1)?, &mut *backward.graph);
+                let weight = backward.input(1)?;
+                let graph = &mut *backward.graph;
                 let inputs = [x, weight, graph.cast(seed, graph.dtype(x))?, statistics[0], statistics[1]];
                 return graph.apply(Self { is_gradient: true, ..*self }, &inputs, graph.ty(x).clone());
             }
@@ -108,20 +110,22 @@ impl Operator for Norm {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let mut places: Vec<_> = node.inputs.iter().map(|&input| (lowering.dense_row_major(input), false)).collect();
+        let mut views: Vec<_> = node.inputs.iter().map(|&input| (lowering.dense_row_major(input), false)).collect();
         let outputs: Vec<_> = node.outputs.iter().map(|&output| (lowering.output_row_major(output), true)).collect();
-        places.splice(3..3, outputs);
-        let (x, Self { centres, epsilon, is_gradient }) = (&places[0].0, *self);
-        let (leading, length) = (&x.shape[..x.shape.len() - 1], x.shape[x.shape.len() - 1]);
+        views.splice(3..3, outputs);
+        let x = &views[0].0;
+        let Self { centres, epsilon, is_gradient } = *self;
+        let leading = &x.shape[..x.shape.len() - 1];
+        let length = x.shape[x.shape.len() - 1];
         let cycles = x.elements() / length * (60 + 8 * length.div_ceil(lowering.machine.lanes()));
         let mut task = lowering.task(self.name(), SetKind::Compute);
-        for (tile, rows) in lowering.machine.deal(leading, cycles) {
-            let operand = |(index, (place, writes)): (usize, &(crate::Strided, bool))| match index {
-                1 | 2 if index == 1 || !is_gradient => read(place.whole()),
-                _ => Operand { region: place.rows(&rows, if index < 4 { length } else { 1 }), writes: *writes },
+        for (tile, rows) in lowering.machine.partition(leading, cycles) {
+            let operand = |(index, (view, writes)): (usize, &(crate::BufferView, bool))| match index {
+                1 | 2 if index == 1 || !is_gradient => read(view.whole()),
+                _ => Operand { region: view.rows(&rows, if index < 4 { length } else { 1 }), writes: *writes },
             };
             let kernel = norm::Norm { dtype: x.dtype, length, centres, epsilon, is_gradient };
-            task.add(tile, kernel, places.iter().enumerate().map(operand).collect());
+            task.add(tile, kernel, views.iter().enumerate().map(operand).collect());
         }
         lowering.push(task);
         Ok(())

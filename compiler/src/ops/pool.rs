@@ -43,11 +43,13 @@ impl Graph {
 
     /// The largest element of each window. Padding never wins.
     pub fn max_pool(&mut self, value: Value, kernel: &[usize], windows: &[Window]) -> Result<Value> {
-        let (shape, dtype) = (self.pool_shape(value, kernel, windows)?, self.dtype(value));
+        let shape = self.pool_shape(value, kernel, windows)?;
+        let dtype = self.dtype(value);
         if let Some(axis) =
             shape.axes.iter().find(|axis| axis.window.input.padding.iter().any(|&padding| padding >= axis.kernel))
         {
-            let (padding, kernel) = (axis.window.input.padding, axis.kernel);
+            let padding = axis.window.input.padding;
+            let kernel = axis.kernel;
             fail!(Graph, "the padding {padding:?} must be less than the window's size, {kernel}");
         }
         let winners = if kernel.iter().product::<usize>() <= 256 { DType::U8 } else { DType::F32 };
@@ -57,7 +59,8 @@ impl Graph {
 
     /// The mean of each window. Padding counts as zeros.
     pub fn mean_pool(&mut self, value: Value, kernel: &[usize], windows: &[Window]) -> Result<Value> {
-        let (shape, dtype) = (self.pool_shape(value, kernel, windows)?, self.dtype(value));
+        let shape = self.pool_shape(value, kernel, windows)?;
+        let dtype = self.dtype(value);
         let ones = self.fill(Op::Constant(1f32.to_bits()), DType::F32, &shape.result(Pass::Weights))?;
         let sums = self.conv(Conv::new(shape, Pass::Forward, DType::F32), [value, ones], DType::F32)?;
         self.divided(sums, kernel.iter().product(), dtype)
@@ -85,11 +88,11 @@ impl Operator for MaxPool {
         if self.is_gradient {
             return backward.no_second_derivative("max_pool");
         }
-        let (seed, node, graph) = (backward.seed(), backward.node, &mut *backward.graph);
-        let (op, ty) = (
-            Self { axes: self.axes.clone(), is_gradient: true },
-            Type::new(graph.dtype(seed), graph.shape(node.inputs[0])),
-        );
+        let seed = backward.seed();
+        let node = backward.node;
+        let graph = &mut *backward.graph;
+        let op = Self { axes: self.axes.clone(), is_gradient: true };
+        let ty = Type::new(graph.dtype(seed), graph.shape(node.inputs[0]));
         Ok(vec![Some(graph.apply(op, &[seed, node.outputs[1]], ty)?)])
     }
 
@@ -102,7 +105,8 @@ impl Operator for MaxPool {
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let order = channels_last(self.axes.len() + 2);
-        let (source, target) = (lowering.dense(node.inputs[0], &order), lowering.output(node.outputs[0], &order));
+        let source = lowering.dense(node.inputs[0], &order);
+        let target = lowering.output(node.outputs[0], &order);
         let (geometry, pass, winners) = if self.is_gradient {
             (Geometry::backward(&self.axes), PoolPass::Gradient, Some(lowering.dense(node.inputs[1], &order)))
         } else if lowering.is_used(node.outputs[1]) {
@@ -110,11 +114,12 @@ impl Operator for MaxPool {
         } else {
             (Geometry::forward(&self.axes), PoolPass::Maxima, None)
         };
-        let (channels, sizes) = (target.shape[1], super::without(&target.shape, 1));
+        let channels = target.shape[1];
+        let sizes = super::without(&target.shape, 1);
         let vectors = target.elements() / channels * channels.div_ceil(lowering.machine.lanes());
         let winner_dtype = winners.as_ref().map_or(DType::U8, |winners| winners.dtype);
         let mut task = lowering.task(self.name(), SetKind::Compute);
-        for (tile, pixels) in lowering.machine.deal(&sizes, vectors * (4 + 3 * geometry.mean_taps() as usize)) {
+        for (tile, pixels) in lowering.machine.partition(&sizes, vectors * (4 + 3 * geometry.mean_taps() as usize)) {
             let (classes, sources) = geometry.classes(&pixels);
             let classes =
                 classes.into_iter().map(|class| Class { taps: class.taps().collect(), runs: class.runs }).collect();

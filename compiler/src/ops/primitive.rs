@@ -7,7 +7,7 @@ use tilewright_runtime::DType;
 use super::attention::Undefined;
 use super::control::{Arm, Subgraph};
 use super::conv::{Axis, ConvShape, Pass};
-use crate::{Graph, Place, Value};
+use crate::{Graph, SourceLocation, Value};
 
 /// What an operation computes. The graph's method of the same name says how.
 #[derive(Clone, Copy, Debug)]
@@ -77,7 +77,7 @@ pub enum Primitive<'a> {
 #[allow(missing_docs)]
 pub struct Operation<'a> {
     pub name: String,
-    pub place: Place,
+    pub location: SourceLocation,
     /// Gradients' own operators, slice codelets, random numbers and host calls have none.
     pub primitive: Option<Primitive<'a>>,
     pub inputs: &'a [Value],
@@ -89,7 +89,7 @@ impl Graph {
     pub fn operations(&self, results: &[Value]) -> impl Iterator<Item = Operation<'_>> {
         self.ancestors(results, |_| false).into_iter().map(|index| &self.nodes[index]).map(|node| Operation {
             name: node.op.name(),
-            place: node.place,
+            location: node.location,
             primitive: node.op.primitive(),
             inputs: &node.inputs,
             outputs: &node.outputs,

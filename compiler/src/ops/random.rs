@@ -45,11 +45,11 @@ impl Operator for Uniform {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let keys: Vec<_> = node.inputs.iter().map(|&key| read(lowering.place(key).whole())).collect();
+        let keys: Vec<_> = node.inputs.iter().map(|&key| read(lowering.view_of(key).whole())).collect();
         let order = lowering.preferred_order(node.outputs[0], &[]);
         let output = lowering.output(node.outputs[0], &order);
         let mut task = lowering.task(self.name(), SetKind::Compute);
-        for (tile, elements) in lowering.machine.deal(&output.permuted(&order).shape, output.elements()) {
+        for (tile, elements) in lowering.machine.partition(&output.permuted(&order).shape, output.elements()) {
             task.add(
                 tile,
                 random::Uniform { first: elements.start, has_replica: keys.len() > 1 },

@@ -39,12 +39,14 @@ impl Operator for Rank {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let (input, output) = (lowering.dense_row_major(node.inputs[0]), lowering.output_row_major(node.outputs[0]));
+        let input = lowering.dense_row_major(node.inputs[0]);
+        let output = lowering.output_row_major(node.outputs[0]);
         let axis = input.shape.len() - 1;
-        let (size, count) = (input.shape[axis], output.shape[axis]);
+        let size = input.shape[axis];
+        let count = output.shape[axis];
         let positions = Region::contiguous(lowering.scratch(), 0..size * size_of::<u32>());
         let mut task = lowering.task(self.name(), SetKind::Compute);
-        for (tile, rows) in lowering.machine.deal(&input.shape[..axis], input.elements() * CYCLES_PER_ELEMENT) {
+        for (tile, rows) in lowering.machine.partition(&input.shape[..axis], input.elements() * CYCLES_PER_ELEMENT) {
             let operands = vec![write(positions), read(input.rows(&rows, size)), write(output.rows(&rows, count))];
             task.add(tile, rank::Rank { dtype: input.dtype, count, smallest: self.smallest }, operands);
         }

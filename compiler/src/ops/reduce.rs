@@ -4,7 +4,7 @@ use crate::ops::Primitive;
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::expr::{Binary, Comparison};
 use tilewright_codelets::reduce::{self, Reduction};
-use tilewright_runtime::{DType, Result, SetKind, fail, sorting};
+use tilewright_runtime::{DType, Result, SetKind, fail};
 
 use super::{Operator, without};
 use crate::gradient::Backward;
@@ -30,7 +30,7 @@ impl Graph {
         let value =
             if self.dtype(value) == DType::Bool { self.cast(value, DType::F32)? } else { self.without_fp8(value)? };
         let mut sorted = axes.to_vec();
-        sorting::sort(&mut sorted);
+        sorted.sort_unstable();
         for (position, &axis) in sorted.iter().enumerate() {
             if self.check_axis(value, axis)? == 0 && reduction != Reduction::Sum {
                 fail!(Graph, "axis {axis} of {:?} is empty, so it has no extreme", self.shape(value));
@@ -62,7 +62,8 @@ impl Graph {
 
     /// The position, as `u32`, of the first largest or smallest element along `axis`.
     pub fn arg_extreme(&mut self, value: Value, axis: usize, smallest: bool) -> Result<Value> {
-        let (size, value) = (self.check_axis(value, axis)?, self.without_fp8(value)?);
+        let size = self.check_axis(value, axis)?;
+        let value = self.without_fp8(value)?;
         if size == 0 || size > u32::MAX as usize {
             fail!(Graph, "axis {axis} of {:?} must have from 1 to {} elements", self.shape(value), u32::MAX);
         }
@@ -105,7 +106,8 @@ impl Operator for Reduce {
             return Ok(vec![Some(backward.graph.broadcast(seed, &shape)?)]);
         }
         // Ties share the gradient. A NaN extreme equals nothing, so every share is NaN.
-        let (input, graph) = (backward.input(0)?, &mut *backward.graph);
+        let input = backward.input(0)?;
+        let graph = &mut *backward.graph;
         let extreme = graph.unsqueeze(backward.node.outputs[0], &self.axes)?;
         let tied = graph
             .map_one(&[input, extreme], DType::Bool, |builder, x| builder.compare(Comparison::Equal, x[0], x[1]))?;
@@ -119,14 +121,15 @@ impl Operator for Reduce {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let input = lowering.place(node.inputs[0]);
-        let (shape, is_reduced) = (input.shape.clone(), |axis: &usize| self.axes.contains(axis));
+        let input = lowering.view_of(node.inputs[0]);
+        let shape = input.shape.clone();
+        let is_reduced = |axis: &usize| self.axes.contains(axis);
         let (mut order, units): (Vec<usize>, Vec<usize>) =
             input.order().into_iter().partition(|&axis| shape[axis] != 1);
         let runs = order.chunk_by(|a, b| is_reduced(a) == is_reduced(b)).filter(|run| is_reduced(&run[0])).count();
         if runs > 1 {
             let ends_reduced = order.last().is_some_and(is_reduced);
-            sorting::sort_by_key(&mut order, |axis| is_reduced(axis) == ends_reduced);
+            order.sort_by_key(|axis| is_reduced(axis) == ends_reduced);
         }
         let size = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product();
         let first = order.iter().position(is_reduced).unwrap_or(0);
@@ -154,14 +157,15 @@ impl Operator for ArgExtreme {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let order = lowering.place(node.inputs[0]).order();
+        let order = lowering.view_of(node.inputs[0]).order();
         let input = lowering.dense(node.inputs[0], &order);
         let output = lowering.output(node.outputs[0], &remaining(&order, &[self.axis]));
         let sizes = input.permuted(&order).shape;
         let position = order.iter().take_while(|&&axis| axis != self.axis).count();
-        let (length, inner) = (sizes[position], sizes[position + 1..].iter().product::<usize>());
+        let length = sizes[position];
+        let inner = sizes[position + 1..].iter().product::<usize>();
         let mut task = lowering.task(self.name(), SetKind::Compute);
-        for (tile, outer) in lowering.machine.deal(&sizes[..position], 2 * input.elements()) {
+        for (tile, outer) in lowering.machine.partition(&sizes[..position], 2 * input.elements()) {
             let kernel = reduce::ArgExtreme { smallest: self.smallest, dtype: input.dtype, length, inner };
             task.add(tile, kernel, vec![read(input.rows(&outer, length * inner)), write(output.rows(&outer, inner))]);
         }

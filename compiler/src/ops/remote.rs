@@ -49,17 +49,20 @@ impl Operator for Remote {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let (offset, stores) = (lowering.place(node.inputs[0]).whole(), !node.writes.is_empty());
+        let offset = lowering.view_of(node.inputs[0]).whole();
+        let stores = !node.writes.is_empty();
         let (buffer, tensor) = match node.writes[..] {
-            [buffer] => (lowering.place(buffer).clone(), lowering.dense_row_major(node.inputs[1])),
-            _ => (lowering.place(node.inputs[1]).clone(), lowering.output_row_major(node.outputs[0])),
+            [buffer] => (lowering.view_of(buffer).clone(), lowering.dense_row_major(node.inputs[1])),
+            _ => (lowering.view_of(node.inputs[1]).clone(), lowering.output_row_major(node.outputs[0])),
         };
-        let (entries, width, bytes) = (buffer.shape[0], tensor.elements(), tensor.dtype.bytes());
+        let entries = buffer.shape[0];
+        let width = tensor.elements();
+        let bytes = tensor.dtype.bytes();
         let mut task = lowering
             .task(if stores { "remote_store" } else { "remote_load" }.into(), SetKind::Exchange)
             .because("the tensor lies in a remote buffer")
             .fallible();
-        for (tile, elements) in lowering.machine.deal(&tensor.shape, width * bytes / 8) {
+        for (tile, elements) in lowering.machine.partition(&tensor.shape, width * bytes / 8) {
             let operands = match stores {
                 true => vec![
                     read(offset),

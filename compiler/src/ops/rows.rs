@@ -25,12 +25,12 @@ impl Graph {
     /// Calls `codelet` on each row, for results of `shape`. Every row gets the whole of an input of rank 1.
     pub fn map_rows(&mut self, codelet: SliceCodelet, inputs: &[Value], shape: &[usize]) -> Result<Vec<Value>> {
         let Some((_, leading)) = shape.split_last() else { fail!(Graph, "a scalar has no rows") };
-        let mut spread = Vec::new();
+        let mut broadcast = Vec::new();
         for (&input, parameter) in inputs.iter().zip(codelet.parameters.iter().filter(|parameter| !parameter.writes)) {
             let own = self.shape(input);
             match own.split_last() {
                 Some((&width, rows)) if rows.is_empty() || rows == leading => {
-                    spread.push(self.broadcast(input, &[leading, &[width]].concat())?);
+                    broadcast.push(self.broadcast(input, &[leading, &[width]].concat())?);
                 }
                 _ => {
                     fail!(Graph, "the results {shape:?} have the rows {leading:?}, but `{}` is {own:?}", parameter.name)
@@ -38,7 +38,7 @@ impl Graph {
             }
         }
         let outputs = dtypes(&codelet, true).into_iter().map(|dtype| Type::new(dtype, shape)).collect();
-        self.add(Arc::new(Rows(codelet)), &spread, outputs, &[])
+        self.add(Arc::new(Rows(codelet)), &broadcast, outputs, &[])
     }
 }
 
@@ -52,13 +52,14 @@ impl Operator for Rows {
     }
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
-        let (node, name) = (backward.node, self.0.name);
+        let node = backward.node;
+        let name = self.0.name;
         let Some(derivative) = &self.0.derivative else {
             fail!(
                 Graph,
                 "the codelet `{name}` at {} has no derivative: name one with `#[codelet(derivative = …)]`, or \
                  `.detach()` its inputs",
-                node.place
+                node.location
             );
         };
         let mut inputs = (0..node.inputs.len()).map(|index| backward.input(index)).collect::<Result<Vec<_>>>()?;
@@ -97,23 +98,24 @@ impl Operator for Rows {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let (mut inputs, mut outputs) = (node.inputs.iter(), node.outputs.iter());
+        let mut inputs = node.inputs.iter();
+        let mut outputs = node.outputs.iter();
         let mut slices = Vec::new();
         for parameter in &self.0.parameters {
-            let place = match parameter.writes {
+            let view = match parameter.writes {
                 true => outputs.next().map(|&output| lowering.output_row_major(output)),
                 false => inputs.next().map(|&input| lowering.dense_row_major(input)),
             };
-            slices.extend(place.map(|place| (place.shape[place.shape.len() - 1], place, parameter.writes)));
+            slices.extend(view.map(|view| (view.shape[view.shape.len() - 1], view, parameter.writes)));
         }
         let leading = &slices[0].1.shape[..slices[0].1.shape.len() - 1];
-        let cycles = slices.iter().map(|(_, place, _)| place.elements() * CYCLES_PER_ELEMENT).sum();
-        let row_bytes: Vec<usize> = slices.iter().map(|(width, place, _)| width * place.dtype.bytes()).collect();
+        let cycles = slices.iter().map(|(_, view, _)| view.elements() * CYCLES_PER_ELEMENT).sum();
+        let row_bytes: Vec<usize> = slices.iter().map(|(width, view, _)| width * view.dtype.bytes()).collect();
         let mut task = lowering.task(self.name(), SetKind::Compute).fallible();
-        for (tile, rows) in lowering.machine.deal(leading, cycles) {
+        for (tile, rows) in lowering.machine.partition(leading, cycles) {
             let operands = slices
                 .iter()
-                .map(|(width, place, writes)| Operand { region: place.rows(&rows, *width), writes: *writes });
+                .map(|(width, view, writes)| Operand { region: view.rows(&rows, *width), writes: *writes });
             let kernel =
                 SliceVertex { codelet: self.0.clone(), rows: rows.len(), row_bytes: row_bytes.clone(), clear: true };
             task.add(tile, kernel, operands.collect());

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tilewright_codelets::expr::{Binary, Comparison, Op, Unary};
 use tilewright_codelets::reduce::Reduction;
 use tilewright_codelets::softmax;
-use tilewright_runtime::{DType, Region, Result, SetKind, fail, sorting};
+use tilewright_runtime::{DType, Region, Result, SetKind, fail};
 
 use super::index::IndexCheck;
 use super::{Operator, Stacked};
@@ -67,7 +67,8 @@ impl Graph {
     /// The `f32` loss of each row of `logits`, whose last axis is the classes.
     pub fn cross_entropy(&mut self, logits: Value, labels: Value) -> Result<Value> {
         self.check_float(logits)?;
-        let (shape, rows) = (self.shape(logits), self.shape(labels));
+        let shape = self.shape(logits);
+        let rows = self.shape(labels);
         let Some((&classes, _)) = shape.split_last().filter(|(_, leading)| *leading == rows) else {
             fail!(
                 Graph,
@@ -77,8 +78,8 @@ impl Graph {
         if classes > MAX_CLASSES {
             fail!(Graph, "there are {classes} classes, and the limit is {MAX_CLASSES}");
         }
-        let (op, ty) =
-            (CrossEntropy(self.index_check("cross_entropy", labels, "classes")?), Type::new(DType::F32, rows));
+        let op = CrossEntropy(self.index_check("cross_entropy", labels, "classes")?);
+        let ty = Type::new(DType::F32, rows);
         Ok(self.add(Arc::new(op), &[logits, labels], vec![ty; 3], &[])?[0])
     }
 }
@@ -107,14 +108,17 @@ impl Operator for Softmax {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let mut order = lowering.place(node.inputs[0]).order();
-        sorting::sort_by_key(&mut order, |&axis| axis == self.axis);
-        let (input, output) = (lowering.dense(node.inputs[0], &order), lowering.output(node.outputs[0], &order));
-        let (sizes, length, lanes) = (input.permuted(&order).shape, input.shape[self.axis], lowering.machine.lanes());
+        let mut order = lowering.view_of(node.inputs[0]).order();
+        order.sort_by_key(|&axis| axis == self.axis);
+        let input = lowering.dense(node.inputs[0], &order);
+        let output = lowering.output(node.outputs[0], &order);
+        let sizes = input.permuted(&order).shape;
+        let length = input.shape[self.axis];
+        let lanes = lowering.machine.lanes();
         let powers = Region::contiguous(lowering.scratch(), 0..length.next_multiple_of(lanes) * size_of::<f32>());
         let cycles = input.elements() / length * (length.div_ceil(lanes) + 2) * CYCLES_PER_VECTOR;
         let mut task = lowering.task(self.name(), SetKind::Compute);
-        for (tile, rows) in lowering.machine.deal(&sizes[..sizes.len() - 1], cycles) {
+        for (tile, rows) in lowering.machine.partition(&sizes[..sizes.len() - 1], cycles) {
             let kernel = softmax::Softmax { dtype: input.dtype, length, logarithm: self.logarithm };
             task.add(
                 tile,
@@ -147,8 +151,11 @@ impl Operator for CrossEntropy {
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         let operands = (0..backward.wanted.len()).map(|index| backward.input(index)).collect::<Result<Vec<_>>>()?;
-        let (logits, labels, mask) = (operands[0], operands[1], operands.get(2).copied());
-        let (graph, outputs) = (&mut *backward.graph, &backward.node.outputs);
+        let logits = operands[0];
+        let labels = operands[1];
+        let mask = operands.get(2).copied();
+        let graph = &mut *backward.graph;
+        let outputs = &backward.node.outputs;
         let rows = graph.shape(labels).to_vec();
         let count = graph.shape(logits)[rows.len()];
         let classes = Initial::Bytes(Vec::from_iter((0..count).flat_map(|class| (class as f32).to_ne_bytes())).into());
@@ -188,7 +195,7 @@ impl Operator for CrossEntropy {
         let classes = logits.shape[rank];
         let cycles = labels.elements() * (classes.div_ceil(lowering.machine.lanes()) + 4) * CYCLES_PER_VECTOR;
         let mut task = lowering.task(self.name(), SetKind::Compute).fallible();
-        for (tile, rows) in lowering.machine.deal(&labels.shape, cycles) {
+        for (tile, rows) in lowering.machine.partition(&labels.shape, cycles) {
             let kernel = softmax::CrossEntropy { dtype: logits.dtype, labels: self.0.indices(classes, rows.start) };
             let mut operands = vec![read(logits.rows(&rows, classes)), read(labels.rows(&rows, 1))];
             operands.extend(outputs.iter().map(|output| write(output.rows(&rows, 1))));

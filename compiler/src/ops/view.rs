@@ -7,12 +7,12 @@ use tilewright_runtime::DType;
 
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::reduce::Reduction;
-use tilewright_runtime::{Result, fail, sorting};
+use tilewright_runtime::{Result, fail};
 
 use super::{Operator, Stacked, replaced};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Origin, Type, Value, is_equal};
-use crate::lower::{Lowering, Strided, row_major};
+use crate::lower::{BufferView, Lowering, row_major};
 use crate::passes::layout::Layouts;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -70,7 +70,8 @@ impl Graph {
 
     /// The same elements in row-major order, with another shape.
     pub fn reshape(&mut self, value: Value, shape: &[usize]) -> Result<Value> {
-        let (from, elements) = (self.ty(value), shape.iter().fold(1usize, |all, &size| all.saturating_mul(size)));
+        let from = self.ty(value);
+        let elements = shape.iter().fold(1usize, |all, &size| all.saturating_mul(size));
         if from.elements() != elements {
             fail!(Graph, "{:?} has {} elements, but {shape:?} has {elements}", from.shape, from.elements());
         }
@@ -109,7 +110,8 @@ impl Graph {
 
     /// Part of one axis.
     pub fn slice(&mut self, value: Value, axis: usize, range: Range<usize>) -> Result<Value> {
-        let (size, from) = (self.check_axis(value, axis)?, self.shape(value));
+        let size = self.check_axis(value, axis)?;
+        let from = self.shape(value);
         if range.start > range.end || range.end > size {
             fail!(Graph, "{range:?} is not a range within axis {axis} of {from:?}, which has {size} elements");
         }
@@ -198,17 +200,19 @@ impl Operator for View {
     }
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
-        let (seed, graph) = (backward.seed(), &mut *backward.graph);
-        let (from, to) = (graph.shape(backward.node.inputs[0]).to_vec(), graph.shape(seed).to_vec());
+        let seed = backward.seed();
+        let graph = &mut *backward.graph;
+        let from = graph.shape(backward.node.inputs[0]).to_vec();
+        let to = graph.shape(seed).to_vec();
         let gradient = match *self {
             Self::Reshape => graph.reshape(seed, &from)?,
             Self::Averaged(_) => graph.averaged(seed, Averaged::Statistic)?,
             Self::Reinterpret => {
-                fail!(Graph, "reading bits as another type, at {}, has no derivative", backward.node.place)
+                fail!(Graph, "reading bits as another type, at {}, has no derivative", backward.node.location)
             }
             Self::Permute(ref order) => {
                 let mut inverse = row_major(order.len());
-                sorting::sort_by_key(&mut inverse, |&axis| order[axis]);
+                inverse.sort_by_key(|&axis| order[axis]);
                 graph.permute(seed, &inverse)?
             }
             Self::Slice { axis, start } => graph.pad(seed, axis, [start, from[axis] - start - to[axis]])?,
@@ -232,18 +236,19 @@ impl Operator for View {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let (input, shape) = (lowering.place(node.inputs[0]).clone(), lowering.graph.shape(node.outputs[0]).to_vec());
+        let input = lowering.view_of(node.inputs[0]).clone();
+        let shape = lowering.graph.shape(node.outputs[0]).to_vec();
         let view = match *self {
             Self::Reshape => input.reshaped(&shape).unwrap_or_else(|| {
                 let dense = lowering.dense(node.inputs[0], &row_major(input.shape.len()));
-                Strided {
+                BufferView {
                     offset: dense.offset,
-                    ..Strided::dense(dense.buffer, dense.dtype, &shape, &row_major(shape.len()))
+                    ..BufferView::dense(dense.buffer, dense.dtype, &shape, &row_major(shape.len()))
                 }
             }),
             Self::Averaged(_) => input,
             Self::Permute(ref order) => input.permuted(order),
-            Self::Reinterpret => Strided { dtype: lowering.graph.dtype(node.outputs[0]), ..input },
+            Self::Reinterpret => BufferView { dtype: lowering.graph.dtype(node.outputs[0]), ..input },
             Self::Slice { axis, start } => input.sliced(axis, &(start..start + shape[axis])),
             Self::Broadcast => {
                 let added = shape.len() - input.shape.len();
@@ -251,7 +256,7 @@ impl Operator for View {
                     Some(own) if input.shape[own] == shape[axis] => input.strides[own],
                     _ => 0,
                 };
-                Strided { strides: (0..shape.len()).map(stride).collect(), shape, ..input }
+                BufferView { strides: (0..shape.len()).map(stride).collect(), shape, ..input }
             }
         };
         lowering.alias(node.outputs[0], view);

@@ -8,8 +8,10 @@ use crate::graph::{Graph, Node, Value};
 pub fn defer_assignments(graph: &Graph, nodes: &mut Vec<Node>) {
     let Some(last) = nodes.iter().rposition(|node| node.op.is_fallible()) else { return };
     let later = nodes.split_off(last + 1);
-    let (mut read, mut written) = (FxHashSet::<Value>::default(), FxHashSet::<Value>::default());
-    let (mut kept, mut deferred) = (Vec::new(), Vec::new());
+    let mut read = FxHashSet::<Value>::default();
+    let mut written = FxHashSet::<Value>::default();
+    let mut kept = Vec::new();
+    let mut deferred = Vec::new();
     for node in nodes.drain(..).rev() {
         let roots: Vec<Value> = node.inputs.iter().map(|&input| graph.root(input)).collect();
         let is_free = node.writes.iter().all(|target| !read.contains(target))

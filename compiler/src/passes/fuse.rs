@@ -103,14 +103,16 @@ impl<'a> Block<'a> {
             else {
                 return;
             };
-            let (producer, user) = (self.take(from), self.take(position));
+            let producer = self.take(from);
+            let user = self.take(position);
             let merged = self.merged(&producer, user, position);
             self.put(position, merged);
         }
     }
 
     fn merged(&self, producer: &Node, user: Node, position: usize) -> Node {
-        let (graph, mut builder) = (self.graph, Builder::default());
+        let graph = self.graph;
+        let mut builder = Builder::default();
         let inputs = [&producer.inputs[..], &user.inputs].concat();
         let ids: Vec<Id> =
             inputs.iter().enumerate().map(|(index, &input)| builder.input(index, graph.dtype(input))).collect();
@@ -127,7 +129,8 @@ impl<'a> Block<'a> {
                 };
             }
         }
-        let (mut ids, mut outputs) = (builder.inline(expression(&user), &user_ids), user.outputs);
+        let mut ids = builder.inline(expression(&user), &user_ids);
+        let mut outputs = user.outputs;
         for (&output, id) in
             producer.outputs.iter().zip(results).filter(|(output, _)| !self.is_only_for(**output, position))
         {
@@ -148,7 +151,8 @@ impl<'a> Block<'a> {
 
     fn absorb_product(&mut self, position: usize) {
         if let Some(from) = self.product(position) {
-            let (product, map) = (self.take(from), self.take(position));
+            let product = self.take(from);
+            let map = self.take(position);
             self.put(position, Node { epilogue: Some(Box::new(map)), ..product });
         }
     }

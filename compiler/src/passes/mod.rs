@@ -20,7 +20,7 @@ use crate::graph::{Graph, Origin, Value};
 use crate::memory::check_sizes;
 use crate::ops::replica::expand_collectives;
 use crate::ops::scan::expand_scans;
-use crate::survey::{ProgramInfo, survey};
+use crate::use_analysis::{ProgramInfo, analyse_uses};
 use crate::{Optimisation, Settings};
 
 /// A graph on its way to being lowered.
@@ -40,7 +40,7 @@ pub(crate) struct Pass {
 }
 
 pub(crate) const PASSES: [Pass; 6] = [
-    Pass { name: "prune", run: prune_and_survey },
+    Pass { name: "prune", run: prune_and_analyse },
     Pass { name: "simplify", run: apply_rules },
     Pass { name: "expand", run: expand },
     Pass { name: "defer", run: defer_assignments },
@@ -75,10 +75,10 @@ impl<'a> State<'a> {
     }
 }
 
-fn prune_and_survey(state: &mut State<'_>, _: &Settings) -> Result {
+fn prune_and_analyse(state: &mut State<'_>, _: &Settings) -> Result {
     state.prune()?;
     let State { graph, blocks, programs, .. } = state;
-    *programs = graph.programs.iter().map(|(_, body)| survey(graph, &blocks.nodes, body)).collect();
+    *programs = graph.programs.iter().map(|(_, body)| analyse_uses(graph, &blocks.nodes, body)).collect();
     // A program need only say that it leaves a tensor behind if some program asks for that.
     let needed: FxHashSet<Value> = programs.iter().flat_map(|program| &program.needs).copied().collect();
     programs.iter_mut().for_each(|program| program.leaves.retain(|value| needed.contains(value)));

@@ -71,7 +71,7 @@ impl Printer<'_> {
     }
 
     fn node(&self, f: &mut Formatter<'_>, node: &Node, indent: usize) -> fmt::Result {
-        writeln!(f, "{:indent$}{}  # {}, {}", "", self.statement(node), node.step, node.place)?;
+        writeln!(f, "{:indent$}{}  # {}, {}", "", self.statement(node), node.step, node.location)?;
         if let Some(epilogue) = &node.epilogue {
             writeln!(f, "{:indent$}  then {}", "", self.statement(epilogue))?;
         }

@@ -21,7 +21,8 @@ pub struct Blocks {
 }
 
 pub fn prune(graph: &Graph) -> Result<Blocks> {
-    let (mut is_run, mut live) = (vec![false; graph.blocks], FxHashSet::default());
+    let mut is_run = vec![false; graph.blocks];
+    let mut live = FxHashSet::default();
     for (_, body) in &graph.programs {
         body.visit(&mut |step| match *step {
             Step::Block(block) => is_run[block] = true,
@@ -52,7 +53,8 @@ pub fn prune_body(graph: &Graph, results: FxHashSet<Value>) -> Result<Blocks> {
 }
 
 fn keep(graph: &Graph, is_run: &[bool], mut live: FxHashSet<Value>) -> Result<Blocks> {
-    let (mut exported, mut nodes) = (live.clone(), vec![Vec::new(); graph.blocks]);
+    let mut exported = live.clone();
+    let mut nodes = vec![Vec::new(); graph.blocks];
     for node in graph.nodes.iter().rev() {
         let Some(block) = node.block else { continue };
         let used = node.outputs.iter().find(|output| live.contains(output));
@@ -70,8 +72,8 @@ fn keep(graph: &Graph, is_run: &[bool], mut live: FxHashSet<Value>) -> Result<Bl
     }
     nodes.iter_mut().for_each(|nodes| nodes.reverse());
     if let Some(&leaked) = live.iter().filter(|value| matches!(graph.values()[value.0].origin, Origin::Step)).min() {
-        let place = graph.values()[leaked.0].place;
-        fail!(Graph, "a tensor from the body of the scan at {place} is used outside it: return it from the body");
+        let location = graph.values()[leaked.0].location;
+        fail!(Graph, "a tensor from the body of the scan at {location} is used outside it: return it from the body");
     }
     Ok(Blocks { nodes, exported, live })
 }

@@ -63,7 +63,8 @@ fn prune_keeps_what_is_downloaded_or_assigned() {
     let graph = traced(|graph| {
         let x = input(graph, &[4])?;
         unary(graph, Unary::Sin, x)?;
-        let (state, next) = (weight(graph, "state", &[4])?, unary(graph, Unary::Cos, x)?);
+        let state = weight(graph, "state", &[4])?;
+        let next = unary(graph, Unary::Cos, x)?;
         graph.assign(state, next)?;
         Ok(vec![unary(graph, Unary::Exp, x)?])
     });
@@ -103,7 +104,8 @@ fn simplify_scales_only_weights_that_stay_and_sums_that_nothing_else_reads() {
     let scaled = |trains: bool, shows_sums: bool| {
         traced(|graph| {
             let x = input(graph, &[5, 3])?;
-            let (weights, gain) = (weight(graph, "w", &[3, 4])?, weight(graph, "gain", &[4])?);
+            let weights = weight(graph, "w", &[3, 4])?;
+            let gain = weight(graph, "gain", &[4])?;
             let sums = product(graph, x, weights)?;
             let y = graph.binary(Binary::Mul, sums, gain)?;
             if trains {
@@ -152,7 +154,8 @@ fn simplify_leaves_pieces_that_are_needed_anyway() {
 #[test]
 fn expand_moves_what_no_step_waits_for_out_of_a_scan() {
     let graph = traced(|graph| {
-        let (steps, first) = (input(graph, &[6, 2, 3])?, weight(graph, "first", &[2, 3])?);
+        let steps = input(graph, &[6, 2, 3])?;
+        let first = weight(graph, "first", &[2, 3])?;
         let [states, rows] = graph.open_scan(&[first], &[steps], None)?;
         let term = unary(graph, Unary::Exp, rows[0])?;
         let next = graph.binary(Binary::Add, states[0], term)?;
@@ -166,7 +169,8 @@ fn expand_moves_what_no_step_waits_for_out_of_a_scan() {
 #[test]
 fn defer_moves_an_assignment_behind_what_can_fail() {
     let graph = traced(|graph| {
-        let (x, state) = (input(graph, &[4])?, weight(graph, "state", &[4])?);
+        let x = input(graph, &[4])?;
+        let state = weight(graph, "state", &[4])?;
         graph.assign(state, x)?;
         let index = graph.leaf(Some("index"), Type::new(DType::U32, &[]), Origin::Input)?;
         Ok(vec![graph.gather(x, 0, index)?])
@@ -178,7 +182,8 @@ fn defer_moves_an_assignment_behind_what_can_fail() {
 /// `relu(conv(x))`.
 fn convolution() -> Graph {
     traced(|graph| {
-        let (x, weights) = (input(graph, &[1, 2, 5])?, weight(graph, "w", &[3, 2, 2])?);
+        let x = input(graph, &[1, 2, 5])?;
+        let weights = weight(graph, "w", &[3, 2, 2])?;
         let shape = ConvShape::new(graph.shape(x), graph.shape(weights), 1, &[Window::default()])?;
         let sums = graph.conv(Conv::new(shape, ConvPass::Forward, DType::F32), [x, weights], DType::F32)?;
         Ok(vec![unary(graph, Unary::Relu, sums)?])

@@ -2,7 +2,7 @@
 
 use std::{fmt, marker::PhantomData};
 
-use tilewright_compiler::{Initial, Place, Role, StoredNames, Type};
+use tilewright_compiler::{Initial, Role, SourceLocation, StoredNames, Type};
 use tilewright_runtime::{DType, Element, Result};
 
 use crate::shape::{Shape, dim::Sizes};
@@ -39,13 +39,13 @@ pub trait DefaultModule: Module {
 pub struct Scope<'a> {
     graph: &'a Graph,
     name: String,
-    location: Place,
+    location: SourceLocation,
 }
 
 impl<'a> Scope<'a> {
     #[track_caller]
     pub(crate) fn new(graph: &'a Graph, name: &str) -> Self {
-        Self { graph, name: name.into(), location: Place::caller() }
+        Self { graph, name: name.into(), location: SourceLocation::caller() }
     }
 
     fn path(&self, name: &str) -> String {
@@ -79,7 +79,7 @@ impl<'a> Scope<'a> {
         }
         let name = self.path(name);
         let value = self.graph.id.with(|state| {
-            state.graph.place = self.location;
+            state.graph.location = self.location;
             let made = describe(&state.sizes)
                 .and_then(|(shape, initial)| state.graph.variable(&name, Type { dtype, shape }, initial, Role::Weight));
             match made {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use once_cell::sync::Lazy;
-use tilewright_compiler::{self as compiler, Place, Value};
+use tilewright_compiler::{self as compiler, SourceLocation, Value};
 use tilewright_runtime::{DefaultFloatMode, Error, Result, fail};
 
 use crate::shape::dim::Sizes;
@@ -91,13 +91,13 @@ impl GraphId {
     /// The body of `record`. It is not generic, since every operation of a user's graph would compile it again.
     #[track_caller]
     fn attempt(self, name: &str, handles: &[Handle], work: Work<'_, ()>) {
-        let location = Place::caller();
+        let location = SourceLocation::caller();
         let _mode = DefaultFloatMode::enter();
         // A foreign handle is described before this graph is locked, so that no thread holds two locks.
         let values: Result<Vec<Value>> = handles.iter().map(|handle| handle.value_in(self)).collect();
         self.with(|state| {
             if state.error.is_none() {
-                state.graph.place = location;
+                state.graph.location = location;
                 let outcome = values.and_then(|values| work(state, &values));
                 state.error = outcome.err().map(|error| error.about(format_args!("{name} at {location}")));
             }

@@ -342,7 +342,8 @@ impl<'a> Lifter<'a> {
         Ok(quote!(({
             let #test = #condition;
             #[allow(unused_variables)]
-            let (#taken, #skipped) = (#reached #test, #reached !#test);
+            let #taken = #reached #test;
+            let #skipped = #reached !#test;
             ::tilewright::__private::Select::select(#test, #then, #otherwise)
         })))
     }

@@ -32,7 +32,7 @@ impl<'a> Translation<'a> {
         for operation in self.graph.operations(results) {
             let wires = self
                 .write(&operation)
-                .map_err(|error| error.about(format_args!("{} at {}", operation.name, operation.place)))?;
+                .map_err(|error| error.about(format_args!("{} at {}", operation.name, operation.location)))?;
             for (&output, mut wire) in operation.outputs.iter().zip(wires) {
                 if !self.graph.name(output).is_empty() && !results.contains(&output) {
                     let named = self.writer.wire(self.graph.name(output));

@@ -16,7 +16,7 @@ use std::rc::Rc;
 
 pub use support::{check_supported, unsupported};
 use tilewright_compiler::simplify::Rule;
-use tilewright_compiler::{Contents, Folder, Graph, Place, Value};
+use tilewright_compiler::{Contents, Folder, Graph, SourceLocation, Value};
 use tilewright_runtime::{DType, Result, fail};
 
 use self::{node::Node, tensor::Tensor};
@@ -54,7 +54,7 @@ pub fn import(
     wanted: &[&str],
 ) -> Result<Vec<Value>> {
     support::check_nodes(model, &needed(&model.graph().nodes, wanted, |name| known.contains_key(name))?)?;
-    let place = graph.place;
+    let location = graph.location;
     let importer = Importer {
         last_value: graph.values().len() + limits::VALUES,
         graph: RefCell::new(std::mem::take(graph)),
@@ -68,8 +68,9 @@ pub fn import(
     let frame = Frame { opset: model.opset(), functions: Rc::new(Functions::new(model)), attributes: HashMap::new() };
     let mut scope = Scope::new(model.graph(), None, std::mem::take(known));
     let results = importer.run(&model.graph().nodes, &mut scope, &frame, wanted);
-    (*graph, *known) = (importer.graph.into_inner(), scope.items.into_inner());
-    graph.place = place;
+    *graph = importer.graph.into_inner();
+    *known = scope.items.into_inner();
+    graph.location = location;
     let tensor = |(item, name): (Item, &&str)| match item {
         Item::Tensor(value) => Ok(value),
         _ => fail!(
@@ -208,20 +209,20 @@ impl Importer {
             fail!(Graph, "its functions and graphs nest more deeply than the limit of {}", limits::NESTING);
         }
         self.spend(1 + nodes.len())?;
-        let (order, place) =
-            (needed(nodes, wanted, |name| scope.items.borrow().contains_key(name))?, self.graph.borrow().place);
+        let order = needed(nodes, wanted, |name| scope.items.borrow().contains_key(name))?;
+        let location = self.graph.borrow().location;
         self.depth.update(|depth| depth + 1);
         let outcome = order.into_iter().try_for_each(|node| {
-            let place = Place::named(&describe(node));
-            self.graph.borrow_mut().place = place;
+            let location = SourceLocation::named(&describe(node));
+            self.graph.borrow_mut().location = location;
             self.lacks_elements.set(false);
-            let results = self.apply(node, scope, frame).map_err(|error| error.about(place))?;
+            let results = self.apply(node, scope, frame).map_err(|error| error.about(location))?;
             let mut items = scope.items.borrow_mut();
             node.outputs.iter().zip(results).for_each(|(name, item)| _ = items.entry(name.clone()).or_insert(item));
             Ok(())
         });
         self.depth.update(|depth| depth - 1);
-        self.graph.borrow_mut().place = place;
+        self.graph.borrow_mut().location = location;
         outcome.and_then(|()| wanted.iter().map(|name| scope.get(self, name)).collect())
     }
 

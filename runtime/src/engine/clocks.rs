@@ -81,8 +81,10 @@ impl Clocks {
 
     /// Notes an event that ends now, and gives its end.
     pub fn note(&self, list: usize, index: usize, tile: usize, start: u64) -> u64 {
-        let (end, mut events) = (self.now(), self.list(list));
-        let (times, has_room) = ([start, end].map(Duration::from_nanos), events.len() < MAX_EVENTS);
+        let end = self.now();
+        let mut events = self.list(list);
+        let times = [start, end].map(Duration::from_nanos);
+        let has_room = events.len() < MAX_EVENTS;
         match events.last_mut() {
             Some(last)
                 if list >= THREADS

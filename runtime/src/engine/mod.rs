@@ -151,7 +151,9 @@ impl Engine {
     pub fn run(&mut self, program: usize, host: &mut dyn Host) -> Result {
         let start = self.team.clocks.as_ref().inspect(|clocks| clocks.make_room()).map(|clocks| (clocks, clocks.now()));
         let outcome = self.walk(&self.executable().programs[program].body, 0, host);
-        start.into_iter().for_each(|(clocks, start)| _ = clocks.note(clocks::PROGRAMS, program, 0, start));
+        if let Some((clocks, start)) = start {
+            clocks.note(clocks::PROGRAMS, program, 0, start);
+        }
         outcome
     }
 
@@ -172,8 +174,11 @@ impl Engine {
             }
             Step::Labelled(label, body) => {
                 let start = self.team.clocks.as_ref().map(|clocks| (clocks, clocks.now()));
-                self.walk(body, iteration, host)
-                    .map(|()| start.into_iter().for_each(|(clocks, start)| clocks.end_label(*label, start)))
+                self.walk(body, iteration, host)?;
+                if let Some((clocks, start)) = start {
+                    clocks.end_label(*label, start);
+                }
+                Ok(())
             }
             Step::Call(function) => host.call(*function),
             Step::Loop(count, body) => match &**body {

@@ -283,7 +283,7 @@ impl Team {
                         panic,
                     ))
                 })
-                .map_err(|error| error.located(&self.executable.sets[vertex.set].place))?;
+                .map_err(|error| error.located(&self.executable.sets[vertex.set].location))?;
         }
         Ok(())
     }

@@ -78,7 +78,8 @@ pub fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 #[inline(always)]
 #[doc(hidden)]
 pub fn decay<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let (is_tiny, bias) = (simd.less(x, simd.splat(-60.0)), simd.splat(WHOLE + 127.0));
+    let is_tiny = simd.less(x, simd.splat(-60.0));
+    let bias = simd.splat(WHOLE + 127.0);
     let x = simd.max(simd.splat(-60.0), x);
     let exponent = simd.mul_add(x, simd.splat(LOG2_E), bias);
     let power = simd.sub(exponent, bias);
@@ -156,7 +157,9 @@ pub fn ln_1p<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 #[inline(always)]
 pub fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     const NEAR_ZERO: [f32; 5] = [-5.717_044_7e-3, 2.065_058_6e-2, -5.374_349_7e-2, 1.333_149_1e-1, -3.333_328_4e-1];
-    let (size, square, one) = (abs(simd, x), simd.mul(x, x), simd.splat(1.0));
+    let size = abs(simd, x);
+    let square = simd.mul(x, x);
+    let one = simd.splat(1.0);
     let near = simd.mul_add(simd.mul(polynomial(simd, square, NEAR_ZERO), square), size, size);
     // Beyond 10 the result is 1, and stopping there keeps subnormals out of the division.
     let growth = exp(simd, simd.min(simd.splat(20.0), simd.add(size, size)));
@@ -167,7 +170,8 @@ pub fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 /// `1 / (1 + e^-x)`, within 3 ulp.
 #[inline(always)]
 pub fn sigmoid<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let (decay, one) = (exp(simd, simd.bits_or(x, simd.splat_bits(SIGN))), simd.splat(1.0));
+    let decay = exp(simd, simd.bits_or(x, simd.splat_bits(SIGN)));
+    let one = simd.splat(1.0);
     simd.div(simd.select(simd.less(x, simd.splat(0.0)), decay, one), simd.add(decay, one))
 }
 
@@ -187,7 +191,8 @@ pub fn erf<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
         -2.638_967_5,
         -1.849_605_6,
     ];
-    let (size, one) = (abs(simd, x), simd.splat(1.0));
+    let size = abs(simd, x);
+    let one = simd.splat(1.0);
     let near = simd.mul_add(polynomial(simd, simd.mul(x, x), NEAR_ZERO), size, size);
     let far = simd.sub(one, exp(simd, polynomial(simd, simd.min(simd.splat(3.0), simd.sub(size, one)), LN_ERFC)));
     flip_sign(simd, simd.select(simd.less(size, one), near, far), x)
@@ -238,9 +243,11 @@ pub fn cos<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 /// The arc tangent, within 3 ulp.
 #[inline(always)]
 pub fn atan<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let (size, one) = (abs(simd, x), simd.splat(1.0));
+    let size = abs(simd, x);
+    let one = simd.splat(1.0);
     // Turning back by an eighth or a quarter of a circle leaves a tangent of at most tan(π/8).
-    let (is_middle, is_far) = (simd.less(simd.splat(SQRT_2 - 1.0), size), simd.less(simd.splat(SQRT_2 + 1.0), size));
+    let is_middle = simd.less(simd.splat(SQRT_2 - 1.0), size);
+    let is_far = simd.less(simd.splat(SQRT_2 + 1.0), size);
     let rise = simd.select(is_far, simd.splat(-1.0), simd.select(is_middle, simd.sub(size, one), size));
     let rest = simd.div(rise, simd.select(is_far, size, simd.select(is_middle, simd.add(size, one), one)));
     let turned =
@@ -258,8 +265,10 @@ fn exact_product<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> (S::Vector, S:
         return (product, simd.mul_add(a, b, neg(simd, product)));
     }
     let upper_bits = simd.splat_bits(0xFFFF_F000);
-    let (a_high, b_high) = (simd.bits_and(a, upper_bits), simd.bits_and(b, upper_bits));
-    let (a_low, b_low) = (simd.sub(a, a_high), simd.sub(b, b_high));
+    let a_high = simd.bits_and(a, upper_bits);
+    let b_high = simd.bits_and(b, upper_bits);
+    let a_low = simd.sub(a, a_high);
+    let b_low = simd.sub(b, b_high);
     let lost = simd.mul_add(a_high, b_low, simd.mul_add(a_high, b_high, neg(simd, product)));
     (product, simd.mul_add(a_low, b_low, simd.mul_add(a_low, b_high, lost)))
 }
@@ -292,14 +301,17 @@ fn precise_ln<S: Simd>(simd: S, x: S::Vector) -> (S::Vector, S::Vector) {
 /// `x` to the power `y`, within 4 ulp, with the special cases of [`f32::powf`].
 #[inline(always)]
 pub fn pow<S: Simd>(simd: S, x: S::Vector, y: S::Vector) -> S::Vector {
-    let (size, zero, one) = (abs(simd, x), simd.splat(0.0), simd.splat(1.0));
+    let size = abs(simd, x);
+    let zero = simd.splat(0.0);
+    let one = simd.splat(1.0);
     let (high, low) = precise_ln(simd, size);
     let (product, lost) = exact_product(simd, y, ln_special_cases(simd, size, high));
     let in_range = simd.less(abs(simd, product), simd.splat(128.0));
     let result = exp_of_sum(simd, product, Some(simd.select(in_range, simd.mul_add(y, low, lost), zero)));
     let result = simd.select(simd.equal(size, one), one, result);
 
-    let (whole, half) = (simd.equal(simd.round(y), y), simd.mul(y, simd.splat(0.5)));
+    let whole = simd.equal(simd.round(y), y);
+    let half = simd.mul(y, simd.splat(0.5));
     let odd = simd.both(whole, simd.not(simd.equal(simd.round(half), half)));
     let result = simd.select(odd, flip_sign(simd, result, x), result);
     let negative = simd.both(simd.less(x, zero), simd.less(simd.splat(f32::NEG_INFINITY), x));

@@ -103,10 +103,10 @@ impl Profile {
         }
         for &Event { index, tile, times } in vertices {
             let set = &executable.sets[index];
-            let SetInfo { step, name, shapes: operands, place, .. } = set;
+            let SetInfo { step, name, shapes: operands, location, .. } = set;
             let reason = set.copy_reason.as_ref().map(|reason| format!("\n{reason}")).unwrap_or_default();
             let microseconds = 1e3 * milliseconds(times[1] - times[0]);
-            let title = format!("{step}: {name} {operands}{reason}\n{place}\n{microseconds:.1} µs");
+            let title = format!("{step}: {name} {operands}{reason}\n{location}\n{microseconds:.1} µs");
             shapes += &bar(if set.kind == SetKind::Compute { "compute" } else { "exchange" }, tile, times, &title);
         }
         let tiles = executable.tiles.min(MAX_TILES);

@@ -121,10 +121,10 @@ impl Profile {
     /// The totals of the `limit` costliest source lines. Hoisted work has one row, since it is not paid in each run.
     pub(super) fn sources_table(&self, limit: usize) -> Table {
         let mut table = Table::of_costs(&["by source", "its costliest operation"]);
-        let sources = group_by(&self.operations, |info| (!info.is_hoisted).then_some(&info.place));
+        let sources = group_by(&self.operations, |info| (!info.is_hoisted).then_some(&info.location));
         for source in sources.iter().take(limit) {
             let info = source.costliest();
-            let location = if info.is_hoisted { "(hoisted out of the runs)" } else { &info.place };
+            let location = if info.is_hoisted { "(hoisted out of the runs)" } else { &info.location };
             table.push(self.cells(source.cost, vec![location.into(), operation_text(info)]));
         }
         self.push_rest(&mut table, &sources, limit);
@@ -140,7 +140,7 @@ impl Profile {
             let info = reason.costliest();
             let hoisted = if info.is_hoisted { " (hoisted)" } else { "" };
             let why = format!("{}{hoisted}: {}", info.name, info.copy_reason.as_deref().unwrap_or_default());
-            table.push(self.cells(reason.cost, vec![why, format!("{} at {}", info.shapes, info.place)]));
+            table.push(self.cells(reason.cost, vec![why, format!("{} at {}", info.shapes, info.location)]));
         }
         self.push_rest(&mut table, &reasons, limit);
         table
@@ -149,12 +149,13 @@ impl Profile {
     /// The `limit` costliest operations. Those that differ in nothing but their data share a row.
     pub(super) fn operations_table(&self, limit: usize) -> Table {
         let mut table = Table::of_costs(&["step", "operation"]);
-        let operations =
-            group_by(&self.operations, |info| (&info.step, &info.place, &info.name, &info.shapes, &info.copy_reason));
+        let operations = group_by(&self.operations, |info| {
+            (&info.step, &info.location, &info.name, &info.shapes, &info.copy_reason)
+        });
         for operation in operations.iter().take(limit) {
             let info = operation.costliest();
             let reason = info.copy_reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-            let text = format!("{} at {}{reason}", operation_text(info), info.place);
+            let text = format!("{} at {}{reason}", operation_text(info), info.location);
             table.push(self.cells(operation.cost, vec![info.step.clone(), text]));
         }
         self.push_rest(&mut table, &operations, limit);

@@ -35,7 +35,8 @@ impl Profile {
                 let set = &executable.sets[event.index];
                 let mut span = span([2, event.tile + 1], event, &set.name);
                 span["cat"] = json!(if set.kind == SetKind::Compute { "compute" } else { "exchange" });
-                span["args"] = json!({"step": set.step, "shapes": set.shapes, "source": set.place, "thread": thread});
+                span["args"] =
+                    json!({"step": set.step, "shapes": set.shapes, "source": set.location, "thread": thread});
                 if let Some(reason) = &set.copy_reason {
                     span["args"]["reason"] = json!(reason);
                 }

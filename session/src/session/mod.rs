@@ -74,7 +74,7 @@ impl Session {
             missing: BTreeSet::new(),
             version: 0,
             prepared: vec![None; code.programs.len()],
-            is_on_tiles: vec![false; code.places.len()],
+            is_on_tiles: vec![false; code.views.len()],
             copies,
             entry: Staging::default(),
             run_times: RunTimes::new(compiled.graph()),
@@ -91,7 +91,7 @@ impl Session {
     fn initialise_all(&mut self) -> Result {
         let graph = self.compiled.graph().clone();
         let code = self.compiled.code().clone();
-        for (index, (info, view)) in graph.values().iter().zip(&code.places).enumerate() {
+        for (index, (info, view)) in graph.values().iter().zip(&code.views).enumerate() {
             let is_zero = matches!(info.origin, Origin::Variable(Initial::Zeros) | Origin::Constant(Initial::Zeros));
             if !is_zero && view.as_ref().is_some_and(|view| !self.engine.is_kept(view.buffer)) {
                 self.initialise(Value(index))?;
@@ -114,7 +114,7 @@ fn warn_if_unoptimised() {
     if tilewright_codelets::IS_UNOPTIMISED {
         WARNING.call_once(|| {
             eprintln!(
-                "tilewright: the kernels are not optimised, and run hundreds of times slower. Use --release, or put \
+                "tilewright: the kernels are not optimised, and run hundreds of times slower. InputState --release, or put \
                  `opt-level = 3` under `[profile.dev.package.tilewright-codelets]` in Cargo.toml."
             );
         });

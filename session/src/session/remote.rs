@@ -47,7 +47,7 @@ impl Session {
     /// The engine's buffer for a value, if that is a remote buffer.
     pub(super) fn remote_buffer(&self, value: Value) -> Option<BufferId> {
         let is_remote = self.compiled.graph().values()[value.0].role == Role::Remote;
-        self.compiled.code().places[value.0].as_ref().filter(|_| is_remote).map(|view| view.buffer)
+        self.compiled.code().views[value.0].as_ref().filter(|_| is_remote).map(|view| view.buffer)
     }
 
     /// Gives huge pages to the buffers that would not waste them. Others may get a few small, scattered writes.

@@ -53,7 +53,7 @@ impl HostCopies {
             Ok(_) => Ok(()),
             Err(error) => Err(error.about(format_args!("the host's copy of {}", graph.describe(value)))),
         };
-        let mut uploads = vec![Staging::default(); code.places.len()];
+        let mut uploads = vec![Staging::default(); code.views.len()];
         let mut downloads = uploads.clone();
         for info in &code.programs {
             for value in copied_to_host(info) {

@@ -181,7 +181,7 @@ impl Session {
     }
 
     fn store_on_tiles(&mut self, value: Value, bytes: &[u8]) {
-        let Some(view) = &self.compiled.code().places[value.0] else { return };
+        let Some(view) = &self.compiled.code().views[value.0] else { return };
         view.store(bytes, self.engine.buffer(view.buffer));
         self.note_change(value);
     }
@@ -197,8 +197,7 @@ impl Session {
 
     /// The present elements of a variable or a constant, in row-major order. Unlike [`read`](Self::read), it keeps no copy.
     pub fn contents(&mut self, value: Value) -> Result<Cow<'_, [u8]>> {
-        let Some(view) = self.compiled.code().places[value.0].as_ref().filter(|_| !self.missing.contains(&value))
-        else {
+        let Some(view) = self.compiled.code().views[value.0].as_ref().filter(|_| !self.missing.contains(&value)) else {
             fail!(Input, "{} has not been loaded or written", self.compiled.graph().describe(value));
         };
         let is_in_file = self.engine.is_in_file(view.buffer);

@@ -278,7 +278,8 @@ fn nested_reference(x: &[f64], w: &[f64], turns: usize) -> Vec<f64> {
     let m = Vec::from_iter(Random(3).floats(WIDTH * WIDTH).iter().map(|x| f64::from(x / 6.0)));
     let step = |h: Vec<f64>, row: &[f64]| {
         let element = |at: usize| {
-            let (start, column) = (at / WIDTH * WIDTH, at % WIDTH);
+            let start = at / WIDTH * WIDTH;
+            let column = at % WIDTH;
             let product: f64 = (0..WIDTH).map(|term| h[start + term] * m[term * WIDTH + column]).sum();
             if row.iter().sum::<f64>() > 0.0 { (product + row[column]).tanh() } else { row[column] - h[at] }
         };

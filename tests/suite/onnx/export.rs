@@ -13,14 +13,16 @@ use crate::reference::Random;
 
 #[track_caller]
 pub fn check(name: &str, shape: &[usize], build: impl FnOnce(&Graph, Any<f32>) -> Any<f32>) {
-    let (graph, data) = (Graph::new(), Random(7).floats(shape.iter().product()));
+    let graph = Graph::new();
+    let data = Random(7).floats(shape.iter().product());
     let x = graph.input_with_shape("x", shape);
     let (y, step) = graph.fwd(|| build(&graph, x).named("y"));
     let program = graph.program(name, sequence![upload(x), step, download(y)]);
     let mut session = graph.compile().unwrap();
     session.write(x, &data).unwrap();
     session.run(&program, ()).unwrap();
-    let (expected, exported) = (widen(session.read(y).unwrap()), onnx::export(&mut session, &program).unwrap());
+    let expected = widen(session.read(y).unwrap());
+    let exported = onnx::export(&mut session, &program).unwrap();
 
     let mut again = Model::from_bytes(exported.to_bytes().unwrap())
         .unwrap()
@@ -32,8 +34,8 @@ pub fn check(name: &str, shape: &[usize], build: impl FnOnce(&Graph, Any<f32>) -
     write(&mut again, "x", &data);
     assert_close(name, &widen(&finish::<f32>(&mut again).unwrap()), &expected, 2e-5);
     if let Some(folder) = std::env::var_os("EXPORT_FOLDER") {
-        let (path, bytes) =
-            (Path::new(&folder).join(name), Vec::from_iter(data.iter().flat_map(|value| value.to_le_bytes())));
+        let path = Path::new(&folder).join(name);
+        let bytes = Vec::from_iter(data.iter().flat_map(|value| value.to_le_bytes()));
         exported.save(path.with_extension("onnx")).unwrap();
         let inputs = [("x", TensorView::new(Dtype::F32, shape.into(), &bytes).unwrap())];
         std::fs::write(path.with_extension("inputs.safetensors"), safetensors::serialize(inputs, None).unwrap())
@@ -91,7 +93,8 @@ fn attention_and_recurrences() {
         second.forward(attention.forward(first.forward(x.fit::<Shape![2, 5, 12]>()), &Attention::new().causal())).fit()
     });
     check("scan", &[6, 3, 4], |graph, x| {
-        let (x, lengths) = (x.fit::<Shape![6, 3, 4]>(), graph.constant::<u32, Shape![3]>([6, 1, 4]));
+        let x = x.fit::<Shape![6, 3, 4]>();
+        let lengths = graph.constant::<u32, Shape![3]>([6, 1, 4]);
         let weights: Tensor![f32; 4, 4] = graph.variable("w", Init::uniform(1.0));
         let (_, all) = Scan::new().reversed().lengths(lengths).run(<Tensor![f32; 3, 4]>::zeros(), x, |state, step| {
             let next = (state.matmul(weights) + step).tanh();
@@ -128,7 +131,8 @@ fn counted(count: &Tensor![f32]) -> Tensor![f32] {
 #[test]
 fn what_onnx_cannot_say_is_refused_by_name() {
     let graph = Graph::new();
-    let (reversed, counted) = (reversed(&graph), counted(&graph, &graph.variable("count", [0.0])));
+    let reversed = reversed(&graph);
+    let counted = counted(&graph, &graph.variable("count", [0.0]));
     let mut session = graph.compile().unwrap();
     assert_mentions(&onnx::export(&mut session, &reversed).unwrap_err().to_string(), &["reverse at", "export.rs"]);
     assert_mentions(&onnx::export(&mut session, &counted).unwrap_err().to_string(), &["`count`", "assigns"]);

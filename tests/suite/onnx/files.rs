@@ -18,7 +18,8 @@ fn with_external(location: &str, length: &str) -> Bytes {
 #[test]
 fn external_data_lie_beside_the_model_and_nowhere_else() {
     let root = tempfile::tempdir().unwrap();
-    let (folder, outside) = (root.path().join("model"), root.path().join("outside.bin"));
+    let folder = root.path().join("model");
+    let outside = root.path().join("outside.bin");
     fs::create_dir(&folder).unwrap();
     for path in [folder.join("w.bin"), outside.clone()] {
         fs::write(path, [0f32, 10.0, 20.0].map(f32::to_le_bytes).concat()).unwrap();
@@ -45,8 +46,8 @@ fn external_data_lie_beside_the_model_and_nowhere_else() {
 #[test]
 fn the_place_of_external_data_can_be_chosen_and_changed() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, notes) =
-        (|name: &str| folder.path().join(name), field(14, [field(1, "key"), field(2, "a note")].concat()));
+    let path = |name: &str| folder.path().join(name);
+    let notes = field(14, [field(1, "key"), field(2, "a note")].concat());
     let graph = file(
         13,
         &[input("x", FLOAT, ""), floats("w", &[1000], &ramp(1000)), node("Add", "x,w", "y", &[]), output("y")],
@@ -86,9 +87,12 @@ fn what_is_beyond_a_limit_is_refused() {
 
 #[test]
 fn a_damaged_file_gives_an_error_or_a_model() {
-    let (original, mut random, mut outcomes) = (include_bytes!("../../pytorch/recurrent.onnx"), Random(1), [0; 3]);
+    let original = include_bytes!("../../pytorch/recurrent.onnx");
+    let mut random = Random(1);
+    let mut outcomes = [0; 3];
     for round in 0..400 {
-        let (mut bytes, [place, byte]) = (original.to_vec(), [(); 2].map(|()| random.floats(1)[0].abs().fract()));
+        let mut bytes = original.to_vec();
+        let [place, byte] = [(); 2].map(|()| random.floats(1)[0].abs().fract());
         let place = (place * bytes.len() as f32) as usize;
         if round % 8 == 0 {
             bytes.truncate(place)

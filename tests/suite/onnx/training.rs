@@ -28,7 +28,8 @@ pub fn recorded(name: &str) -> (Model, impl Fn(&str) -> Option<Recorded>) {
 #[test]
 fn values_and_gradients_match_pytorch() {
     for name in ["vision", "text", "text_dynamo", "elements", "recurrent"] {
-        let ((model, tensor), graph) = (recorded(name), Graph::new());
+        let (model, tensor) = recorded(name);
+        let graph = Graph::new();
         let [x, seed] = ["input", "output.grad"]
             .map(|name| tensor(name).map(|(shape, data)| graph.variable_with_shape(name, &shape, data)).unwrap());
         let net = graph.add("", model.network().unwrap());
@@ -122,12 +123,11 @@ fn chosen_weights_learn_and_are_written_back_and_reloaded() {
 #[test]
 fn a_model_can_be_cut_at_any_tensor() {
     let results = crate::harness::evaluate(|graph| {
-        let (net, x) = (
-            graph.add("", chain(&[1.0, 2.0], 3.0).network().unwrap()),
-            graph.constant::<f32, Shape![1, 2]>([-1.0, 5.0]),
-        );
+        let net = graph.add("", chain(&[1.0, 2.0], 3.0).network().unwrap());
+        let x = graph.constant::<f32, Shape![1, 2]>([-1.0, 5.0]);
         type Half = Tensor![f32; 1, 2];
-        let (top, bottom): (Half, Half) = (net.call().with("x", x).get("a"), net.call().with("b", x).get("y"));
+        let top: Half = net.call().with("x", x).get("a");
+        let bottom: Half = net.call().with("b", x).get("y");
         top + bottom
     });
     assert_eq!(results, [-1.0 - 3.0, 10.0 + 15.0]);

@@ -47,10 +47,12 @@ fn matrix_products_of_awkward_sizes() {
         [&[0, 4], &[4, 3]],
     ];
     for [a, b] in shapes {
-        let (a, b) = (whole(1, a), whole(2, b));
+        let a = whole(1, a);
+        let b = whole(2, b);
         check(node("MatMul", "a,b", "y", &[]), &a, &b, &a.matmul(&b).data);
     }
-    let (a, b) = (whole(3, &[37, 21]), whole(4, &[13, 37]));
+    let a = whole(3, &[37, 21]);
+    let b = whole(4, &[13, 37]);
     let transposed = a.permuted(&[1, 0]).matmul(&b.permuted(&[1, 0]));
     let gemm = node("Gemm", "a,b", "y", &[int("transA", 1), int("transB", 1), float("alpha", 2.0)]);
     check(gemm, &a, &b, &transposed.map(|sum| 2.0 * sum).data);

@@ -9,7 +9,7 @@ use tilewright_runtime::{DType, Result, SetKind, fail};
 use super::{Mark, Subgraph};
 use crate::gradient::Backward;
 use crate::graph::{Graph, InnerGraph, Node, Type, Value};
-use crate::lower::{Lowering, Strided, Work};
+use crate::lower::{BufferView, Lowering, Work};
 use crate::ops::{Operator, Primitive};
 
 /// One side of a branch.
@@ -133,13 +133,14 @@ impl Operator for Branch {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let condition = lowering.place(node.inputs[0]).clone();
+        let condition = lowering.view_of(node.inputs[0]).clone();
         let test = lowering.for_host(node.inputs[0]);
         lowering.copy_into(&condition, &test, &[], "the engine reads a branch's condition from a buffer of its own");
 
-        let arguments: Vec<Strided> = node.inputs[1..].iter().map(|&input| lowering.place(input).clone()).collect();
-        let invariant: Vec<bool> = arguments.iter().map(|argument| lowering.is_steady(argument)).collect();
-        let targets: Vec<Strided> = node.outputs.iter().map(|&output| lowering.shared_like(output)).collect();
+        let arguments: Vec<BufferView> =
+            node.inputs[1..].iter().map(|&input| lowering.view_of(input).clone()).collect();
+        let invariant: Vec<bool> = arguments.iter().map(|argument| lowering.is_invariant(argument)).collect();
+        let targets: Vec<BufferView> = node.outputs.iter().map(|&output| lowering.shared_like(output)).collect();
         let [then, otherwise] = self.arms.each_ref().map(|arm| match arm {
             Arm::Runs(body) => body.lower(lowering, &arguments, &invariant, &targets),
             Arm::Fails(message) => {

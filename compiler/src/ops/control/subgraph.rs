@@ -8,7 +8,7 @@ use tilewright_runtime::Result;
 
 use super::Mark;
 use crate::graph::{Graph, InnerGraph, Origin, Role, Type, Value};
-use crate::lower::{Body, Deal, Lowering, Strided, Work};
+use crate::lower::{Body, BufferView, Lowering, Partition, Work};
 use crate::ops::scan::expand_scans;
 use crate::passes::{fuse::fuse, prune::prune_body};
 
@@ -48,7 +48,7 @@ impl Graph {
         let mut copies = FxHashMap::default();
         for &argument in arguments {
             let info = &self.values()[argument.0];
-            graph.place = info.place;
+            graph.location = info.location;
             copies.insert(argument, graph.leaf(info.name.as_deref(), info.ty.clone(), Origin::Input)?);
         }
         let parameters = arguments.iter().map(|argument| copies[argument]).collect();
@@ -149,19 +149,19 @@ impl Subgraph {
     pub(super) fn lower(
         &self,
         lowering: &mut Lowering<'_>,
-        arguments: &[Strided],
+        arguments: &[BufferView],
         invariant: &[bool],
-        targets: &[Strided],
+        targets: &[BufferView],
     ) -> Result<Vec<Work>> {
         let results: FxHashSet<Value> = self.results.iter().copied().collect();
         let live = prune_body(&self.graph, results.clone())?.live;
         let expanded = expand_scans(&self.graph, &live, &lowering.machine)?;
         let graph = expanded.as_ref().unwrap_or(&self.graph);
         let mut blocks = fuse(graph, prune_body(graph, results)?, lowering.skipped);
-        // The targets are what outlives the subgraph.
+        // Results are written to the targets, so none needs lasting memory of its own.
         blocks.exported.clear();
 
-        let mut destinations = FxHashMap::<Value, Vec<Strided>>::default();
+        let mut destinations = FxHashMap::<Value, Vec<BufferView>>::default();
         for (&result, target) in self.results.iter().zip(targets) {
             destinations.entry(result).or_default().push(target.clone());
         }
@@ -173,6 +173,6 @@ impl Subgraph {
             invariant: marked.map(|(parameter, _)| *parameter).collect(),
             destinations,
         };
-        lowering.nested(body, Deal::Freely)
+        lowering.nested(body, Partition::PerOperation)
     }
 }

@@ -8,7 +8,7 @@ use tilewright_runtime::{DType, Result, fail};
 use super::{Mark, Subgraph};
 use crate::gradient::Backward;
 use crate::graph::{Graph, InnerGraph, Node, Origin, Type, Value};
-use crate::lower::{Lowering, Strided, Work, row_major};
+use crate::lower::{BufferView, Lowering, Work, row_major};
 use crate::ops::{Operator, Primitive};
 
 /// Takes the first states and then what the body captures, and gives the last states. State 0 is the condition.
@@ -71,12 +71,15 @@ impl Operator for While {
     }
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
-        let place = backward.node.place;
-        fail!(Graph, "the loop at {place} has no gradient, since nothing bounds its steps: give it a constant count");
+        let location = backward.node.location;
+        fail!(
+            Graph,
+            "the loop at {location} has no gradient, since nothing bounds its steps: give it a constant count"
+        );
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let copy = |lowering: &mut Lowering<'_>, from: &[Strided], to: &[Strided]| {
+        let copy = |lowering: &mut Lowering<'_>, from: &[BufferView], to: &[BufferView]| {
             for (from, to) in from.iter().zip(to) {
                 lowering.copy_into(
                     from,
@@ -86,14 +89,14 @@ impl Operator for While {
                 );
             }
         };
-        let mut arguments: Vec<Strided> = node.inputs.iter().map(|&input| lowering.place(input).clone()).collect();
+        let mut arguments: Vec<BufferView> = node.inputs.iter().map(|&input| lowering.view_of(input).clone()).collect();
         let mut states = vec![lowering.for_host(node.outputs[0])];
         states.extend(node.outputs[1..].iter().map(|&output| lowering.shared_like(output)));
         copy(lowering, &arguments, &states);
         arguments[..states.len()].clone_from_slice(&states);
 
         // A step may read a state after it has computed the next one, so that waits in other memory.
-        let next: Vec<Strided> = node.outputs.iter().map(|&output| lowering.shared_like(output)).collect();
+        let next: Vec<BufferView> = node.outputs.iter().map(|&output| lowering.shared_like(output)).collect();
         let invariant: Vec<bool> = (0..arguments.len()).map(|position| position >= states.len()).collect();
         let mut step = self.body.lower(lowering, &arguments, &invariant, &next)?;
         step.extend(lowering.work_of(|lowering| copy(lowering, &next, &states)));

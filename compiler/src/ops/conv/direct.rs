@@ -12,7 +12,7 @@ use super::geometry::Class;
 use super::{ConvShape, Geometry, Method, Pass, Plan, Request, channels_last};
 use crate::Machine;
 use crate::graph::Node;
-use crate::lower::{Lowering, ProductResults, Strided, read, stage_flat, write};
+use crate::lower::{BufferView, Lowering, ProductResults, read, stage_flat, write};
 use crate::machine::blocks;
 use crate::plan::{Arithmetic, Columns, Footprint, Limits, Model, PanelLayout, Tiling, WORD, Workload, open_panels};
 
@@ -104,7 +104,7 @@ impl<'a> Scheme<'a> {
     }
 
     /// Packs weights that are dense as `[taps, input channels, output channels]` into panels of steps.
-    pub fn pack_weights(&self, weights: &Strided, lowering: &mut Lowering<'_>) -> Strided {
+    pub fn pack_weights(&self, weights: &BufferView, lowering: &mut Lowering<'_>) -> BufferView {
         let shape = self.shape;
         let &Workload { columns, depth, .. } = &self.workload;
         let row = shape.groups * shape.output_channels;
@@ -113,7 +113,7 @@ impl<'a> Scheme<'a> {
         let is_transposed = self.pass == Pass::Input && columns.axis != VectorAxis::Channels;
         let (matrices, steps) = if is_transposed { (shape.pixels(Pass::Weights), [1, row]) } else { (1, [row, 1]) };
         let mut task = lowering.task("pack".into(), SetKind::Exchange);
-        for (tile, share) in lowering.machine.deal(&[columns.panels()], packed.elements() / 2) {
+        for (tile, share) in lowering.machine.partition(&[columns.panels()], packed.elements() / 2) {
             let runs: Vec<Range<usize>> = match columns.axis {
                 VectorAxis::Terms => share.clone().map(|panel| panel..panel + 1).collect(),
                 _ => columns.by_group(&share).collect(),
@@ -170,7 +170,7 @@ impl Model for Scheme<'_> {
 pub(super) fn lower(
     plan: &Plan,
     node: &Node,
-    [mut source, weights]: [Strided; 2],
+    [mut source, weights]: [BufferView; 2],
     lowering: &mut Lowering<'_>,
 ) -> Result {
     let machine = lowering.machine;

@@ -5,12 +5,12 @@ use std::ops::Range;
 use tilewright_codelets::reduce::Reduction;
 use tilewright_runtime::{BufferId, DType, Region};
 
-use crate::lower::{Lowering, Strided, Task};
+use crate::lower::{BufferView, Lowering, Task};
 
 pub(super) struct PartialGradients {
-    output: Strided,
+    output: BufferView,
     /// A single chunk goes straight to the output.
-    partial: Option<Strided>,
+    partial: Option<BufferView>,
     chunks: usize,
     /// The size of one chunk's sums.
     rows: usize,
@@ -18,7 +18,7 @@ pub(super) struct PartialGradients {
 }
 
 impl PartialGradients {
-    pub fn new(lowering: &mut Lowering<'_>, output: Strided, chunks: usize, rows: usize, width: usize) -> Self {
+    pub fn new(lowering: &mut Lowering<'_>, output: BufferView, chunks: usize, rows: usize, width: usize) -> Self {
         let partial = (chunks > 1).then(|| lowering.temporary("partial gradients", DType::F32, &[chunks, rows, width]));
         Self { output, partial, chunks, rows, width }
     }

@@ -86,9 +86,9 @@ impl Formula {
         }
         // The numerator must stay between 0 and `most`.
         let most = (self.sources.len() as isize - 1) * self.divisor;
-        let (behind, ahead) = if self.tap_step > 0 { (start, most - start) } else { (most - start, start) };
+        let (behind, hoisted) = if self.tap_step > 0 { (start, most - start) } else { (most - start, start) };
         let lowest = (-behind.div_euclid(self.tap_step.abs())).max(0);
-        let highest = ahead.div_euclid(self.tap_step.abs()).min(self.taps.len() as isize - 1);
+        let highest = hoisted.div_euclid(self.tap_step.abs()).min(self.taps.len() as isize - 1);
         // It is a multiple of the divisor for every tap that is congruent to `residue`.
         let residue = (-start / self.common) as i128 * self.inverse as i128;
         let first = lowest + (residue - lowest as i128).rem_euclid(self.period() as i128) as isize;

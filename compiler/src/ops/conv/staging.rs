@@ -7,7 +7,7 @@ use std::ops::Range;
 use tilewright_codelets::gemm::pack::Piece;
 use tilewright_runtime::{BufferId, Region};
 
-use crate::lower::{Strided, Task, read, write};
+use crate::lower::{BufferView, Task, read, write};
 use crate::plan::{Arithmetic, PanelLayout, WORD};
 
 /// The width of the panels in which a wide input is staged: whole micro-tiles, and whole vectors.
@@ -53,7 +53,7 @@ impl Staging {
         self,
         (task, tile, scratch): (&mut Task, usize, BufferId),
         arithmetic: Arithmetic,
-        tensor: &Strided,
+        tensor: &BufferView,
         pixels: &Range<usize>,
         ranges: &[Range<usize>],
     ) -> Words {

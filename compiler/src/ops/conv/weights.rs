@@ -17,7 +17,7 @@ use super::staging::{STRIP_CHANNELS, Staging};
 use super::{ConvShape, Geometry, Method, Pass, Plan, Request};
 use crate::Machine;
 use crate::graph::Node;
-use crate::lower::{Lowering, Strided, write};
+use crate::lower::{BufferView, Lowering, write};
 use crate::machine::{blocks, evenly, split};
 use crate::plan::{
     Arithmetic, Columns, FAR_BANDWIDTH, Footprint, Limits, Model, Tiling, VERTEX_CYCLES, WORD, parallel_cycles,
@@ -281,7 +281,7 @@ impl Model for Scheme<'_> {
     }
 }
 
-pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [Strided; 2], lowering: &mut Lowering<'_>) -> Result {
+pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [BufferView; 2], lowering: &mut Lowering<'_>) -> Result {
     let machine = lowering.machine;
     let tiling = &plan.tiling;
     let scheme = Scheme::new(&plan.request, plan.method, &plan.geometry, machine.target);

@@ -90,7 +90,7 @@ impl Operator for WideConv {
         let cycles = strips.saturating_mul(summed).saturating_mul(geometry.mean_taps().ceil() as usize);
         let channels = groups * produced;
         let mut task = lowering.task(self.name(), SetKind::Compute);
-        for (tile, pixels) in lowering.machine.deal(&[&[batch], &result.shape[2..]].concat(), cycles) {
+        for (tile, pixels) in lowering.machine.partition(&[&[batch], &result.shape[2..]].concat(), cycles) {
             let (classes, sources) = geometry.classes(&pixels);
             let kernel = WideProduct { dtype: result.dtype, jobs: classes.iter().map(job).collect(), column_step };
             let operands = vec![

@@ -7,7 +7,7 @@ use tilewright_runtime::{Result, SetKind};
 use super::Matmul;
 use super::operands::{Left, MatrixRows, Right, STAGED_WIDTH};
 use crate::graph::Node;
-use crate::lower::{Deal, Lowering, ProductResults, read, row_major};
+use crate::lower::{Lowering, Partition, ProductResults, read, row_major};
 use crate::machine::blocks;
 use crate::plan::{Arithmetic, Columns, Limits, Part, Workload, open_panels};
 
@@ -17,8 +17,8 @@ const MAX_STAGED_BLOCKS: usize = 16;
 pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
     let machine = lowering.machine;
     let shape = lowering.graph.shape(node.outputs[0]);
-    let a = lowering.place(node.inputs[0]).clone();
-    let b = lowering.place(node.inputs[1]).clone();
+    let a = lowering.view_of(node.inputs[0]).clone();
+    let b = lowering.view_of(node.inputs[1]).clone();
     let rank = shape.len();
     let depth = a.shape[shape.len() - 1];
     let arithmetic = Arithmetic::new(machine.target, op.round, op.over_steps.map_or(depth, |steps| steps.terms));
@@ -26,15 +26,15 @@ pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
     let rows = shape[..rank - 1].to_vec();
     let row_count = rows.iter().product::<usize>();
     let width = shape[rank - 1];
-    let row_parts = if let Some(Deal::Rows(tiles)) = lowering.deal { Some(tiles) } else { None };
+    let row_parts = if let Some(Partition::Rows(tiles)) = lowering.partition { Some(tiles) } else { None };
     let left = Left::new(lowering, a, b.shape.len() == 2, arithmetic);
     let kernel = arithmetic.kernel;
     // Packing for one row pays only if it is hoisted out of the runs.
-    let suits_one_row = op.suits_one_row(lowering.graph, node) && left.is_in_place && lowering.is_steady(&b);
+    let suits_one_row = op.suits_one_row(lowering.graph, node) && left.is_in_place && lowering.is_invariant(&b);
     let row_columns = Columns::for_one_row(kernel, width).filter(|_| suits_one_row);
     let is_one_row = row_columns.is_some();
     // A loop may have fixed the panels of its gates, and each tile's share of them.
-    let gates = lowering.deal.filter(|_| rank == 2).and_then(|deal| deal.panels(row_count, width));
+    let gates = lowering.partition.filter(|_| rank == 2).and_then(|partition| partition.panels(row_count, width));
     let (gate_columns, gates) =
         gates.filter(|(columns, _)| is_one_row || columns.words <= kernel.flat_tile.vectors * kernel.lanes).unzip();
     let tile_rows = row_count.div_ceil(row_parts.unwrap_or(1));
@@ -60,7 +60,7 @@ pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         for Part { tile, rows, panels } in parts {
             let words = right.region([0].into_iter(), &panels).words;
             let has_bias = matches!(results.epilogue, Epilogue::Fixed { bias: true, .. });
-            let operands = [vec![read(left.place.whole()), read(words)], results.operands(&rows, &columns.of(&panels))];
+            let operands = [vec![read(left.view.whole()), read(words)], results.operands(&rows, &columns.of(&panels))];
             task.add(tile, RowProduct { kernel, width: columns.words, has_bias }, operands.concat());
         }
         return results.close(lowering, task);

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use tilewright_codelets::{gemm::pack::Piece, rows::Run};
 use tilewright_runtime::{BufferId, DType, Region, SetKind};
 
-use crate::lower::{Lowering, Strided, Task, read, row_major, write};
+use crate::lower::{BufferView, Lowering, Task, read, row_major, write};
 use crate::plan::{Arithmetic, Columns, PanelLayout, Part, Workload};
 
 /// The rows of a transposed left side that are staged side by side: whole micro-tiles, and whole vectors.
@@ -15,10 +15,10 @@ pub const STAGED_WIDTH: usize = 48;
 const FEW_ROWS: usize = 12;
 
 /// The offset of each matrix, and the strides of its rows and columns.
-pub fn matrices(place: &Strided) -> (Vec<usize>, [usize; 2]) {
-    let batch = place.permuted(&row_major(place.shape.len() - 2));
+pub fn matrices(view: &BufferView) -> (Vec<usize>, [usize; 2]) {
+    let batch = view.permuted(&row_major(view.shape.len() - 2));
     let offsets = (0..batch.elements()).map(|matrix| batch.offset_of(matrix)).collect();
-    (offsets, [place.strides[place.shape.len() - 2], place.strides[place.shape.len() - 1]])
+    (offsets, [view.strides[view.shape.len() - 2], view.strides[view.shape.len() - 1]])
 }
 
 /// Some rows of the left side, as words.
@@ -46,7 +46,7 @@ pub struct RightWords {
 
 /// The left side. It is read in place if its rows are words, and otherwise *staged*: converted a block at a time.
 pub struct Left {
-    pub place: Strided,
+    pub view: BufferView,
     arithmetic: Arithmetic,
     offsets: Vec<usize>,
     strides: [usize; 2],
@@ -57,37 +57,37 @@ pub struct Left {
 }
 
 impl Left {
-    pub fn new(lowering: &mut Lowering<'_>, mut place: Strided, shares_right: bool, arithmetic: Arithmetic) -> Self {
-        let rank = place.shape.len();
+    pub fn new(lowering: &mut Lowering<'_>, mut view: BufferView, shares_right: bool, arithmetic: Arithmetic) -> Self {
+        let rank = view.shape.len();
         let terms = arithmetic.terms_per_word();
-        let depth = place.shape[rank - 1];
-        let is_transposed = depth > 1 && place.strides[rank - 1] > 1 && place.strides[rank - 2] == 1;
-        let is_aligned = place.strides[..rank - 1].iter().chain([&place.offset]).all(|step| step.is_multiple_of(terms));
-        let has_whole_words = terms == 1 || arithmetic.reads_in_place(place.dtype) && is_aligned;
-        if depth > 1 && !is_transposed && (place.strides[rank - 1] != 1 || !has_whole_words) {
-            place = lowering.copy(&place, &row_major(rank), arithmetic.round);
+        let depth = view.shape[rank - 1];
+        let is_transposed = depth > 1 && view.strides[rank - 1] > 1 && view.strides[rank - 2] == 1;
+        let is_aligned = view.strides[..rank - 1].iter().chain([&view.offset]).all(|step| step.is_multiple_of(terms));
+        let has_whole_words = terms == 1 || arithmetic.reads_in_place(view.dtype) && is_aligned;
+        if depth > 1 && !is_transposed && (view.strides[rank - 1] != 1 || !has_whole_words) {
+            view = lowering.copy(&view, &row_major(rank), arithmetic.round);
         }
         if shares_right && depth > 0 {
-            let rows = [place.elements() / depth, depth];
+            let rows = [view.elements() / depth, depth];
             // Many small matrices, such as the steps of a batch-first sequence, would each be a job of its own.
-            if place.reshaped(&rows).is_none() && !is_transposed && place.shape[rank - 2] < STAGED_WIDTH {
-                place = lowering.copy(&place, &row_major(rank), place.dtype);
+            if view.reshaped(&rows).is_none() && !is_transposed && view.shape[rank - 2] < STAGED_WIDTH {
+                view = lowering.copy(&view, &row_major(rank), view.dtype);
             }
-            place = place.reshaped(&rows).unwrap_or(place);
+            view = view.reshaped(&rows).unwrap_or(view);
         }
-        let (offsets, strides) = matrices(&place);
-        let rows = place.shape[place.shape.len() - 2];
-        let is_in_place = !is_transposed && arithmetic.reads_in_place(place.dtype);
-        Self { place, arithmetic, offsets, strides, rows, depth, is_transposed, is_in_place }
+        let (offsets, strides) = matrices(&view);
+        let rows = view.shape[view.shape.len() - 2];
+        let is_in_place = !is_transposed && arithmetic.reads_in_place(view.dtype);
+        Self { view, arithmetic, offsets, strides, rows, depth, is_transposed, is_in_place }
     }
 
     /// Makes some rows readable, and adds to `task` the vertex that stages them if one is needed.
     pub fn fetch(&self, task: &mut Task, tile: usize, rows: &Range<usize>, scratch: BufferId) -> LeftWords {
         let [row_step, term_step] = self.strides;
         let terms = self.arithmetic.terms_per_word();
-        let hull = self.place.hull(&(rows.start * self.depth..rows.end * self.depth));
+        let hull = self.view.hull(&(rows.start * self.depth..rows.end * self.depth));
         // The hull of a row-major tensor is exact, and any other starts at a row too.
-        let source = self.place.rows(&hull, 1);
+        let source = self.view.rows(&hull, 1);
         let words = self.depth / terms;
         let mut matrices = Vec::new();
         let mut pieces = Vec::new();
@@ -127,14 +127,14 @@ impl Left {
             false => ([row_step, 1], PanelLayout { width: words, pitch: 0 }),
         };
         let staged = Region::contiguous(scratch, 0..target * size_of::<f32>());
-        task.add(tile, self.arithmetic.pack(self.place.dtype, steps, panel, pieces), vec![read(source), write(staged)]);
+        task.add(tile, self.arithmetic.pack(self.view.dtype, steps, panel, pieces), vec![read(source), write(staged)]);
         LeftWords { words: staged, term_step: if self.is_transposed { STAGED_WIDTH as isize } else { 1 }, matrices }
     }
 }
 
 /// Words from which the panels of each matrix are read.
 pub struct Right {
-    words: Strided,
+    words: BufferView,
     /// For each matrix; or one for all.
     offsets: Vec<usize>,
     panel_pitch: usize,
@@ -144,16 +144,22 @@ pub struct Right {
 }
 
 impl Right {
-    pub fn new(lowering: &mut Lowering<'_>, place: Strided, left: &Left, workload: &Workload, parts: &[Part]) -> Self {
+    pub fn new(
+        lowering: &mut Lowering<'_>,
+        view: BufferView,
+        left: &Left,
+        workload: &Workload,
+        parts: &[Part],
+    ) -> Self {
         let machine = lowering.machine;
         let arithmetic = left.arithmetic;
         let &Workload { columns, depth, .. } = workload;
-        let (offsets, strides) = matrices(&place);
+        let (offsets, strides) = matrices(&view);
         let has_whole_panels = strides[1] == 1 && columns.per_group.is_multiple_of(columns.width) && depth > 0;
-        let is_readable = has_whole_panels && arithmetic.reads_strided(place.dtype);
-        if is_readable && (strides[0] == columns.width || left.rows <= FEW_ROWS && !lowering.is_steady(&place)) {
+        let is_readable = has_whole_panels && arithmetic.reads_strided(view.dtype);
+        if is_readable && (strides[0] == columns.width || left.rows <= FEW_ROWS && !lowering.is_invariant(&view)) {
             let reach = (depth - 1) * strides[0] + columns.width;
-            return Self { words: place, offsets, panel_pitch: columns.width, term_step: strides[0], reach };
+            return Self { words: view, offsets, panel_pitch: columns.width, term_step: strides[0], reach };
         }
 
         let mut distinct = Vec::new();
@@ -172,7 +178,7 @@ impl Right {
         // A tile that is the only reader of some panels packs them itself, and needs no barrier.
         let shares = match distinct.len() == 1 && parts.iter().all(|part| part.rows == parts[0].rows) {
             true => parts.iter().map(|part| (part.tile, part.panels.clone())).collect(),
-            false => machine.deal(&words.shape[..2], words.elements() / 2),
+            false => machine.partition(&words.shape[..2], words.elements() / 2),
         };
         let mut task = lowering.task("pack".into(), SetKind::Exchange);
         for (tile, share) in shares.into_iter().filter(|_| depth > 0) {
@@ -191,8 +197,8 @@ impl Right {
                 pieces.iter().map(|piece| piece.source).min().unwrap_or(0)..pieces.iter().map(end).max().unwrap_or(0);
             pieces.iter_mut().for_each(|piece| piece.source -= hull.start);
             let kernel =
-                arithmetic.pack(place.dtype, strides, PanelLayout { width: columns.width, pitch: panel_pitch }, pieces);
-            task.add(tile, kernel, vec![read(place.rows(&hull, 1)), write(words.rows(&share, panel_pitch))]);
+                arithmetic.pack(view.dtype, strides, PanelLayout { width: columns.width, pitch: panel_pitch }, pieces);
+            task.add(tile, kernel, vec![read(view.rows(&hull, 1)), write(words.rows(&share, panel_pitch))]);
         }
         lowering.push(task);
         Self { words, offsets, panel_pitch, term_step: columns.width, reach: panel_pitch }

@@ -50,8 +50,8 @@ impl Operator for WideMatmul {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let left = lowering.place(node.inputs[0]).clone();
-        let right = lowering.place(node.inputs[1]).clone();
+        let left = lowering.view_of(node.inputs[0]).clone();
+        let right = lowering.view_of(node.inputs[1]).clone();
         let rank = left.shape.len();
         let depth = left.shape[rank - 1];
         if depth == 0 {

@@ -3,7 +3,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_codelets::reduce::Reduction;
-use tilewright_runtime::{Pattern, Result, sorting};
+use tilewright_runtime::{Pattern, Result};
 
 use super::{Averaged, Averaging};
 use crate::graph::{Graph, Node, Value};
@@ -27,8 +27,10 @@ pub struct Buckets {
 impl Buckets {
     pub fn new(graph: &Graph, live: &FxHashSet<Value>, count: usize, averaging: Averaging) -> Self {
         let is_mark = |node: &Node| node.op() == Some(&View::Averaged(Averaged::Gradient));
-        let (mut waiting, mut means, mut first) = (FxHashMap::<usize, Vec<Bucket>>::default(), FxHashMap::default(), 0);
-        // The marks of one backward pass follow one another.
+        let mut waiting = FxHashMap::<usize, Vec<Bucket>>::default();
+        let mut means = FxHashMap::default();
+        let mut first = 0;
+        // The nodes that mark the gradients of one backward pass are consecutive.
         for nodes in graph.nodes.chunk_by(|a, b| is_mark(a) && is_mark(b) && a.block == b.block) {
             let is_wanted = |node: &&Node| {
                 is_mark(node) && live.contains(&node.outputs[0]) && graph.ty(node.outputs[0]).elements() > 0
@@ -40,8 +42,9 @@ impl Buckets {
             let mut gradients: Vec<(usize, [Value; 2])> = nodes.iter().filter(is_wanted).map(with_start).collect();
             means.extend(gradients.iter().map(|(_, [_, mark])| (*mark, None)));
             first += nodes.len();
-            sorting::sort(&mut gradients);
-            let (mut bucket, mut bytes) = (Vec::new(), 0);
+            gradients.sort_unstable();
+            let mut bucket = Vec::new();
+            let mut bytes = 0;
             for (index, &(ready, pair)) in gradients.iter().enumerate() {
                 bucket.push(pair);
                 bytes += graph.ty(pair[0]).elements() * averaging.dtype.bytes();
@@ -85,7 +88,8 @@ impl Buckets {
     fn collect(&mut self, graph: &mut Graph) -> Result {
         self.gather(graph)?;
         for (bucket, started) in std::mem::take(&mut self.gathering) {
-            let (all, mut start) = (graph.finish(started)?, 0);
+            let all = graph.finish(started)?;
+            let mut start = 0;
             for [own, mark] in bucket {
                 let ty = graph.ty(own).clone();
                 let piece = graph.piece(all, start, &ty.shape)?;

@@ -4,9 +4,9 @@ use tilewright_runtime::{Collective, Pattern, Result, Step, fail};
 
 use crate::graph::{Graph, Node, Type, Value};
 use crate::lower::{Life, Lowering};
-use crate::ops::{Operator, stored::StoredOperator};
+use crate::ops::{Operator, registry::StoredOperator};
 
-/// Its result has a place, but no contents until it has passed through a [`Finish`].
+/// Its result has memory, but no contents until it has passed through a [`Finish`].
 #[derive(Debug)]
 struct Start(Pattern);
 
@@ -37,7 +37,8 @@ impl Operator for Start {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let (mut from, to) = (lowering.place(node.inputs[0]).clone(), lowering.for_host(node.outputs[0]));
+        let mut from = lowering.view_of(node.inputs[0]).clone();
+        let to = lowering.for_host(node.outputs[0]);
         let storage = &mut lowering.storage[from.buffer.0];
         if from.is_row_major()
             && storage.life == Life::Temporary
@@ -60,18 +61,18 @@ impl Operator for Finish {
         "the end of a collective".into()
     }
 
-    /// So assignments wait for it, and a replica whose partner has failed keeps its variables.
+    /// Assignments wait for what can fail, so a replica whose partner has failed keeps its variables.
     fn is_fallible(&self) -> bool {
         true
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let place = lowering.place(node.inputs[0]).clone();
-        let Some(index) = lowering.collectives.iter().rposition(|collective| collective.to == place.buffer) else {
+        let view = lowering.view_of(node.inputs[0]).clone();
+        let Some(index) = lowering.collectives.iter().rposition(|collective| collective.to == view.buffer) else {
             fail!(Internal, "a collective was not started");
         };
         lowering.push_host(Step::Finish(index));
-        lowering.alias(node.outputs[0], place);
+        lowering.alias(node.outputs[0], view);
         Ok(())
     }
 }

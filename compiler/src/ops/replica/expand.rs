@@ -13,20 +13,22 @@ use super::{Averaged, Collective, Count, Replication};
 use crate::graph::{Graph, Node, Type, Value};
 use crate::ops::view::View;
 
-/// The graph for so many replicas, if that is another one.
+/// The graph with exchanges in place of its collectives, or `None` if it needs no change.
 pub(crate) fn expand_collectives(
     graph: &Graph,
     live: &FxHashSet<Value>,
     replication: Replication,
 ) -> Result<Option<Graph>> {
-    let (count, averaging) = (replication.count, replication.averaging.filter(|_| replication.count > 1));
+    let count = replication.count;
+    let averaging = replication.averaging.filter(|_| replication.count > 1);
     let is_live = |node: &Node| node.outputs.iter().any(|output| live.contains(output));
     let is_replaced =
         |node: &Node| is_live(node) && (node.op::<Collective>().is_some() || node.op::<Count>().is_some());
     if averaging.is_none() && !graph.nodes.iter().any(is_replaced) {
         return Ok(None);
     }
-    let (mut buckets, mut positions) = (averaging.map(|averaging| Buckets::new(graph, live, count, averaging)), 0..);
+    let mut buckets = averaging.map(|averaging| Buckets::new(graph, live, count, averaging));
+    let mut positions = 0..;
     let expanded = graph.rewritten(|graph, node| {
         let position = positions.next().unwrap_or_default();
         if let Some(mean) =
@@ -37,7 +39,7 @@ pub(crate) fn expand_collectives(
         let value = match (node.op::<Collective>(), node.op::<Count>(), node.op::<View>()) {
             _ if !is_live(node) => return Ok(None),
             (Some(&collective), ..) => expand(graph, collective, node.inputs[0], count)
-                .map_err(|error| error.about(format_args!("{} at {}", node.op.name(), node.place)))?,
+                .map_err(|error| error.about(format_args!("{} at {}", node.op.name(), node.location)))?,
             (_, Some(Count { of_averages }), _) => {
                 let number = if *of_averages && averaging.is_none() { 1 } else { count as i64 };
                 graph.fill(Op::Integer(IntegerOp::Constant(number)), DType::U32, &[])?

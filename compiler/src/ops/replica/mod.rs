@@ -16,7 +16,7 @@ use crate::gradient::Backward;
 use crate::graph::{Graph, Initial, Node, Origin, Type, Value};
 use crate::lower::Lowering;
 
-/// How many replicas there are, and what they do together unasked.
+/// How many replicas there are, and whether their gradients are averaged automatically.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Replication {
     /// At least 1.
@@ -30,10 +30,10 @@ impl Replication {
     pub const ALONE: Self = Self { count: 1, averaging: None };
 }
 
-/// How gradients travel.
+/// How gradients are sent between replicas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Averaging {
-    /// A bucket is sent once it has so many.
+    /// A bucket is sent once it holds this many bytes.
     pub bucket_bytes: usize,
     /// What they are rounded to on the way.
     pub dtype: DType,
@@ -126,9 +126,10 @@ impl Operator for Collective {
         name.into()
     }
 
-    /// It is that of the sum of all replicas' losses.
+    /// The gradient is that of the sum of all replicas' losses.
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
-        let (seed, graph) = (backward.seed(), &mut *backward.graph);
+        let seed = backward.seed();
+        let graph = &mut *backward.graph;
         let gradient = match *self {
             Self::AllReduce(Reduction::Sum) => graph.collective(*self, seed)?,
             Self::AllGather(_) => graph.collective(Self::ReduceScatter(Reduction::Sum), seed)?,
@@ -138,12 +139,13 @@ impl Operator for Collective {
             Self::Broadcast(root) => {
                 let inputs = [graph.collective(Self::AllReduce(Reduction::Sum), seed)?, graph.replica_index()?];
                 graph.map_one(&inputs, graph.dtype(seed), |builder, x| {
-                    let (root, zero) = (builder.integer(root as i64), builder.constant(0.0));
+                    let root = builder.integer(root as i64);
+                    let zero = builder.constant(0.0);
                     let is_root = builder.compare(tilewright_codelets::expr::Comparison::Equal, x[1], root);
                     builder.select(is_root, x[0], zero)
                 })?
             }
-            _ => fail!(Graph, "the extreme of {} at {} has no derivative", self.name(), backward.node.place),
+            _ => fail!(Graph, "the extreme of {} at {} has no derivative", self.name(), backward.node.location),
         };
         Ok(vec![Some(gradient)])
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tilewright_codelets::expr::Binary;
-use tilewright_runtime::{DType, Result, sorting};
+use tilewright_runtime::{DType, Result};
 
 use super::gradient::{ScanGradient, Term};
 use super::split::Shard;
@@ -33,7 +33,7 @@ pub(crate) fn expand_scans(graph: &Graph, live: &FxHashSet<Value>, machine: &Mac
     if !live_nodes().any(|node| node.op::<Scan>().is_some() || node.op::<ScanGradient>().is_some()) {
         return Ok(None);
     }
-    // A gradient knows its scan by that one's first result.
+    // A gradient takes its scan's first result as an input, which tells which scan it belongs to.
     let link = |node: &Node, op: &ScanGradient| node.inputs[op.forward.body.parts(&node.inputs).concat().len()];
     let mut requests = FxHashMap::<Value, BTreeSet<Value>>::default();
     for (node, op) in live_nodes().filter_map(|node| Some((node, node.op::<ScanGradient>()?))) {
@@ -103,13 +103,16 @@ impl Expansion<'_> {
         used: &[bool],
         residuals: Option<&BTreeSet<Value>>,
     ) -> Result<(Vec<Option<Value>>, Trace)> {
-        let (body, shards, mut trace) = (&*scan.body, self.shards(scan), Trace::default());
+        let body = &*scan.body;
+        let shards = self.shards(scan);
+        let mut trace = Trace::default();
         let (used_states, used_outputs) = used.split_at(body.states.len());
         let outputs: Vec<Value> =
             body.outputs.iter().zip(used_outputs).filter(|(_, used)| **used).map(|(output, _)| *output).collect();
         let residuals: Vec<Value> = residuals.into_iter().flatten().copied().filter(|_| shards.len() == 1).collect();
         let kept: Vec<bool> = used_states.iter().map(|&used| used || shards.len() > 1).collect();
-        let (mut states, mut parts) = (body.parts(self.inputs)[0].to_vec(), Vec::new());
+        let mut states = body.parts(self.inputs)[0].to_vec();
+        let mut parts = Vec::new();
         for steps in &shards {
             trace.starts.push(states.clone());
             let mut all = self.shard(body, body, steps, scan.settings)?.finish(
@@ -127,23 +130,27 @@ impl Expansion<'_> {
 
     /// Joins each result of the shards, which are given with their first steps.
     fn join(&mut self, mut parts: Vec<(usize, Vec<Value>)>) -> Result<Vec<Value>> {
-        sorting::sort(&mut parts);
+        parts.sort_unstable();
         let of_all = |index: usize| parts.iter().map(|(_, results)| results[index]).collect::<Vec<_>>();
         (0..parts[0].1.len()).map(|index| self.graph.concat(&of_all(index), 0)).collect()
     }
 
     fn backward(&mut self, op: &ScanGradient, trace: Option<Trace>) -> Result<Vec<Option<Value>>> {
         let ScanGradient { forward: scan, backward: body, carried, sums, residuals } = op;
-        let (forward, shards) = (&*scan.body, self.shards(scan));
+        let forward = &*scan.body;
+        let shards = self.shards(scan);
         // Inside another scan's gradient, the forward loop is not at hand.
         let Trace { starts, residuals: stored } = match trace {
             Some(trace) => trace,
             None => self.forward(scan, &vec![false; forward.states.len() + forward.outputs.len()], None)?.1,
         };
-        let (inputs, settings) = (self.inputs, Settings { is_reversed: !scan.settings.is_reversed, ..scan.settings });
+        let inputs = self.inputs;
+        let settings = Settings { is_reversed: !scan.settings.is_reversed, ..scan.settings };
         let [first, seeds, _] = body.parts(&inputs[inputs.len() - body.states.len() - body.sequences.len()..]);
         let captured = |position: usize| forward.parts(inputs)[2][position];
-        let (mut states, mut parts, mut products) = (first.to_vec(), Vec::new(), FxHashMap::default());
+        let mut states = first.to_vec();
+        let mut parts = Vec::new();
+        let mut products = FxHashMap::default();
         for (steps, mut start) in shards.iter().zip(starts).rev() {
             let computed = match residuals.iter().map(|residual| stored.get(residual).copied()).collect() {
                 Some(stored) => stored,

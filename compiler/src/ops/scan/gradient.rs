@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::expr::{Binary, Op};
-use tilewright_runtime::{DType, Result, fail, sorting};
+use tilewright_runtime::{DType, Result, fail};
 
 use super::{Body, Padding, Scan};
 use crate::gradient::Backward;
@@ -37,11 +37,13 @@ pub struct ScanGradient {
 }
 
 pub(super) fn differentiate(scan: &Scan, outer: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
-    let (forward, node) = (&*scan.body, outer.node);
+    let forward = &*scan.body;
+    let node = outer.node;
     let mut body = Body { graph: forward.graph.clone(), ..Body::new() };
     let mut inputs: Vec<Value> = (0..node.inputs.len()).map(|index| outer.input(index)).collect::<Result<_>>()?;
     inputs.push(node.outputs[0]);
-    let (graph, mut seeds) = (&mut *outer.graph, Vec::new());
+    let graph = &mut *outer.graph;
+    let mut seeds = Vec::new();
 
     let own: Vec<Value> = forward
         .states
@@ -74,7 +76,8 @@ pub(super) fn differentiate(scan: &Scan, outer: &mut Backward<'_>) -> Result<Vec
     let padding = scan.has_lengths.then(|| Padding::of(forward));
     let gradients = body.graph.sweep(&seeds, &leaves, padding.as_ref().map(|padding| padding as _))?;
 
-    let (mut results, mut sums) = (Vec::new(), Vec::new());
+    let mut results = Vec::new();
+    let mut sums = Vec::new();
     for (rank, (&index, gradient)) in positions.iter().zip(gradients).enumerate() {
         let shape = forward.graph.shape(own[index]);
         match gradient {
@@ -111,7 +114,9 @@ pub(super) fn differentiate(scan: &Scan, outer: &mut Backward<'_>) -> Result<Vec
 
 /// Takes a step's share of a gradient apart, so that its products can leave the loop.
 fn terms(body: &mut Body, forward: &Body, gradient: Value) -> Result<Vec<Term>> {
-    let (mut terms, mut rest, mut pending) = (Vec::new(), Vec::new(), vec![gradient]);
+    let mut terms = Vec::new();
+    let mut rest = Vec::new();
+    let mut pending = vec![gradient];
     while let Some(value) = pending.pop() {
         let node = body.graph.producer(value).filter(|_| value.0 >= forward.graph.values().len()).cloned();
         let product = node.as_ref().and_then(|node| node.op::<Matmul>()).filter(|_| body.graph.shape(value).len() == 2);
@@ -150,7 +155,8 @@ impl ScanGradient {
     }
 
     fn find_residuals(&self) -> Vec<Value> {
-        let (forward, graph): (_, &Graph) = (&self.forward.body, &self.backward.graph);
+        let forward = &self.forward.body;
+        let graph: &Graph = &self.backward.graph;
         let is_forward = |value: Value| value.0 < forward.graph.values().len();
         let mut read = self.wanted();
         read.extend(self.backward.states.iter().map(|[_, next]| next));
@@ -158,7 +164,7 @@ impl ScanGradient {
         read.retain(|&value| {
             is_forward(value) && !forward.sequences.contains(&value) && !forward.captured.contains(&value)
         });
-        sorting::sort(&mut read);
+        read.sort_unstable();
         read.dedup();
         read
     }

@@ -26,7 +26,8 @@ impl Graph {
     /// least likely to upset an operation that [`Padding`](super::Padding) cannot mask.
     pub(super) fn stand_in(&mut self, live: Value, sequence: Value) -> Result<Value> {
         let [live, first] = [live, sequence].map(|all| {
-            let (shape, first) = (self.shape(all)[1..].to_vec(), self.slice(all, 0, 0..1)?);
+            let shape = self.shape(all)[1..].to_vec();
+            let first = self.slice(all, 0, 0..1)?;
             self.reshape(first, &shape)
         });
         let first = self.detach(first?)?;
@@ -69,7 +70,8 @@ impl Operator for LiveSteps {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let (lengths, live) = (lowering.dense_row_major(node.inputs[0]), lowering.output_row_major(node.outputs[0]));
+        let lengths = lowering.dense_row_major(node.inputs[0]);
+        let live = lowering.output_row_major(node.outputs[0]);
         let mut task = lowering.task(self.name(), SetKind::Compute).fallible();
         task.add(
             0,

@@ -3,10 +3,10 @@
 use rustc_hash::FxHashMap;
 use tilewright_runtime::{Motion, Result};
 
-use super::{Body, Settings, deal};
+use super::{Body, Settings, partition};
 use crate::graph::{InnerGraph, Node, Operator, Value};
-use crate::lower::{self, Lowering, Strided, Work, row_major};
-use crate::ops::stored::StoredOperator;
+use crate::lower::{self, BufferView, Lowering, Work, row_major};
+use crate::ops::registry::StoredOperator;
 use crate::passes::{fuse::fuse, prune::prune_body};
 
 /// Its inputs and results are a scan's.
@@ -35,15 +35,18 @@ impl Operator for Loop {
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let Self { body, steps, settings } = self;
-        let (graph, steps) = (&body.graph, *steps);
+        let graph = &body.graph;
+        let steps = *steps;
         let (first, direction) = if settings.is_reversed { (steps - 1, -1) } else { (0, 1) };
         let [initial, sequences, captured] = body.parts(&node.inputs);
-        let (mut leaves, mut destinations) = (Vec::new(), FxHashMap::<Value, Vec<Strided>>::default());
+        let mut leaves = Vec::new();
+        let mut destinations = FxHashMap::<Value, Vec<BufferView>>::default();
         let mut stored = FxHashMap::default();
         for ((&[state, next], &initial), &last) in body.states.iter().zip(initial).zip(&node.outputs) {
-            // A state that is stored needs no other memory, and any other takes turns in two places.
+            // A state whose every step is kept lives in that history. Any other alternates between two slots.
             let is_stored = body.outputs.contains(&state) || body.outputs.contains(&next);
-            let (slots, ty) = (if is_stored { steps + 1 } else { 2 }, graph.ty(state));
+            let slots = if is_stored { steps + 1 } else { 2 };
+            let ty = graph.ty(state);
             let history = lowering.history(&lowering.graph.describe(last), ty.dtype, slots, &ty.shape);
             let (start, end, windows) = if is_stored {
                 let [before, after] = if settings.is_reversed { [1, 0] } else { [0, 1] };
@@ -66,7 +69,7 @@ impl Operator for Loop {
             };
             let reason = "a scan needs its first state in the loop's own buffer";
             lowering.copy_into(
-                &lowering.place(initial).clone(),
+                &lowering.view_of(initial).clone(),
                 &history.at(start),
                 &row_major(ty.shape.len()),
                 reason,
@@ -91,12 +94,13 @@ impl Operator for Loop {
         leaves.extend(body.captured.iter().zip(captured).map(|(&leaf, &value)| (leaf, lowering.still(value))));
 
         let mut blocks = prune_body(graph, destinations.keys().copied().collect())?;
-        let deal = deal::choose(&lowering.machine, self, &blocks.nodes[0]);
+        let partition = partition::choose(&lowering.machine, self, &blocks.nodes[0]);
         blocks = fuse(graph, blocks, lowering.skipped);
-        // The destinations are what outlives a step.
+        // Results are written to their destinations, so none needs lasting memory of its own.
         blocks.exported.clear();
-        let invariant = leaves.iter().filter(|(_, place)| !lowering.moves(place)).map(|(leaf, _)| *leaf).collect();
-        let step = lowering.nested(lower::Body { graph, blocks: &blocks, leaves, invariant, destinations }, deal)?;
+        let invariant = leaves.iter().filter(|(_, view)| !lowering.moves(view)).map(|(leaf, _)| *leaf).collect();
+        let step =
+            lowering.nested(lower::Body { graph, blocks: &blocks, leaves, invariant, destinations }, partition)?;
         lowering.push_work(Work::Loop(steps, step));
         Ok(())
     }

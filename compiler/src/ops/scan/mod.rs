@@ -3,12 +3,12 @@
 //! A scan and its gradient stay single nodes until the graph is compiled. Then `expand` cuts them into shards, and
 //! `split` makes of each a loop, the work before it and the work after it.
 
-mod deal;
 mod expand;
 mod gradient;
 mod lengths;
 mod looped;
 mod padding;
+mod partition;
 mod split;
 mod step_sum;
 
@@ -43,7 +43,7 @@ pub enum Split {
 pub struct Settings {
     /// Whether it starts at the last step.
     pub is_reversed: bool,
-    /// The runs of steps that are worked on one at a time.
+    /// Into how many runs of steps it is cut. Only one run keeps its intermediate results at a time.
     pub shards: Option<usize>,
     /// What the planner must choose.
     pub split: Option<Split>,
@@ -72,7 +72,7 @@ impl Body {
     /// A leaf like `value` of another graph.
     fn leaf(&mut self, from: &Graph, value: Value) -> Result<Value> {
         let info = &from.values()[value.0];
-        self.graph.place = info.place;
+        self.graph.location = info.location;
         self.graph.leaf(info.name.as_deref(), info.ty.clone(), Origin::Input)
     }
 
@@ -89,7 +89,7 @@ impl Body {
         states.chain(self.outputs.iter().map(|&output| stacked(steps, self.graph.ty(output)))).collect()
     }
 
-    /// The planner of a loop deals out its products as they are written, so rules leave their weights alone.
+    /// The planner of a loop partitions its products as they are written, so rules leave their weights alone.
     fn as_inner_graph(&self) -> InnerGraph<'_> {
         let results = self.states.iter().map(|[_, next]| next).chain(&self.outputs).copied().collect();
         InnerGraph { graph: &self.graph, results, captured: &self.captured, hoists: false }
@@ -134,11 +134,14 @@ impl Graph {
         let states = initial.iter().map(|&state| Ok([state, self.leaf(None, self.ty(state).clone(), Origin::Step)?]));
         let states: Vec<[Value; 2]> = states.collect::<Result<_>>()?;
         self.scans.push(OpenScan { steps, states: states.clone(), sequences: Vec::new(), live: None });
-        let (all_live, live) = (live, live.map(|live| self.step_of(live)).transpose()?);
-        self.scans.last_mut().into_iter().for_each(|scan| scan.live = live);
+        let all_live = live;
+        let live = live.map(|live| self.step_of(live)).transpose()?;
+        if let Some(scan) = self.scans.last_mut() {
+            scan.live = live;
+        }
         let step = |&sequence: &Value| {
-            let (step, stand_in) =
-                (self.step_of(sequence)?, all_live.filter(|_| steps > 0).map(|live| self.stand_in(live, sequence)));
+            let step = self.step_of(sequence)?;
+            let stand_in = all_live.filter(|_| steps > 0).map(|live| self.stand_in(live, sequence));
             self.where_live(live, step, stand_in.transpose()?)
         };
         let steps = sequences.iter().map(step).collect::<Result<_>>()?;
@@ -157,7 +160,9 @@ impl Graph {
     /// The open scan's step of a sequence.
     pub(super) fn step_of(&mut self, sequence: Value) -> Result<Value> {
         let step = self.leaf(None, Type::new(self.dtype(sequence), &self.shape(sequence)[1..]), Origin::Step)?;
-        self.scans.last_mut().into_iter().for_each(|scan| scan.sequences.push([sequence, step]));
+        if let Some(scan) = self.scans.last_mut() {
+            scan.sequences.push([sequence, step]);
+        }
         Ok(step)
     }
 
@@ -191,9 +196,11 @@ impl Graph {
         Ok([states, outputs])
     }
 
-    /// The nodes from a step's values to `results`, and what they capture. Work on that alone stays outside.
+    /// The nodes from a step's values to `results`, and what they capture. Nodes that read only captured
+    /// values are the same in every step, and stay outside.
     fn extract(&self, open: &OpenScan, results: &[Value]) -> Result<(Body, Vec<Value>)> {
-        let (mut body, mut inner) = (Body::new(), FxHashMap::default());
+        let mut body = Body::new();
+        let mut inner = FxHashMap::default();
         for &[_, step] in open.states.iter().chain(&open.sequences) {
             inner.insert(step, body.leaf(self, step)?);
         }

@@ -68,7 +68,8 @@ impl Shard<'_> {
 
         let looped = self.looped(&late, &carried);
         // A view of what the loop stores needs no storing of its own.
-        let (mut read, mut after) = (BTreeSet::<Value>::new(), Vec::new());
+        let mut read = BTreeSet::<Value>::new();
+        let mut after = Vec::new();
         read.extend(wanted);
         for (&node, &is_looped) in late.iter().zip(&looped).rev() {
             if (!is_looped || node.op.is_view()) && node.outputs.iter().any(|output| read.contains(output)) {
@@ -94,7 +95,8 @@ impl Shard<'_> {
 
     /// The states and the nodes that the results depend on.
     fn needed(&self, kept: &[bool], wanted: &[Value]) -> (Vec<usize>, BTreeSet<usize>) {
-        let (Body { graph, states, .. }, mut carried) = (self.body, Vec::<usize>::new());
+        let Body { graph, states, .. } = self.body;
+        let mut carried = Vec::<usize>::new();
         loop {
             let roots: Vec<Value> =
                 carried.iter().map(|&index| states[index][1]).chain(wanted.iter().copied()).collect();
@@ -170,7 +172,8 @@ impl Shard<'_> {
         initial: &[Value],
         stored: &[Value],
     ) -> Result<Vec<Value>> {
-        let (old, states) = (&self.body.graph, carried.iter().map(|&index| self.body.states[index]));
+        let old = &self.body.graph;
+        let states = carried.iter().map(|&index| self.body.states[index]);
         let results: Vec<Value> = states.clone().map(|[_, next]| next).chain(stored.iter().copied()).collect();
         let mut read = BTreeSet::<Value>::new();
         read.extend(nodes.iter().flat_map(|node| &node.inputs).chain(&results));
@@ -207,8 +210,8 @@ impl Shard<'_> {
         body.outputs = outputs.to_vec();
         let live = (0..body.graph.values().len()).map(Value).collect();
         body.graph = expand_scans(&body.graph, &live, self.machine)?.unwrap_or(body.graph);
-        let (types, inputs) =
-            (body.result_types(self.steps), leaves.concat().into_iter().map(|(_, outer)| outer).collect::<Vec<_>>());
+        let types = body.result_types(self.steps);
+        let inputs = leaves.concat().into_iter().map(|(_, outer)| outer).collect::<Vec<_>>();
         self.graph.add(Arc::new(Loop { body, steps: self.steps, settings: self.settings }), &inputs, types, &[])
     }
 }

@@ -42,12 +42,14 @@ impl StepSum {
 
     /// Adds the steps of the next shard. Both sides are `[steps, rows, columns]`.
     pub fn add(&mut self, graph: &mut Graph, sides: [Value; 2]) -> Result {
-        let (count, rows) = (graph.shape(sides[0])[0], graph.shape(sides[0])[1]);
+        let count = graph.shape(sides[0])[0];
+        let rows = graph.shape(sides[0])[1];
         let terms = self.steps * rows;
         let is_long = long_sum::is_long(terms);
         // The total is an `f32` too, so it is best to have as many spans as each has terms.
         let span = if is_long { terms.isqrt().max(MIN_SPAN_TERMS).div_ceil(rows) } else { self.steps.max(1) };
-        let (start, end) = (self.done, self.done + count);
+        let start = self.done;
+        let end = self.done + count;
         let head_end = start.next_multiple_of(span).min(end);
         let middle_end = if end == self.steps { end } else { (end / span * span).max(head_end) };
         self.done = end;

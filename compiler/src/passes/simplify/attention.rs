@@ -16,18 +16,18 @@ const MAX_MASKS: usize = 3;
 #[derive(Clone, Copy)]
 enum Mask {
     /// `scores + term`.
-    Added(Operand),
+    Added(MaskValue),
     /// The scores where `test` equals `shows`, and elsewhere the filler.
-    Chosen { test: Value, shows: bool, filler: Operand },
+    Chosen { test: Value, shows: bool, filler: MaskValue },
 }
 
 #[derive(Clone, Copy)]
-enum Operand {
+enum MaskValue {
     Tensor(Value),
     Number(f32),
 }
 
-impl Operand {
+impl MaskValue {
     fn of(term: Term<'_>) -> Option<Self> {
         term.tensor().map(Self::Tensor).or_else(|| Some(Self::Number(term.number()? as f32)))
     }
@@ -98,9 +98,9 @@ fn unmasked(scores: Term<'_>, depth: usize) -> Option<(Term<'_>, Vec<Mask>)> {
         return Some((scores, Vec::new()));
     }
     let chosen = |test: Term<'_>, shows, filler| {
-        Some(Mask::Chosen { test: test.tensor()?, shows, filler: Operand::of(filler)? })
+        Some(Mask::Chosen { test: test.tensor()?, shows, filler: MaskValue::of(filler)? })
     };
-    let added = |term| Operand::of(term).map(Mask::Added);
+    let added = |term| MaskValue::of(term).map(Mask::Added);
     let readings = match scores.from(Op::Select) {
         Some([test, then, otherwise]) => {
             [(then, chosen(test, true, otherwise)), (otherwise, chosen(test, false, then))]
@@ -130,7 +130,7 @@ fn combined(graph: &mut Graph, masks: Vec<Mask>, undefined: Undefined) -> Result
                 let test = graph.cast(test, DType::Bool)?;
                 let shown =
                     if shows { test } else { graph.map_one(&[test], DType::Bool, |builder, x| builder.not(x[0]))? };
-                let so_far = term.map_or(Operand::Number(0.0), Operand::Tensor).as_f32(graph)?;
+                let so_far = term.map_or(MaskValue::Number(0.0), MaskValue::Tensor).as_f32(graph)?;
                 let filler = filler.as_f32(graph)?;
                 term = Some(graph.select(shown, so_far, filler)?);
                 let both =

@@ -13,14 +13,14 @@ use tilewright_runtime::{BufferId, DType, Region, Result, SetKind};
 use super::patches::Side;
 use super::{BlockPlanes, Part, Scheme};
 use crate::graph::Node;
-use crate::lower::{Lowering, ProductResults, Strided, Task, read, write};
+use crate::lower::{BufferView, Lowering, ProductResults, Task, read, write};
 use crate::ops::conv::{Method, Pass, Plan, channels_last, direct, partial::PartialGradients};
 use crate::plan::{Tiling, WORD};
 
-pub(crate) fn lower(plan: &Plan, node: &Node, operands: [Strided; 2], lowering: &mut Lowering<'_>) -> Result {
+pub(crate) fn lower(plan: &Plan, node: &Node, operands: [BufferView; 2], lowering: &mut Lowering<'_>) -> Result {
     let scheme = Scheme::new(&plan.request, plan.method, lowering.machine.target).expect("the planner tried it");
     // Several patches read each pixel, and decoding 8-bit floats each time costs more than a wider copy.
-    let mut widened = |pixels: Strided| match pixels.dtype.is_fp8() {
+    let mut widened = |pixels: BufferView| match pixels.dtype.is_fp8() {
         true => lowering.copy(&pixels, &channels_last(pixels.shape.len()), DType::Bf16),
         false => pixels,
     };
@@ -43,9 +43,9 @@ struct TransformedPatches {
 /// The weights of the forward pass or the input's gradient. Both tensors have a row for each panel.
 struct Weights {
     /// Not transformed, for the direct sums that replace results which come out infinite or NaN.
-    packed: Strided,
+    packed: BufferView,
     /// What the products read, which `right` describes.
-    factors: Strided,
+    factors: BufferView,
     right: RightSide,
 }
 
@@ -58,7 +58,7 @@ impl Scheme<'_> {
     fn transform_input(
         &self,
         (task, tile, scratch): (&mut Task, usize, BufferId),
-        (tensor, side): (&Strided, Side),
+        (tensor, side): (&BufferView, Side),
         patches: &Range<usize>,
         channels: Range<usize>,
         planes: Planes,
@@ -102,7 +102,7 @@ impl Scheme<'_> {
         first..first + self.summed
     }
 
-    fn prepare_weights(&self, plan: &Plan, weights: &Strided, lowering: &mut Lowering<'_>) -> Weights {
+    fn prepare_weights(&self, plan: &Plan, weights: &BufferView, lowering: &mut Lowering<'_>) -> Weights {
         let direct = direct::Scheme::with_kernel(self.request, Method::Direct, &plan.geometry, self.kernel);
         let packed = direct.expect("the direct method suits any layer").pack_weights(weights, lowering);
         let form = self.form;
@@ -116,7 +116,7 @@ impl Scheme<'_> {
         let pitch = self.weight_bytes(1) / WORD;
         let planes = lowering.temporary("transformed weights", DType::F32, &[panels, pitch]);
         let mut task = lowering.task("transform weights".into(), SetKind::Exchange);
-        for (tile, share) in lowering.machine.deal(&[panels], packed.elements() / 2) {
+        for (tile, share) in lowering.machine.partition(&[panels], packed.elements() / 2) {
             let operands = vec![read(packed.rows(&share, packed.shape[1])), write(planes.rows(&share, pitch))];
             task.add(tile, FilterTransform { form, layers, length: self.summed * words }, operands);
         }
@@ -128,7 +128,7 @@ impl Scheme<'_> {
         &self,
         plan: &Plan,
         node: &Node,
-        [source, weights]: [Strided; 2],
+        [source, weights]: [BufferView; 2],
         lowering: &mut Lowering<'_>,
     ) -> Result {
         let form = self.form;
@@ -191,7 +191,7 @@ impl Scheme<'_> {
         chunks: usize,
         tiling: &Tiling,
         node: &Node,
-        [input, seed]: [Strided; 2],
+        [input, seed]: [BufferView; 2],
         lowering: &mut Lowering<'_>,
     ) -> Result {
         let form = self.form;

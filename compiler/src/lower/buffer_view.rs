@@ -3,11 +3,11 @@
 use std::{cmp::Reverse, ops::Range};
 
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::{BufferId, DType, Region, sorting};
+use tilewright_runtime::{BufferId, DType, Region};
 
 /// A view of a buffer. Offsets and strides count elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Strided {
+pub struct BufferView {
     /// The memory.
     pub buffer: BufferId,
     /// The element type.
@@ -25,10 +25,11 @@ pub fn row_major(rank: usize) -> Vec<usize> {
     (0..rank).collect()
 }
 
-impl Strided {
+impl BufferView {
     /// Without gaps, with the axes in `order` from outermost to innermost.
     pub(crate) fn dense(buffer: BufferId, dtype: DType, shape: &[usize], order: &[usize]) -> Self {
-        let (mut strides, mut stride) = (vec![0; shape.len()], 1);
+        let mut strides = vec![0; shape.len()];
+        let mut stride = 1;
         for &axis in order.iter().rev() {
             strides[axis] = stride;
             stride *= shape[axis].max(1);
@@ -45,7 +46,7 @@ impl Strided {
     pub(crate) fn order(&self) -> Vec<usize> {
         let mut order = row_major(self.shape.len());
         if !self.is_broadcast() {
-            sorting::sort_by_key(&mut order, |&axis| (Reverse(self.strides[axis]), self.shape[axis] == 1));
+            order.sort_by_key(|&axis| (Reverse(self.strides[axis]), self.shape[axis] == 1));
         }
         order
     }
@@ -90,10 +91,15 @@ impl Strided {
 
     /// The same elements with another shape, if strides can express that.
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Option<Self> {
-        let (mut strides, mut from, mut to) = (vec![0; shape.len()], self.shape.len(), shape.len());
+        let mut strides = vec![0; shape.len()];
+        let mut from = self.shape.len();
+        let mut to = shape.len();
         while to > 0 && self.elements() > 1 {
             // The fewest innermost axes that are left, on each side, that have as many elements.
-            let (from_end, to_end, mut old, mut new) = (from, to, 1, shape[to - 1]);
+            let from_end = from;
+            let to_end = to;
+            let mut old = 1;
+            let mut new = shape[to - 1];
             to -= 1;
             while old != new {
                 if old < new {
@@ -145,43 +151,58 @@ impl Strided {
         }
     }
 
-    /// Takes a few neighbours in memory at a time through the other axes, so that both sides use whole cache lines.
+    /// Copies in blocks along the axis that is innermost in memory, so that reads and writes both use whole cache lines.
     fn reorder<const N: usize>(&self, from: &[u8], to: &mut [u8], stores: bool) {
         const NEIGHBOURS: usize = 16;
-        let (from, to, rank) = (from.as_chunks::<N>().0, to.as_chunks_mut::<N>().0, self.shape.len());
+        let from = from.as_chunks::<N>().0;
+        let to = to.as_chunks_mut::<N>().0;
+        let rank = self.shape.len();
         let plain = Self::dense(self.buffer, self.dtype, &self.shape, &row_major(rank));
         let [source, target] = if stores { [&plain.strides, &self.strides] } else { [&self.strides, &plain.strides] };
         let inner = self.order().into_iter().rfind(|&axis| self.shape[axis] > 1).unwrap_or(0);
         let others: Vec<usize> = (0..rank).rev().filter(|&axis| axis != inner && self.shape[axis] > 1).collect();
         for first in (0..self.shape[inner]).step_by(NEIGHBOURS) {
-            let (mut position, mut read, mut written) = (vec![0; rank], 0, 0);
+            let mut position = vec![0; rank];
+            let mut read = 0;
+            let mut written = 0;
             for _ in 0..self.elements() / self.shape[inner] {
                 for index in first..self.shape[inner].min(first + NEIGHBOURS) {
                     to[written + index * target[inner]] = from[read + index * source[inner]];
                 }
                 for &axis in &others {
-                    (position[axis], read, written) = (position[axis] + 1, read + source[axis], written + target[axis]);
+                    position[axis] = position[axis] + 1;
+                    read = read + source[axis];
+                    written = written + target[axis];
                     if position[axis] < self.shape[axis] {
                         break;
                     }
-                    (read, written) = (read - position[axis] * source[axis], written - position[axis] * target[axis]);
+                    read = read - position[axis] * source[axis];
+                    written = written - position[axis] * target[axis];
                     position[axis] = 0;
                 }
             }
         }
     }
 
-    /// Offsets from the first element that cover those at some row-major positions.
+    /// The range of offsets, from the first element, that holds all elements in a range of row-major positions.
     pub(crate) fn hull(&self, positions: &Range<usize>) -> Range<usize> {
         if positions.is_empty() || self.is_row_major() {
             return positions.clone();
         }
-        let (mut low, mut high, mut inner, mut spread) = (0, 0, self.elements(), false);
+        let mut low = 0;
+        let mut high = 0;
+        let mut inner = self.elements();
+        let mut has_wrapped = false;
         for (size, stride) in self.shape.iter().zip(&self.strides) {
             inner /= size;
-            let [first, last] =
-                if spread { [0, size - 1] } else { [positions.start, positions.end - 1].map(|at| at / inner % size) };
-            (low, high, spread) = (low + first * stride, high + last * stride, spread || first != last);
+            let [first, last] = if has_wrapped {
+                [0, size - 1]
+            } else {
+                [positions.start, positions.end - 1].map(|at| at / inner % size)
+            };
+            low = low + first * stride;
+            high = high + last * stride;
+            has_wrapped = has_wrapped || first != last;
         }
         low..high + 1
     }

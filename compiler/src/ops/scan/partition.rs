@@ -5,7 +5,7 @@ use tilewright_codelets::gemm::MicroKernel;
 use super::{Split, looped::Loop};
 use crate::Machine;
 use crate::graph::Node;
-use crate::lower::Deal;
+use crate::lower::Partition;
 use crate::ops::{map::Map, matmul::Matmul};
 use crate::plan::{BARRIER_CYCLES, Columns, FAR_BANDWIDTH, WORD};
 
@@ -26,7 +26,7 @@ struct Product {
 }
 
 /// The partition of the loop's body over tiles that takes the fewest cycles in a step.
-pub(super) fn choose(machine: &Machine, op: &Loop, nodes: &[Node]) -> Deal {
+pub(super) fn choose(machine: &Machine, op: &Loop, nodes: &[Node]) -> Partition {
     let graph = &op.body.graph;
     let elements = |node: &Node| {
         node.inputs.iter().chain(&node.outputs).map(|&value| graph.ty(value).elements()).max().unwrap_or(0)
@@ -40,7 +40,7 @@ pub(super) fn choose(machine: &Machine, op: &Loop, nodes: &[Node]) -> Deal {
             (_, Some(&[depth, width])) => {
                 products.push(Product { rows: graph.ty(node.outputs[0]).elements() / width.max(1), depth, width });
             }
-            _ if elements(node) >= LARGE_ELEMENTS && op.settings.split.is_none() => return Deal::Freely,
+            _ if elements(node) >= LARGE_ELEMENTS && op.settings.split.is_none() => return Partition::PerOperation,
             _ => {
                 vectors += elements(node);
                 others += 1;
@@ -59,11 +59,11 @@ pub(super) fn choose(machine: &Machine, op: &Loop, nodes: &[Node]) -> Deal {
         .filter(|_| is_one_row)
         .unwrap_or_else(|| Columns::for_rows(kernel, batch, hidden));
 
-    let cycles = |deal: &Deal| {
-        let (row_parts, column_parts) = match *deal {
-            Deal::Rows(tiles) => (tiles, 1),
-            Deal::Grid([rows, columns], _) => (rows, columns),
-            Deal::Freely => (1, 1),
+    let cycles = |partition: &Partition| {
+        let (row_parts, column_parts) = match *partition {
+            Partition::Rows(tiles) => (tiles, 1),
+            Partition::Grid([rows, columns], _) => (rows, columns),
+            Partition::PerOperation => (1, 1),
         };
         let share = gate.panels().div_ceil(column_parts) as f64 / gate.panels().max(1) as f64;
         let bytes = products.iter().map(|product| (product.depth * product.width * WORD) as f64).sum::<f64>() * share;
@@ -76,13 +76,13 @@ pub(super) fn choose(machine: &Machine, op: &Loop, nodes: &[Node]) -> Deal {
                     * columns.panel_cycles(kernel, rows.div_ceil(row_parts) as f64, depth as f64)
             })
             .sum();
-        let synchronising = match *deal {
-            Deal::Grid(..) => {
+        let synchronising = match *partition {
+            Partition::Grid(..) => {
                 let rows = batch.div_ceil(row_parts) as f64
                     * (ROW_VERTEX_CYCLES + (hidden * WORD) as f64 / EXCHANGE_BANDWIDTH);
                 (products.len().max(1) + 2 * others) as f64 * STEP_BARRIER_CYCLES + rows
             }
-            Deal::Rows(2..) => 2.0 * BARRIER_CYCLES / op.steps as f64,
+            Partition::Rows(2..) => 2.0 * BARRIER_CYCLES / op.steps as f64,
             _ => 0.0,
         };
         // Loads from beyond the cache overlap the multiplications only in part.
@@ -94,14 +94,14 @@ pub(super) fn choose(machine: &Machine, op: &Loop, nodes: &[Node]) -> Deal {
         let limit = limit.min(machine.threads).min(machine.tiles).max(1);
         (0..=limit.ilog2()).map(|power| 1 << power).chain([limit])
     };
-    let mut by_batch = counts(batch).map(Deal::Rows);
+    let mut by_batch = counts(batch).map(Partition::Rows);
     let mut by_hidden = counts(if shape.len() == 2 { gate.panels() } else { 1 })
         .filter(|&tiles| tiles > 1)
-        .map(|tiles| Deal::Grid([(machine.threads.min(machine.tiles) / tiles).min(batch).max(1), tiles], gate));
+        .map(|tiles| Partition::Grid([(machine.threads.min(machine.tiles) / tiles).min(batch).max(1), tiles], gate));
     let chosen = match op.settings.split {
         Some(Split::Batch) => by_batch.next_back(),
         Some(Split::Hidden) => by_hidden.next_back(),
         None => by_batch.chain(by_hidden).min_by(|a, b| cycles(a).total_cmp(&cycles(b))),
     };
-    chosen.unwrap_or(Deal::Rows(1))
+    chosen.unwrap_or(Partition::Rows(1))
 }

@@ -1,4 +1,5 @@
-//! Deals out the small tasks of a phase, which lowering leaves on the first tile. An optimiser has hundreds of them.
+//! Load balancing: distributes the small tasks of a phase, which lowering leaves on the first tile.
+//! An optimiser has hundreds of them.
 
 use rustc_hash::FxHashMap;
 use tilewright_runtime::BufferId;
@@ -9,7 +10,7 @@ use crate::lower::{Life, Storage, Task};
 /// Fewer tasks than this are done before another thread would have started.
 const MANY_TASKS: usize = 64;
 
-pub fn spread(tasks: &mut [Task], storage: &[Storage], tiles: usize) {
+pub fn balance(tasks: &mut [Task], storage: &[Storage], tiles: usize) {
     let is_small = |task: &Task| !task.is_fallible && task.vertices.iter().all(|(tile, _)| *tile == 0);
     if tasks.iter().filter(|task| is_small(task)).count() < MANY_TASKS {
         return;
@@ -31,8 +32,8 @@ pub fn spread(tasks: &mut [Task], storage: &[Storage], tiles: usize) {
     (0..tasks.len()).for_each(|task| moves[groups.first(task)] &= is_small(&tasks[task]));
     let moving: Vec<usize> = (0..tasks.len()).filter(|&task| groups.first(task) == task && moves[task]).collect();
     for (index, task) in tasks.iter_mut().enumerate() {
-        if let Ok(place) = moving.binary_search(&groups.first(index)) {
-            task.vertices.iter_mut().for_each(|(tile, _)| *tile = place * tiles / moving.len());
+        if let Ok(rank) = moving.binary_search(&groups.first(index)) {
+            task.vertices.iter_mut().for_each(|(tile, _)| *tile = rank * tiles / moving.len());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tilewright_codelets::stored::{KernelReader, KernelWriter};
+use tilewright_codelets::registry::{KernelReader, KernelWriter};
 
 use crate::{Compiled, Graph};
 
@@ -27,7 +27,7 @@ impl Compiled {
         let phases = Arc::get_mut(&mut compiled.executable)?.phases.iter_mut();
         let vertices = phases.flat_map(|phase| &mut phase.tiles).flat_map(|work| &mut work.vertices);
         vertices.zip(kernels).for_each(|(vertex, kernel)| vertex.kernel = kernel.0);
-        (compiled.places.len() == graph.values().len() && compiled.programs.len() == graph.programs.len())
+        (compiled.views.len() == graph.values().len() && compiled.programs.len() == graph.programs.len())
             .then_some(compiled)
     }
 }

@@ -24,7 +24,7 @@ pub struct ProgramInfo {
     /// The variables that it changes.
     pub assigns: BTreeSet<Value>,
     /// Each tensor that a gradient in one step needs as another step saw it, and what becomes of each state of that.
-    pub watches: Vec<(Value, [Use; 3])>,
+    pub stale_input_checks: Vec<(Value, [InputState; 3])>,
     /// Its calls of host functions, by number.
     pub calls: BTreeMap<usize, CallInfo>,
     pub(crate) blocks: BTreeSet<usize>,
@@ -41,9 +41,9 @@ pub struct CallInfo {
     pub results: Vec<Value>,
 }
 
-/// What may have happened to a watched tensor, from the harmless to the worst.
+/// What may have happened to a tensor that a gradient reads again, from the harmless to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Use {
+pub enum InputState {
     /// The forward step has not read it.
     Unread,
     /// It is as the forward step last saw it.
@@ -54,7 +54,7 @@ pub enum Use {
     Misused,
 }
 
-impl Use {
+impl InputState {
     /// The state after a change.
     #[must_use]
     pub fn changed(self) -> Self {
@@ -62,11 +62,11 @@ impl Use {
     }
 }
 
-/// The worst state in which any path through `step` leaves a watch.
-fn watch(reread: &Reread, blocks: &[Vec<Node>], step: &Step, state: Use) -> Use {
-    let after = |state: Use, step: &Step| watch(reread, blocks, step, state);
+/// The worst state in which any path through `step` leaves a stale-input check.
+fn worst_state(reread: &Reread, blocks: &[Vec<Node>], step: &Step, state: InputState) -> InputState {
+    let after = |state: InputState, step: &Step| worst_state(reread, blocks, step, state);
     match *step {
-        _ if state == Use::Misused => state,
+        _ if state == InputState::Misused => state,
         Step::Sequence(ref steps) => steps.iter().fold(state, after),
         Step::Repeat(count, ref body) => (0..count.min(3)).fold(state, |state, _| after(state, body)),
         Step::If(ref steps) => {
@@ -81,10 +81,10 @@ fn watch(reread: &Reread, blocks: &[Vec<Node>], step: &Step, state: Use) -> Use 
         Step::Block(block) => {
             let has =
                 |list: fn(&Node) -> &[Value]| blocks[block].iter().any(|node| list(node).contains(&reread.variable));
-            if block == reread.backward && state == Use::Changed && has(|node| &node.inputs) {
-                Use::Misused
+            if block == reread.backward && state == InputState::Changed && has(|node| &node.inputs) {
+                InputState::Misused
             } else if block == reread.forward {
-                Use::Read
+                InputState::Read
             } else if has(|node| &node.writes) || has(|node| &node.outputs) {
                 state.changed()
             } else {
@@ -95,12 +95,16 @@ fn watch(reread: &Reread, blocks: &[Vec<Node>], step: &Step, state: Use) -> Use 
     }
 }
 
-pub(crate) fn survey(graph: &Graph, blocks: &[Vec<Node>], body: &Step) -> ProgramInfo {
+pub(crate) fn analyse_uses(graph: &Graph, blocks: &[Vec<Node>], body: &Step) -> ProgramInfo {
     let mut info = ProgramInfo::default();
     let effect = |reread: &Reread| {
-        (reread.variable, [Use::Unread, Use::Read, Use::Changed].map(|state| watch(reread, blocks, body, state)))
+        (
+            reread.variable,
+            [InputState::Unread, InputState::Read, InputState::Changed]
+                .map(|state| worst_state(reread, blocks, body, state)),
+        )
     };
-    info.watches = graph.rereads.iter().map(effect).collect();
+    info.stale_input_checks = graph.rereads.iter().map(effect).collect();
     info.follow(graph, blocks, body);
     info
 }
