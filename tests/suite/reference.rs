@@ -12,7 +12,7 @@ pub fn indices(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
         let mut index = vec![0; shape.len()];
         for (entry, size) in index.iter_mut().zip(shape).rev() {
             *entry = position % size;
-            position = position / size;
+            position /= size;
         }
         index
     })

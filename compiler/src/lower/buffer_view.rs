@@ -170,14 +170,14 @@ impl BufferView {
                     to[written + index * target[inner]] = from[read + index * source[inner]];
                 }
                 for &axis in &others {
-                    position[axis] = position[axis] + 1;
-                    read = read + source[axis];
-                    written = written + target[axis];
+                    position[axis] += 1;
+                    read += source[axis];
+                    written += target[axis];
                     if position[axis] < self.shape[axis] {
                         break;
                     }
-                    read = read - position[axis] * source[axis];
-                    written = written - position[axis] * target[axis];
+                    read -= position[axis] * source[axis];
+                    written -= position[axis] * target[axis];
                     position[axis] = 0;
                 }
             }
@@ -200,8 +200,8 @@ impl BufferView {
             } else {
                 [positions.start, positions.end - 1].map(|at| at / inner % size)
             };
-            low = low + first * stride;
-            high = high + last * stride;
+            low += first * stride;
+            high += last * stride;
             has_wrapped = has_wrapped || first != last;
         }
         low..high + 1

@@ -34,6 +34,8 @@ pub enum Activation {
     Softmax,
 }
 
+// `Activation` is released to users, and this trait is not.
+#[doc(hidden)]
 impl Activate for Activation {
     fn activate(&self, graph: &mut Graph, value: Value) -> Result<Value> {
         let formula: fn(&mut Builder, Id) -> Id = match self {

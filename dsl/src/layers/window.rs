@@ -1,6 +1,6 @@
 //! Stride and padding as types, so that a convolution's result has a known shape.
 
-use crate::shape::{BufferView, Dim, Padded, Spread, Times, Trimmed};
+use crate::shape::{Dim, Padded, Spread, Strided, Times, Trimmed};
 
 mod sealed {
     pub trait Sealed {}
@@ -39,7 +39,7 @@ impl<const N: usize> sealed::Sealed for Stride<N> {}
 
 impl<const N: usize> Striding for Stride<N> {
     const STEP: usize = N;
-    type Down<D: Dim> = BufferView<N, D>;
+    type Down<D: Dim> = Strided<N, D>;
     type Up<D: Dim> = Times<N, D>;
     type Spread<const K: usize, const L: usize, const B: usize, const A: usize, D: Dim> = Spread<K, L, N, B, A, D>;
 }

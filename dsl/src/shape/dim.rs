@@ -206,7 +206,7 @@ expressions! {
     /// `D` with `BEFORE` and `AFTER` added.
     Padded<BEFORE, AFTER> = |size| Some(size.saturating_add(BEFORE).saturating_add(AFTER));
     /// `D` divided by `STRIDE`, rounded up.
-    BufferView<STRIDE> = |size| if STRIDE == 0 { None } else { Some(size.div_ceil(STRIDE)) };
+    Strided<STRIDE> = |size| if STRIDE == 0 { None } else { Some(size.div_ceil(STRIDE)) };
     /// The positions in `D` at which a whole kernel fits.
     Trimmed<KERNEL, DILATION> = |size| windows(size, 0, span(KERNEL, DILATION), 1);
     /// The pooling windows in `D`, with `PADDING` at each end.

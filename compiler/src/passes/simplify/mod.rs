@@ -1,10 +1,10 @@
 //! Replaces nodes by cheaper ones that give the same values, up to rounding.
 //!
 //! The pass walks each block twice, and at each node applies the first rule that matches. The first walk takes
-//! [`CLEAN_UP`], so that the second, with [`RESTRUCTURE`], can trust its count of each tensor's users.
+//! `CLEAN_UP`, so that the second, with `RESTRUCTURE`, can trust its count of each tensor's users.
 //!
 //! The pass runs after gradients have been taken, so they stay those of the graph as it was written. A few rules make
-//! a gradient cheaper too, and whoever builds the graph applies those at once, with [`Graph::simplify_now`].
+//! a gradient cheaper too, and whoever builds the graph applies those at once, with `Graph::simplify_now`.
 
 mod activations;
 mod attention;
