@@ -40,7 +40,7 @@ pub(crate) trait Operator: StoredOperator + Any + fmt::Debug + Send + Sync {
         false
     }
 
-    /// Whether it is lowered through a `Sink`, which can apply a map to its one result.
+    /// Whether it is lowered through a `ProductResults`, which can apply a map to its one result.
     fn takes_epilogue(&self) -> bool {
         false
     }
@@ -104,7 +104,8 @@ pub(crate) trait Operator: StoredOperator + Any + fmt::Debug + Send + Sync {
     /// States the layouts that would spare it a copy.
     fn prefer(&self, _node: &Node, _layouts: &mut Layouts<'_>) {}
 
-    /// Adds its tasks, and gives each result a place.
+    /// Adds its tasks, and gives each result its memory. It is not called if all results are empty, unless the node
+    /// assigns a variable or can fail.
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result;
 }
 
