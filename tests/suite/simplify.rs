@@ -247,3 +247,45 @@ fn pieces_are_put_together_in_the_dsl_too() {
     assert_eq!([whole.0, pieces.0], [[true; 3], [false; 3]]);
     assert_close("the result", &whole.1, &pieces.1, 1e-5);
 }
+
+#[test]
+fn a_result_that_became_a_view_is_not_taken_for_another_node() {
+    let views =
+        [integers("shape", &[2], &[2, 3]), nodes(&["t = Transpose x", "a = Transpose t", "b = Reshape t,shape"])];
+    let arms = [
+        body("then_branch", &[views.concat(), output("a"), output("b")]),
+        body("else_branch", &[output("x"), output("x")]),
+    ];
+    let test =
+        [node("ReduceMax", "x", "most", &[int("keepdims", 0)]), node("Cast", "most", "test", &[int("to", BOOL)])];
+    let model = model(
+        17,
+        &[input("x", FLOAT, "2,3"), test.concat(), node("If", "test", "same,y", &arms), output("same"), output("y")],
+    );
+    assert_eq!(run(model.inference(), &[("x", &[0f32, 1.0, 2.0, 3.0, 4.0, 5.0])]), [0.0, 3.0, 1.0, 4.0, 2.0, 5.0]);
+}
+
+#[test]
+fn a_scan_may_take_one_product_as_two_sequences() {
+    let ports = ["s", "p", "q"].map(|name| input(name, FLOAT, "")).concat();
+    let step = body("body", &[ports, nodes(&["square = Mul p,q", "next = Add s,square"]), output("next")]);
+    let constants = [floats("w", &[2, 1], &[1.0, 2.0]), floats("first", &[1], &[0.0])].concat();
+    for second in ["b = MatMul x,w", "b = Identity a"] {
+        let scan = node("Scan", "first,a,b", "y", &[step.clone(), int("num_scan_inputs", 2)]);
+        let model = model(
+            17,
+            &[input("x", FLOAT, "8,2"), constants.clone(), nodes(&["a = MatMul x,w", second]), scan, output("y")],
+        );
+        assert_eq!(run(model.inference(), &[("x", &[1f32; 16])]), [72.0]);
+    }
+}
+
+#[test]
+fn a_relu_stays_before_a_pool_whose_window_can_be_all_padding() {
+    let window = [ints("kernel_shape", &[2]), ints("dilations", &[3]), ints("pads", &[1, 1])];
+    let model = model(
+        17,
+        &[input("x", FLOAT, "1,1,2"), nodes(&["r = Relu x"]), node("MaxPool", "r", "y", &window), output("y")],
+    );
+    assert_eq!(run(model.inference(), &[("x", &[1f32, 2.0])]), [f32::NEG_INFINITY]);
+}

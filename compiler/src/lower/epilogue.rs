@@ -8,7 +8,7 @@ use tilewright_codelets::strip::Program;
 use tilewright_runtime::{DType, Operand, Region, Result};
 
 use super::{BufferView, Lowering, Task, fixed_epilogue, read, write};
-use crate::graph::Node;
+use crate::graph::{Node, Value};
 use crate::ops::Primitive;
 
 /// The tensors that a product's epilogue writes and reads. Each result is a dense matrix whose columns are its
@@ -71,9 +71,11 @@ impl<'a> ProductResults<'a> {
         let mut kinds = vec![(DType::F32, false)];
         kinds.extend(described.iter().map(|input| (input.dtype, input.row_stride == 0 && input.column_stride == 0)));
         let expr = Expr::new(&kinds.iter().map(|(dtype, _)| *dtype).collect::<Vec<_>>(), |builder, ids| {
-            let mut arguments = ids[1..].to_vec();
-            let position = map.inputs.iter().take_while(|&&input| input != sums).count();
-            arguments.insert(position, builder.cast(ids[0], graph.dtype(sums)));
+            // A map may read the sums twice, where a pass has found two of its inputs to be one.
+            let rounded = builder.cast(ids[0], graph.dtype(sums));
+            let mut others = ids[1..].iter().copied();
+            let argument = |&input: &Value| if input == sums { Some(rounded) } else { others.next() };
+            let arguments: Vec<_> = map.inputs.iter().filter_map(argument).collect();
             builder.inline(expression(map), &arguments)
         });
         let dtypes: Vec<DType> = map.outputs.iter().map(|&output| graph.dtype(output)).collect();

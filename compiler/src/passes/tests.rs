@@ -152,6 +152,23 @@ fn simplify_leaves_pieces_that_are_needed_anyway() {
 }
 
 #[test]
+fn simplify_keeps_the_nodes_of_a_block_together() {
+    let mut graph = Graph::default();
+    for name in ["first", "second"] {
+        let block = graph.open_block().unwrap();
+        let x = input(&mut graph, &[4]).unwrap();
+        let invariant = weight(&mut graph, name, &[4]).unwrap();
+        let results = [x, x, invariant].map(|operand| unary(&mut graph, Unary::Exp, operand).unwrap());
+        graph.close_block();
+        let steps = [Step::Block(block)].into_iter().chain(results.map(|result| Step::Download(result, result)));
+        graph.add_program(name, Step::Sequence(steps.collect())).unwrap();
+    }
+    // Collectives are placed by their neighbours in the graph.
+    assert_eq!(fired(&graph), ["common subexpression"]);
+    assert!(after(&graph, "simplify").graph.nodes.is_sorted_by_key(|node| node.block));
+}
+
+#[test]
 fn expand_moves_what_no_step_waits_for_out_of_a_scan() {
     let graph = traced(|graph| {
         let steps = input(graph, &[6, 2, 3])?;

@@ -14,7 +14,9 @@ pub fn common_subexpression(site: &mut Site<'_>) -> Option<Value> {
     let key = (site.node.block, site.node.inputs.clone(), site.graph.ty(site.value()).clone());
     let candidates = site.walk.as_ref()?.computed.get(&key).into_iter().flatten().rev().take(MAX_COMPARED);
     let types = |outputs: &[Value]| Vec::from_iter(outputs.iter().map(|&output| site.graph.ty(output)));
+    // An exported result that another rule has replaced now comes from a view of something else.
     let twin = (candidates.filter_map(|&result| site.producer(result)))
+        .filter(|earlier| earlier.inputs == site.node.inputs)
         .find(|earlier| earlier.op.equals(&*site.node.op) && types(&earlier.outputs) == types(&site.node.outputs))
         .map(|earlier| earlier.outputs.clone());
 
@@ -39,7 +41,15 @@ pub fn constant(site: &mut Site<'_>) -> Option<Value> {
     if !is_worthwhile || !site.walk.as_ref()?.is_outermost {
         return None;
     }
+    let mut folder = site.folder.borrow_mut();
+    folder.is_constant(site.graph, site.value()).then_some(())?;
+    // The folder remembers these, so the next step of an unrolled loop does not compute all earlier ones again.
+    for source in site.node.inputs.iter().map(|&input| site.graph.root(input)) {
+        if site.graph.ty(source).bytes() <= MAX_FOLDED_BYTES {
+            folder.try_fold(site.graph, source)?;
+        }
+    }
     // If it does fail, it stays and fails the run.
-    let contents = site.folder.borrow_mut().try_fold(site.graph, site.value())?;
+    let contents = folder.try_fold(site.graph, site.value())?;
     site.graph.leaf(None, ty, Origin::Constant(Initial::Bytes(contents))).ok()
 }

@@ -18,7 +18,11 @@ fn operands<'a>(site: &'a Site<'_>, value: Value, op: Option<Op>) -> Option<&'a 
 
 /// `max_pool(relu(x))` is `relu(max_pool(x))`.
 pub fn relu_after_pool(site: &mut Site<'_>) -> Option<Value> {
-    let Primitive::MaxPool(_) = site.node.op.primitive()? else { return None };
+    let Primitive::MaxPool(axes) = site.node.op.primitive()? else { return None };
+    // A dilated window can lie wholly in the padding. Its maximum is then -∞, which a ReLU would change.
+    if axes.iter().any(|axis| axis.window.kernel.dilation > 1 && axis.window.input.padding != [0, 0]) {
+        return None;
+    }
     let rectified = site.node.inputs[0];
     let &[x] = operands(site, rectified, Some(Op::Unary(Unary::Relu)))? else { return None };
     // A gradient that has been taken knows the winners among the rectified elements.

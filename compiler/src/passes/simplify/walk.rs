@@ -64,15 +64,17 @@ impl Walk {
             computed: FxHashMap::default(),
             is_outermost,
         };
-        // Work on weights goes first, so that a rule finds the weights of later nodes too.
-        let mut others = Vec::new();
+        // In each block, work on weights goes first, so that a rule finds the weights of later nodes too.
         let constants = first_equal_constants(graph);
-        for node in blocks.nodes.iter().flatten() {
-            let inputs = node.inputs.iter().map(|input| *constants.get(input).unwrap_or(input)).collect();
-            let node = Node { inputs, ..node.clone() };
-            if walk.note_invariance(graph, &node) { walk.nodes.push(node) } else { others.push(node) }
+        for nodes in &blocks.nodes {
+            let mut others = Vec::new();
+            for node in nodes {
+                let inputs = node.inputs.iter().map(|input| *constants.get(input).unwrap_or(input)).collect();
+                let node = Node { inputs, ..node.clone() };
+                if walk.note_invariance(graph, &node) { walk.nodes.push(node) } else { others.push(node) }
+            }
+            walk.nodes.extend(others);
         }
-        walk.nodes.extend(others);
         for (position, node) in walk.nodes.iter().enumerate() {
             node.inputs.iter().for_each(|&input| walk.users.entry(input).or_default().push(position));
             if node.op.host_function().is_some() {
@@ -218,7 +220,9 @@ impl Walk {
             if self.is_exported(value) {
                 return false;
             }
-            for &position in self.positions_of_users(value).iter().filter(|&&position| position != self.position) {
+            // The last user comes first, since it is the likeliest to end the search.
+            for &position in self.positions_of_users(value).iter().rev().filter(|&&position| position != self.position)
+            {
                 if position > self.position || self.nodes[position].has_effect() {
                     return false;
                 }
@@ -240,7 +244,7 @@ impl Walk {
     }
 }
 
-/// Two inputs of a map may have become one, and the later passes expect them to differ.
+/// Two inputs of a map may have become one, which then need be read only once.
 fn has_repeats(inputs: &[Value]) -> bool {
     (1..inputs.len()).any(|position| inputs[..position].contains(&inputs[position]))
 }
