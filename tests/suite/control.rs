@@ -49,7 +49,7 @@ fn a_function_has_one_body_and_each_call_its_own_result() {
     session.run(&program, ()).unwrap();
     assert_eq!(session.read(y).unwrap(), [8.0, 11.0, 16.0, 23.0]);
     assert_eq!(session.read(z).unwrap(), [240.0, 496.0, 341.0, 705.0]);
-    assert_eq!(session.compiled().executable_json().matches("\"matmul").count(), 1);
+    assert_eq!(session.compiled().executable_json().matches("\"name\":\"matmul").count(), 1);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::harness::{Any, assert_mentions, compile_error};
 #[test]
 fn the_graph_names_the_place_and_the_values() {
     let x = |g: &Graph, shape: &[usize]| -> Any<f32> { g.input_with_shape("x", shape) };
-    let line = line!();
+    let line = line!() + 1;
     let message = compile_error(|g| _ = x(g, &[32, 512]).matmul(x(g, &[500, 10])).exp().sum::<7>());
     let cause = "the left side [32, 512] has 512 columns, but the right side [500, 10] has 500 rows";
     assert_eq!(message, format!("matmul at {}:{line}: {cause}", file!()));

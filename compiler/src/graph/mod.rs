@@ -37,7 +37,7 @@ pub(crate) struct Node {
     pub block: Option<usize>,
     #[serde(deserialize_with = "text::read")]
     pub step: Text,
-    #[serde(rename = "view")]
+    #[serde(rename = "place")]
     pub location: SourceLocation,
     /// A map that reads its result, and that fusion has merged into it.
     #[serde(skip)]

@@ -112,7 +112,7 @@ pub struct Info {
     /// The user's name for it.
     pub name: Option<String>,
     /// Where it was made.
-    #[serde(rename = "view")]
+    #[serde(rename = "place")]
     pub location: SourceLocation,
     /// What it is for, if it is a variable.
     pub role: Role,

@@ -19,7 +19,7 @@ use crate::machine::evenly;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct IndexCheck {
     dtype: DType,
-    #[serde(rename = "view")]
+    #[serde(rename = "place")]
     location: Arc<str>,
     #[serde(deserialize_with = "text::read")]
     counted: Text,
