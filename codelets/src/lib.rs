@@ -22,6 +22,7 @@ pub mod reduce;
 pub mod refusal;
 mod register;
 pub mod registry;
+pub mod roi_align;
 pub mod rows;
 pub mod slice;
 pub mod softmax;

@@ -70,6 +70,7 @@ stored_as_one_of! {
     Rank crate::rank::Rank,
     Reduce reduce::Reduce,
     Refusal crate::refusal::Refusal,
+    RoiAlign crate::roi_align::RoiAlign,
     RowProduct gemm::RowProduct,
     Scatter index::Scatter,
     ScatterSum index::ScatterSum,

@@ -275,6 +275,9 @@ pub mod kind {
 /// The value of [`Tensor::location`] for data in another file.
 pub const EXTERNAL: i32 = 1;
 
+/// The domain of ONNX Runtime's own operators.
+pub const MICROSOFT: &str = "com.microsoft";
+
 /// The default domain has two spellings.
 pub fn is_default(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")

@@ -19,6 +19,7 @@ mod reduce;
 pub(crate) mod registry;
 mod remote;
 pub mod replica;
+pub mod roi_align;
 mod rows;
 pub mod scan;
 mod softmax;

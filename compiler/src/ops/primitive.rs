@@ -7,6 +7,7 @@ use tilewright_runtime::DType;
 use super::attention::Undefined;
 use super::control::{Arm, Subgraph};
 use super::conv::{Axis, ConvShape, Pass};
+use super::roi_align::Sampling;
 use crate::{Graph, SourceLocation, Value};
 
 /// What an operation computes. The graph's method of the same name says how.
@@ -35,6 +36,7 @@ pub enum Primitive<'a> {
     Rank {
         smallest: bool,
     },
+    RoiAlign(Sampling),
     Matmul {
         round: DType,
     },

@@ -28,6 +28,7 @@ tilewright_codelets::stored_as_one_of! {
     Remote remote::Remote,
     ReplicaCount super::replica::Count,
     Returned call::Returned,
+    RoiAlign roi_align::RoiAlign,
     Rows rows::Rows,
     Scan scan::Scan,
     ScanGradient scan::ScanGradient,

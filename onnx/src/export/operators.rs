@@ -127,6 +127,18 @@ impl<'a> Translation<'a> {
             Primitive::Matmul { round } => stored(w.op("MatMul", &rounded(round))),
             Primitive::Conv { shape, pass, round } => stored(conv(w, rounded(round), shape, pass)?),
             Primitive::MaxPool(axes) => max_pool(w, x[0], axes)?,
+            Primitive::RoiAlign(sampling) => {
+                let coordinates = if sampling.is_half_pixel { "half_pixel" } else { "output_half_pixel" };
+                let attributes = [
+                    text("coordinate_transformation_mode", coordinates),
+                    text("mode", if sampling.takes_maximum { "max" } else { "avg" }),
+                    int("output_height", sampling.bins[0]),
+                    int("output_width", sampling.bins[1]),
+                    int("sampling_ratio", sampling.samples),
+                    float("spatial_scale", sampling.scale),
+                ];
+                w.op_with("RoiAlign", &x, attributes)
+            }
             Primitive::Norm { centres: true, epsilon } => {
                 stored(w.op_with("LayerNormalization", &x, [float("epsilon", epsilon)]))
             }

@@ -6,6 +6,8 @@
 //! |---|---|
 //! | `chunk_size`, `sorted` | They only allow a faster method |
 //! | `softmax_precision`, `stash_type` | They ask for a precision, and all is computed in at least `f32` |
+//! | `is_packed_batching` | It only lifts a check of the length against the rotary tables |
+//! | `mask_index_type` | It tells whether the output is used |
 //! | `ratio` | Before opset 12, dropout never trains |
 //! | `round_mode` | It is about `float8e8m0`, which is refused |
 //! | `seed` | The session's seed decides random numbers |
@@ -35,6 +37,7 @@ fn signature(op: &str, opset: i64) -> Option<(usize, &'static str)> {
         | "Ceil"
         | "Cos"
         | "Cosh"
+        | "Det"
         | "DynamicQuantizeLinear"
         | "Erf"
         | "Exp"
@@ -106,6 +109,7 @@ fn signature(op: &str, opset: i64) -> Option<(usize, &'static str)> {
         "ConvTranspose" => (3, "auto_pad dilations group kernel_shape output_padding output_shape pads strides"),
         "CumProd" | "CumSum" => (2, "exclusive reverse"),
         "DFT" => (3, "axis inverse onesided"),
+        "DeformConv" => (5, "dilations group kernel_shape offset_group pads strides"),
         "DepthToSpace" | "SpaceToDepth" => (1, "blocksize mode"),
         "DequantizeLinear" => (3, "axis block_size output_dtype"),
         "Dropout" => (3, "ratio seed"),
@@ -139,6 +143,7 @@ fn signature(op: &str, opset: i64) -> Option<(usize, &'static str)> {
         "MaxPool" => (1, "auto_pad ceil_mode dilations kernel_shape pads storage_order strides"),
         "MaxUnpool" => (3, "kernel_shape pads strides"),
         "MeanVarianceNormalization" => (1, "axes epsilon"),
+        "MelWeightMatrix" => (5, "output_datatype"),
         "Mod" => (2, "fmod"),
         "NegativeLogLikelihoodLoss" | "SoftmaxCrossEntropyLoss" => (3, "ignore_index reduction"),
         "OneHot" | "Scatter" => (3, "axis"),
@@ -147,7 +152,7 @@ fn signature(op: &str, opset: i64) -> Option<(usize, &'static str)> {
         "Pad" => (4, "mode pads value"),
         "QLinearConv" => (9, "auto_pad dilations group kernel_shape pads strides"),
         "QuantizeLinear" => (3, "axis block_size output_dtype precision saturate"),
-        "RMSNormalization" => (2, "axis epsilon stash_type"),
+        "RMSNormalization" | "SimplifiedLayerNormalization" => (2, "axis epsilon stash_type"),
         "RNN" => (6, "activation_alpha activation_beta activations clip direction hidden_size layout"),
         "RandomNormal" => (0, "dtype mean scale seed shape"),
         "RandomNormalLike" => (1, "dtype mean scale seed"),
@@ -164,6 +169,9 @@ fn signature(op: &str, opset: i64) -> Option<(usize, &'static str)> {
             keep_aspect_ratio_policy mode nearest_mode",
         ),
         "ReverseSequence" => (2, "batch_axis time_axis"),
+        "RoiAlign" => {
+            (3, "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale")
+        }
         "RotaryEmbedding" => (4, "interleaved num_heads rotary_embedding_dim"),
         "STFT" => (4, "onesided"),
         "Scan" if opset < 9 => (ANY, "body directions num_scan_inputs"),
@@ -190,9 +198,36 @@ fn signature(op: &str, opset: i64) -> Option<(usize, &'static str)> {
     })
 }
 
-/// Checks a node of one of ONNX's own operators.
+/// As [`signature`], for the domain `com.microsoft`.
+fn microsoft_signature(op: &str) -> Option<(usize, &'static str)> {
+    Some(match op {
+        "Attention" => (
+            7,
+            "do_rotary mask_filter_value num_heads past_present_share_buffer qkv_hidden_sizes rotary_embedding_dim \
+            scale unidirectional",
+        ),
+        "BiasAdd" => (3, ""),
+        "BiasGelu" | "BiasSplitGelu" | "FastGelu" => (2, ""),
+        "EmbedLayerNormalization" => (9, "epsilon mask_index_type"),
+        "FusedConv" => (4, "activation activation_params auto_pad dilations group kernel_shape pads strides"),
+        "FusedGemm" => (3, "activation activation_alpha activation_beta activation_gamma alpha beta transA transB"),
+        "FusedMatMul" => (2, "alpha transA transB transBatchA transBatchB"),
+        "Gelu" => (1, ""),
+        "MultiHeadAttention" => (10, "mask_filter_value num_heads scale unidirectional"),
+        "QuickGelu" => (1, "alpha"),
+        "RelativePositionBias" => (3, "is_bidirectional max_distance"),
+        "RotaryEmbedding" => (4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale"),
+        "SkipLayerNormalization" => (5, "epsilon"),
+        "SkipSimplifiedLayerNormalization" => (4, "epsilon"),
+        _ => return None,
+    })
+}
+
+/// Checks a node of an operator that has a lowering.
 pub(super) fn check_operator(node: &proto::Node, opset: i64) -> Result {
-    let Some((most, attributes)) = signature(&node.op, opset) else {
+    let known =
+        if node.domain == proto::MICROSOFT { microsoft_signature(&node.op) } else { signature(&node.op, opset) };
+    let Some((most, attributes)) = known else {
         fail!(Internal, "the operator has a lowering, but no signature");
     };
     let given = node.inputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);

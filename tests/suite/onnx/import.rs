@@ -147,15 +147,15 @@ fn only_inputs_that_decide_a_shape_become_constants() {
 #[test]
 fn all_unsupported_operators_are_listed_at_once() {
     let nodes = [
-        node("Det", "x", "a", &[]),
+        node("Multinomial", "x", "a", &[]),
         node("Unique", "a", "b", &[]),
         node("NonZero", "b", "c", &[]),
-        node("Det", "c", "y", &[]),
+        node("Multinomial", "c", "y", &[]),
     ];
     let parts = [input("x", FLOAT, "2,2"), nodes.concat(), node("Relu", "x", "before", &[]), output("y")];
     assert_mentions(
         &refusal(model(13, &parts).inference()),
-        &["Det (2 nodes)", "Unique", "depends on the data", "NonZero"],
+        &["Multinomial (2 nodes)", "Unique", "depends on the data", "NonZero"],
     );
     assert_eq!(
         run(model(13, &parts).inference().output("before"), &[("x", &[-1f32, 2.0, -3.0, 4.0])]),

@@ -22,7 +22,7 @@ fn split_heads<'a>(n: &Node<'a>, x: Tensor<'a>, count: &str) -> Result<Tensor<'a
 }
 
 /// The reverse of [`split_heads`], for what had the rank of `original`.
-fn merge_heads<'a>(x: Tensor<'a>, original: Tensor<'a>) -> Result<Tensor<'a>> {
+pub(super) fn merge_heads<'a>(x: Tensor<'a>, original: Tensor<'a>) -> Result<Tensor<'a>> {
     if original.rank() == 3 { x.move_axis(1, 2)?.merge(2..4) } else { Ok(x) }
 }
 
@@ -129,6 +129,9 @@ fn rotary<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let x = split_heads(n, n.input(0)?, "num_heads")?;
     let is_interleaved = n.flag("interleaved", false)?;
     let width = Some(limits::size(n.int("rotary_embedding_dim", 0)?)?).filter(|&width| width > 0).unwrap_or(x.size(3));
+    if !width.is_multiple_of(2) {
+        fail!(Graph, "it turns {width} elements of each head, but that must be an even number");
+    }
     let [cos, sin] = [1, 2].map(|index| {
         let table = n.input(index)?.like(x)?;
         n.optional(3)?.map_or(Ok(table), |positions| table.gather(0, positions))?.unsqueeze(1)?.broadcast(&[
@@ -138,17 +141,22 @@ fn rotary<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
             width / 2,
         ])
     });
-    let (axis, parts) = if is_interleaved { (4, [width / 2, 2]) } else { (3, [2, width / 2]) };
-    let pairs = x.slice(3, 0..width)?.regroup(3..4, &parts)?;
-    let inputs = [pairs.at(axis, 0)?, pairs.at(axis, 1)?, cos?, sin?];
+    merge_heads(rotate(x, cos?, sin?, is_interleaved)?, n.input(0)?)
+}
+
+/// Turns as many pairs at the start of each head as `cos` and `sin` have columns. A pair is two neighbours if it
+/// `is_interleaved`, and otherwise an element from each half.
+pub(super) fn rotate<'a>(x: Tensor<'a>, cos: Tensor<'a>, sin: Tensor<'a>, is_interleaved: bool) -> Result<Tensor<'a>> {
+    let importer = x.importer;
+    let count = cos.size(cos.rank() - 1);
+    let (axis, parts) = if is_interleaved { (4, [count, 2]) } else { (3, [2, count]) };
+    let pairs = x.slice(3, 0..2 * count)?.regroup(3..4, &parts)?;
+    let inputs = [pairs.at(axis, 0)?, pairs.at(axis, 1)?, cos, sin];
     let turned = [
         map(inputs, x.dtype(), |[a, b, cos, sin]| a * cos - b * sin)?,
         map(inputs, x.dtype(), |[a, b, cos, sin]| a * sin + b * cos)?,
     ];
-    merge_heads(
-        n.importer.concat(&[n.importer.stack(&turned, axis)?.merge(3..5)?, x.slice(3, width..x.size(3))?], 3)?,
-        n.input(0)?,
-    )
+    importer.concat(&[importer.stack(&turned, axis)?.merge(3..5)?, x.slice(3, 2 * count..x.size(3))?], 3)
 }
 
 fn linear_attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {

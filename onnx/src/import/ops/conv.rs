@@ -16,7 +16,7 @@ table! {
     "Col2Im" => columns_to_image(n),
 }
 
-fn conv<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+pub(super) fn conv<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let [x, weights] = n.alike()?;
     let groups = n.count("group", Some(1))?;
     let sums = convolve(x, weights, groups, &windows(n, x, weights)?, rounding(x), None)?;
@@ -126,7 +126,7 @@ impl Sliding {
     }
 }
 
-fn kernel_of(n: &Node<'_>, weights: Tensor<'_>) -> Result<Vec<usize>> {
+pub(super) fn kernel_of(n: &Node<'_>, weights: Tensor<'_>) -> Result<Vec<usize>> {
     let kernel = weights.at_least(3)?.shape().split_off(2);
     match n.ints("kernel_shape")? {
         Some(given) if limits::sizes(&given)? != kernel => {
@@ -168,7 +168,7 @@ fn convolve_wide<'a>(shape: ConvShape, is_transposed: bool, x: Tensor<'a>, weigh
     x.cast(dtype)?.then(|graph, x| graph.wide_conv(shape, is_transposed, x, weights))
 }
 
-fn with_bias<'a>(n: &Node<'a>, sums: Tensor<'a>, index: usize) -> Result<Tensor<'a>> {
+pub(super) fn with_bias<'a>(n: &Node<'a>, sums: Tensor<'a>, index: usize) -> Result<Tensor<'a>> {
     let x = n.input(0)?;
     let Some(bias) = n.optional(index)? else { return sums.cast(x.dtype()) };
     map([sums, bias.like(x)?.shaped(&[sums.size(1)])?.widened()?.along(1, sums.rank())?], x.dtype(), |[sum, bias]| {

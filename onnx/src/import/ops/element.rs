@@ -34,9 +34,7 @@ table! {
     "Atanh" => float(n)?.map(|x| (x.ln_1p() - (-x).ln_1p()) * 0.5),
     "Relu" | "Tanh" | "Sigmoid" | "Softplus" | "Softsign" => activation(n),
     "LeakyRelu" | "ThresholdedRelu" | "Elu" | "HardSigmoid" => activation(n),
-    "Selu" => selu(n),
-    "Celu" => celu(n),
-    "HardSwish" => float(n)?.map(|x| x * (x * (1.0 / 6.0) + 0.5).relu().min(1.0)),
+    "Selu" | "Celu" | "HardSwish" => activation(n),
     "Mish" => float(n)?.map(|x| x * x.softplus().tanh()),
     "Swish" => n.float("alpha", 1.0).and_then(|alpha| float(n)?.map(|x| x.swish(alpha))),
     "Gelu" => by_tanh(n).and_then(|by_tanh| float(n)?.map(|x| x.gelu(by_tanh))),
@@ -97,20 +95,10 @@ fn acosh(x: Term<'_>) -> Term<'_> {
 }
 
 fn activation<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let activation = Activation::new(&n.proto.op, n.maybe_float("alpha")?, n.maybe_float("beta")?)?;
+    let second = n.maybe_float(if n.proto.op == "Selu" { "gamma" } else { "beta" })?;
+    let activation = Activation::fused(&n.proto.op, n.maybe_float("alpha")?, second)?;
     let x = if n.proto.op == "Relu" { number(n)? } else { float(n)? };
     x.map(|x| activation.apply(x))
-}
-
-fn selu<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let alpha = n.float("alpha", 1.673_263_2)?;
-    let gamma = n.float("gamma", 1.050_701)?;
-    float(n)?.map(|x| x.gt(0.0).select(x, x.exp_m1() * alpha) * gamma)
-}
-
-fn celu<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
-    let alpha = n.float("alpha", 1.0)?;
-    float(n)?.map(|x| x.gt(0.0).select(x, (x / alpha).exp_m1() * alpha))
 }
 
 fn shrink<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
@@ -255,20 +243,41 @@ pub(super) fn saturated(x: Term<'_>, dtype: DType) -> Term<'_> {
 /// A function that is an operator, and that a recurrent layer can name too.
 #[derive(Clone, Copy)]
 pub(super) struct Activation {
-    formula: for<'b> fn(Term<'b>, f64, f64) -> Term<'b>,
+    formula: Formula,
     alpha: f64,
     beta: f64,
     /// How many of `alpha` and `beta` the formula uses.
     pub parameter_count: usize,
 }
 
+type Formula = for<'b> fn(Term<'b>, f64, f64) -> Term<'b>;
+
 impl Activation {
+    fn with_defaults(formula: Formula, defaults: &[f64], alpha: Option<f64>, beta: Option<f64>) -> Self {
+        let alpha = alpha.or(defaults.first().copied()).unwrap_or(0.0);
+        let beta = beta.or(defaults.get(1).copied()).unwrap_or(0.0);
+        Self { formula, alpha, beta, parameter_count: defaults.len() }
+    }
+
+    /// As [`Self::new`], with those too that a fused product can name and a recurrent layer cannot.
+    pub fn fused(name: &str, alpha: Option<f64>, beta: Option<f64>) -> Result<Self> {
+        let new = |defaults: &[f64], formula: Formula| Ok(Self::with_defaults(formula, defaults, alpha, beta));
+        match name {
+            "Selu" => new(&[1.673_263_2f32.into(), 1.050_701f32.into()], |x, alpha, gamma| {
+                x.gt(0.0).select(x, x.exp_m1() * alpha) * gamma
+            }),
+            "Celu" => new(&[1.0], |x, alpha, _| x.gt(0.0).select(x, (x / alpha).exp_m1() * alpha)),
+            "HardSwish" => new(&[], |x, _, _| x * (x * (1.0 / 6.0) + 0.5).relu().min(1.0)),
+            "ParametricSoftplus" => new(&[1.0, 1.0], |x, alpha, beta| (x * beta).softplus() * alpha),
+            "Clip" => new(&[f64::NEG_INFINITY, f64::INFINITY], |x, least, most| {
+                if least == 0.0 { x.relu() } else { x.max(least) }.min(most)
+            }),
+            _ => Self::new(name, alpha, beta),
+        }
+    }
+
     pub fn new(name: &str, alpha: Option<f64>, beta: Option<f64>) -> Result<Self> {
-        let new = |defaults: &[f64], formula| {
-            let alpha = alpha.or(defaults.first().copied()).unwrap_or(0.0);
-            let beta = beta.or(defaults.get(1).copied()).unwrap_or(0.0);
-            Ok(Self { formula, alpha, beta, parameter_count: defaults.len() })
-        };
+        let new = |defaults: &[f64], formula: Formula| Ok(Self::with_defaults(formula, defaults, alpha, beta));
         match &*name.to_ascii_lowercase() {
             "relu" => new(&[], |x, _, _| x.relu()),
             "tanh" => new(&[], |x, _, _| x.tanh()),

@@ -16,12 +16,14 @@ mod attention;
 mod branch;
 mod control;
 mod conv;
+mod determinant;
 mod einsum;
 mod element;
 mod generate;
 mod index;
 mod loops;
 mod loss;
+mod microsoft;
 mod norm;
 mod pool;
 mod product;
@@ -54,11 +56,15 @@ use crate::proto;
 type Lowering = fn(&Node<'_>) -> Result<Vec<Item>>;
 
 pub(super) fn lowering(node: &proto::Node) -> Option<Lowering> {
+    if node.domain == proto::MICROSOFT {
+        return microsoft::lowering(&node.op);
+    }
     let tables = [
         attention::lowering,
         branch::lowering,
         control::lowering,
         conv::lowering,
+        determinant::lowering,
         einsum::lowering,
         element::lowering,
         generate::lowering,
@@ -87,6 +93,8 @@ pub(super) fn opset(node: &proto::Node, version: Option<i64>) -> Result<i64> {
     const UNCHANGED_AT_SEVEN: [&str; 6] =
         ["Not", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "LpNormalization", "LRN"];
     match version {
+        // That domain has had one version, and its operators are built from the latest of ONNX's own.
+        _ if node.domain == proto::MICROSOFT => Ok(*limits::OPSETS.end()),
         Some(version) if limits::OPSETS.contains(&version) => Ok(version),
         Some(1..7) if UNCHANGED_AT_SEVEN.contains(&&*node.op) => Ok(*limits::OPSETS.start()),
         Some(version) => fail!(

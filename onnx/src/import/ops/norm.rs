@@ -13,6 +13,8 @@ table! {
     "GroupNormalization" => group_norm(n),
     "LayerNormalization" => layer_norm(n, true),
     "RMSNormalization" => layer_norm(n, false),
+    // ONNX Runtime's name for it, which it writes in ONNX's own domain.
+    "SimplifiedLayerNormalization" => layer_norm(n, false),
     "MeanVarianceNormalization" => mean_variance_norm(n),
     "LpNormalization" => lp_norm(n),
     "LRN" => local_response_norm(n),
@@ -135,6 +137,8 @@ fn layer_norm<'a>(n: &Node<'a>, centres: bool) -> Result<Vec<Tensor<'a>>> {
     let inverse = map([importer.tensor(moments.variance)], stash, |[variance]| 1.0 / (variance + epsilon).sqrt())?;
     Ok(if centres {
         vec![y, importer.tensor(moments.mean).cast(stash)?, inverse]
+    } else if n.proto.op == "SimplifiedLayerNormalization" {
+        vec![y.cast(scale.dtype())?, inverse]
     } else {
         vec![y.cast(scale.dtype())?]
     })

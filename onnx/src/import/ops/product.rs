@@ -10,7 +10,7 @@ table! {
 }
 
 /// `alpha · a b + beta · c`.
-fn gemm<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+pub(super) fn gemm<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let [mut a, mut b] = n.alike()?;
     let alpha = n.float("alpha", 1.0)?;
     let beta = n.float("beta", 1.0)?;
@@ -41,7 +41,7 @@ fn grouped_matmul<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     all.merge(0..2)?.gather(0, positions)?.cast(x.dtype())
 }
 
-fn scaled(x: Term<'_>, factor: f64) -> Term<'_> {
+pub(super) fn scaled(x: Term<'_>, factor: f64) -> Term<'_> {
     match factor {
         1.0 => x,
         _ if x.dtype.is_integer() && factor.fract() != 0.0 => x.to(DType::F64) * factor,

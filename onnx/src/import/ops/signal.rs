@@ -1,4 +1,4 @@
-//! Windows, and Fourier transforms as products with a table, which suits short frames.
+//! Windows, mel filters, and Fourier transforms as products with a table, which suits short frames.
 
 use std::f64::consts::TAU;
 
@@ -9,6 +9,7 @@ table! {
     "HannWindow" => window(n, [0.5, 0.5, 0.0]),
     "BlackmanWindow" => window(n, [0.42, 0.5, 0.08]),
     "HammingWindow" => hamming_window(n),
+    "MelWeightMatrix" => mel_weights(n),
     "DFT" => dft(n),
     "STFT" => stft(n),
 }
@@ -18,6 +19,34 @@ fn hamming_window<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
         return window(n, [25.0 / 46.0, 21.0 / 46.0, 0.0]);
     }
     window(n, [n.float("alpha", 0.54)?, n.float("beta", 0.46)?, 0.0])
+}
+
+/// A triangular filter for each mel band, as `[frequencies, bands]`. Its corners lie on whole frequencies.
+fn mel_weights<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
+    let [bands, length, rate] = [0, 1, 2].map(|index| limits::size(n.input(index)?.integer()?.one_integer()?));
+    let [bands, length, rate] = [bands?, length?, rate?];
+    let hertz = |index: usize| n.input(index)?.float()?.scalar()?.numbers().map(|numbers| numbers[0]);
+    let [low, high] = [hertz(3)?, hertz(4)?];
+    let frequencies = length / 2 + 1;
+    let frequency = |hertz: f64| ((length + 1) as f64 * hertz / rate as f64).floor();
+    if !(0.0 <= low && low <= high && frequency(high) < frequencies as f64) {
+        fail!(Graph, "the bands go from {low} to {high} Hz, but must rise within 0 to half of the rate {rate}");
+    }
+    // The mel scale is proportional to this logarithm. ONNX takes one step more than there are gaps between corners.
+    let [low, high] = [low, high].map(|hertz| (hertz / 700.0).ln_1p());
+    let corner = |index: usize| frequency(700.0 * (low + (high - low) * index as f64 / (bands + 2) as f64).exp_m1());
+    let dtype = n.dtype("output_datatype")?.unwrap_or(DType::F32);
+    let weights = n.importer.float_table(dtype, &[frequencies, bands], |position| {
+        let own = (position / bands) as f64;
+        let [start, peak, end] = [0, 1, 2].map(|step| corner(position % bands + step));
+        match own {
+            _ if own == peak => 1.0,
+            _ if own <= start || own >= end => 0.0,
+            _ if own < peak => (own - start) / (peak - start),
+            _ => (end - own) / (end - peak),
+        }
+    })?;
+    weights.cast(dtype)
 }
 
 fn dft<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
