@@ -5,15 +5,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use tilewright::onnx::{Model, Network};
-use tilewright::prelude::*;
-use tokenizers::{PaddingParams, Tokenizer, TruncationParams};
+use tilewright::{Inputs, Predictor, onnx::Model};
+use tokenizers::{Encoding, Tokenizer, TruncationParams};
 
-/// The model was trained on no longer sentences.
+/// The model was trained on no longer sentences, so a longer one is embedded in pieces.
 const MAX_TOKENS: usize = 256;
+const FEATURES: usize = 384;
 
-dim!(Sentences);
-dim!(Tokens);
+type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
 /// Prints sentences from the most to the least similar to the first.
 #[derive(Parser)]
@@ -31,47 +30,47 @@ struct Arguments {
     sentences: Vec<String>,
 }
 
-/// The cosine between each sentence and the first. A sentence is the mean of its tokens.
-#[program]
-fn similarities(
-    bert: &Network,
-    sentences: Sentences,
-    tokens: Tokens,
-    ids: Tensor![u32; Sentences, Tokens],
-    mask: Tensor![u32; Sentences, Tokens],
-) -> Tensor![f32; Sentences] {
-    let types = <Tensor![i64; Sentences, Tokens]>::zeros();
-    let mut call = bert
-        .call()
-        .with("input_ids", ids.cast::<i64>())
-        .with("attention_mask", mask.cast::<i64>())
-        .with("token_type_ids", types);
-    let states: Tensor![f32; Sentences, Tokens, 384] = call.get("last_hidden_state");
-    let weights = mask.cast::<f32>().reshape::<Shape![Sentences, 1, Tokens]>();
-    let sums = weights.matmul(states).reshape::<Shape![Sentences, 384]>();
-    let directions = sums / (sums * sums).sum_along::<1>().sqrt();
-    (directions * directions.at::<0>(0)).sum::<1>()
+/// The direction of the mean of a sentence's tokens.
+fn embed(bert: &Predictor, sentence: &Encoding) -> tilewright::Result<[f32; FEATURES]> {
+    let mut sum = [0.0; FEATURES];
+    for piece in [sentence].into_iter().chain(sentence.get_overflowing()) {
+        let ids: Vec<i64> = piece.get_ids().iter().map(|&id| id.into()).collect();
+        let shape = [1, ids.len()];
+        let [types, mask] = [0i64, 1].map(|value| vec![value; ids.len()]);
+        let inputs = Inputs::new().with("input_ids", shape, &ids).with("attention_mask", shape, &mask).with(
+            "token_type_ids",
+            shape,
+            &types,
+        );
+        let outputs = bert.run(&inputs)?;
+        for token in outputs.get::<f32>("last_hidden_state")?.0.chunks(FEATURES) {
+            sum.iter_mut().zip(token).for_each(|(sum, feature)| *sum += feature);
+        }
+    }
+    let length = dot(&sum, &sum).sqrt();
+    Ok(sum.map(|feature| feature / length))
 }
 
-fn run(Arguments { folder, sentences }: &Arguments) -> Result<(), Box<dyn Error + Send + Sync>> {
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn run(Arguments { folder, sentences }: &Arguments) -> Outcome<()> {
     let path = folder.join("tokenizer.json");
     let mut tokenizer =
         Tokenizer::from_file(&path).map_err(|error| format!("cannot load {}: {error}", path.display()))?;
     tokenizer
-        .with_padding(Some(PaddingParams::default()))
+        .with_padding(None)
         .with_truncation(Some(TruncationParams { max_length: MAX_TOKENS, ..Default::default() }))?;
-    let encodings = tokenizer.encode_batch(sentences.clone(), true)?;
-    let ids: Vec<u32> = encodings.iter().flat_map(|encoding| encoding.get_ids()).copied().collect();
-    let mask: Vec<u32> = encodings.iter().flat_map(|encoding| encoding.get_attention_mask()).copied().collect();
+    let bert = Model::open(folder.join("onnx/model.onnx"))?.predictor()?;
+    let embed = |sentence: &str| Outcome::Ok(embed(&bert, &tokenizer.encode(sentence, true)?)?);
 
-    let graph = Graph::new();
-    let bert = graph.add("", Model::open(folder.join("onnx/model.onnx"))?.network()?);
-    let similarities = similarities(&graph, &bert, Sentences(sentences.len()), Tokens(encodings[0].len()));
-    let mut session = graph.compile()?;
-
-    let mut ranked: Vec<(&f32, &String)> =
-        session.run(&similarities, (ids, mask))?.iter().zip(sentences).skip(1).collect();
-    ranked.sort_by(|a, b| b.0.total_cmp(a.0));
+    let query = embed(&sentences[0])?;
+    let mut ranked = Vec::new();
+    for sentence in &sentences[1..] {
+        ranked.push((dot(&query, &embed(sentence)?), sentence));
+    }
+    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
     println!("{}", sentences[0]);
     ranked.iter().for_each(|(cosine, sentence)| println!("{cosine:7.3}  {sentence}"));
     Ok(())

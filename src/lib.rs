@@ -3,11 +3,11 @@
 pub use half::{bf16, f16};
 pub use tilewright_dsl::shape::{AnyShape, Const, Dim, NamedDim, Shape, Times};
 pub use tilewright_dsl::{
-    Accumulator, Branch, CallbackResult, Compiled, ComputeSet, Convolution, DefaultModule, Elements, Factor, Feed,
-    Fetch, Frozen, Function, Gradients, Graph, HostData, HostFunction, InferredDim, Init, LossScale, Module, Offset,
-    Operand, Optimisation, Parameter, Program, Programs, Reduce, RemoteBuffer, Runnable, Scaled, Scan, Sequences,
-    Session, Step, Streams, Tensor, Tensors, Vertex, Window, call, download, if_else, layers, optimisers, plan, repeat,
-    scan, shape, upload, while_loop,
+    Accumulator, AnySize, Branch, CallbackResult, Compiled, ComputeSet, Convolution, DefaultModule, Elements, Factor,
+    Feed, Fetch, Frozen, Function, Gradients, Graph, HostData, HostFunction, InferredDim, Init, LossScale, Module,
+    Offset, Operand, Optimisation, Parameter, Program, Programs, Reduce, RemoteBuffer, Runnable, Scaled, Scan,
+    Sequences, Session, Step, Streams, Tensor, Tensors, Vertex, Window, call, download, if_else, layers, optimisers,
+    plan, repeat, scan, shape, upload, while_loop,
 };
 #[cfg(feature = "ndarray")]
 pub use tilewright_dsl::{ArrayShape, FetchArrays};
@@ -16,6 +16,7 @@ pub use tilewright_runtime::machine::memory_bytes as machine_memory;
 pub use tilewright_runtime::{
     DType, E4M3, E5M2, Element, Error, ErrorKind, F143, F152, Float, Fp8, Integer, Isa, Number, Overflow, Result,
 };
+pub use tilewright_session::serving::{Cancel, Inputs, Output, Outputs, Predictor, RunOptions};
 pub use tilewright_session::{
     DataParallel, FileKind, Memory, Mismatch, Options, Profile, ProgramInfo, Progress, RandomState, Replica,
     TensorInfo, replace_file,
@@ -73,6 +74,7 @@ pub use tilewright_dsl::__private;
 #[doc = include_str!("../docs/codelets.md")]
 #[doc = include_str!("../docs/programs.md")]
 #[doc = include_str!("../docs/sessions.md")]
+#[doc = include_str!("../docs/serving.md")]
 #[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/convolution.md")]
 #[doc = include_str!("../docs/sequences.md")]

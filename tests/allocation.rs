@@ -29,7 +29,48 @@ fn train(
     (loss, logits.softmax::<1>())
 }
 
+dim!(Rows);
+
+#[program]
+fn score(layer: &Linear<64, 40>, rows: Rows, x: Tensor![f32; Rows, 64]) -> Tensor![f32; Rows, 40] {
+    layer.forward(x).softmax::<1>()
+}
+
+/// Another test would allocate meanwhile, so there is only one.
 #[test]
+fn warm_runs_allocate_only_their_results() {
+    a_run_allocates_nothing();
+    warm_sizes_allocate_nothing();
+    a_predictor_allocates_its_outputs();
+}
+
+/// How often `work` allocates.
+fn allocations(work: impl FnOnce()) -> usize {
+    let region = Region::new(ALLOCATOR);
+    work();
+    region.change().allocations + region.change().reallocations
+}
+
+fn warm_sizes_allocate_nothing() {
+    let graph = Graph::new();
+    let layer = graph.module("layer");
+    let score = graph.for_any_size(Rows(1), |graph, rows| score(graph, &layer, rows));
+    let mut session = graph.compile().unwrap();
+    let sizes = [300, 1, 7];
+    assert!(allocations(|| sizes.iter().for_each(|&rows| session.warm(&score, Rows(rows)).unwrap())) > 0);
+    let x = vec![0.5; 300 * 64];
+    assert_eq!(allocations(|| sizes.iter().for_each(|rows| _ = session.run(&score, &x[..rows * 64]).unwrap())), 0);
+}
+
+fn a_predictor_allocates_its_outputs() {
+    let predictor = tilewright::onnx::Model::open("tests/pytorch/vision.onnx").unwrap().predictor().unwrap();
+    let pixels = [0.5f32; 540];
+    let inputs = tilewright::Inputs::new().with("input", [2, 3, 10, 9], &pixels);
+    predictor.run(&inputs).unwrap();
+    // The list of outputs, and the shape and the elements of its only one.
+    assert!(allocations(|| _ = predictor.run(&inputs).unwrap()) <= 3);
+}
+
 fn a_run_allocates_nothing() {
     let graph = Graph::new();
     let train = train(&graph, &graph.module("net"), &Adam::new(&graph, 1e-3));

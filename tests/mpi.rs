@@ -187,6 +187,29 @@ fn difference(values: &[f32]) -> f32 {
     graph.compile().unwrap().run(&spread, values).unwrap()
 }
 
+#[program]
+fn fit(layer: &Linear<2, 1>, sgd: &Sgd, rows: Rows, x: Tensor![f32; Rows, 2]) {
+    sgd.update(layer.forward(x).sum_all().backward(layer));
+}
+
+#[test]
+fn each_replica_may_have_batches_of_its_own_sizes() {
+    on_ranks(|replica| {
+        let graph = Graph::new();
+        let (layer, sgd) = (graph.module("layer"), Sgd::new(&graph, 1.0));
+        let fit = graph.for_any_size(Rows(1), |graph, rows| fit(graph, &layer, &sgd, rows));
+        let mut session = graph.compile_with(&together(DataParallel::new())).unwrap();
+        let bias = session.compiled().tensor::<f32, Shape![1]>("layer.bias").unwrap();
+        for step in 1..4 {
+            let before = session.read(bias).unwrap()[0];
+            session.run(&fit, vec![0.5; 2 * (step + replica.index())]).unwrap();
+            // The bias's gradient is the number of rows.
+            let mean_rows = step as f32 + (replica.count() - 1) as f32 / 2.0;
+            assert!((before - session.read(bias).unwrap()[0] - mean_rows).abs() < 1e-5);
+        }
+    });
+}
+
 #[test]
 fn replicas_hold_the_same_bits_and_match_one_big_batch() {
     on_ranks(|_| {

@@ -7,8 +7,8 @@ const MEASURED: Duration = Duration::from_secs(1);
 const LEAST_RUNS: usize = 5;
 
 /// The median time of `run`, once it is warm.
-pub fn median(mut run: impl FnMut() -> tilewright::Result) -> tilewright::Result<Duration> {
-    let mut sample = |length: Duration, least: usize| -> tilewright::Result<Vec<Duration>> {
+pub fn median<E>(mut run: impl FnMut() -> Result<(), E>) -> Result<Duration, E> {
+    let mut sample = |length: Duration, least: usize| -> Result<Vec<Duration>, E> {
         let start = Instant::now();
         let mut times = Vec::new();
         while start.elapsed() < length || times.len() < least {

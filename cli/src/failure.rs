@@ -1,6 +1,6 @@
 //! Why a command stops, and with which status.
 
-use std::process::ExitCode;
+use std::{fmt, process::ExitCode};
 
 use tilewright::ErrorKind;
 
@@ -25,9 +25,20 @@ impl Failure {
         Self { status: 77, message: message.into() }
     }
 
+    /// One with the same status.
+    pub fn with_message(self, message: String) -> Self {
+        Self { message, ..self }
+    }
+
     pub fn report(&self) -> ExitCode {
-        eprintln!("error: {}", self.message);
+        eprintln!("error: {self}");
         ExitCode::from(self.status)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
     }
 }
 

@@ -73,7 +73,7 @@ pub fn read(path: &Path, name: &str, flag: &str) -> Outcome<(Array, FloatType)> 
 }
 
 /// Writes `.npy` or `.npz` if the path ends so, and otherwise safetensors. The file is replaced in one step.
-pub fn write(path: &Path, tensors: &[(&str, Raw)]) -> Outcome {
+pub fn write(path: &Path, tensors: &[(&str, Raw<impl AsRef<[u8]>>)]) -> Outcome {
     let extension = path.extension().and_then(|extension| extension.to_str()).map(str::to_ascii_lowercase);
     match (extension.as_deref(), tensors) {
         (Some("npy"), [(_, only)]) => Ok(replace_file(path, |writer| Ok(npy::write(only, writer)?))?),
@@ -87,7 +87,7 @@ pub fn write(path: &Path, tensors: &[(&str, Raw)]) -> Outcome {
     }
 }
 
-fn write_archive(tensors: &[(&str, Raw)], writer: &mut dyn Write) -> io::Result<()> {
+fn write_archive(tensors: &[(&str, Raw<impl AsRef<[u8]>>)], writer: &mut dyn Write) -> io::Result<()> {
     let mut archive = ZipWriter::new_stream(writer);
     for (name, raw) in tensors {
         let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
@@ -99,21 +99,21 @@ fn write_archive(tensors: &[(&str, Raw)], writer: &mut dyn Write) -> io::Result<
 }
 
 /// The crate's own writers either copy the whole file in memory, or need a path.
-fn write_safetensors(tensors: &[(&str, Raw)], writer: &mut dyn Write) -> io::Result<()> {
+fn write_safetensors(tensors: &[(&str, Raw<impl AsRef<[u8]>>)], writer: &mut dyn Write) -> io::Result<()> {
     // The widest types come first, so that every tensor is aligned.
     let mut sorted: Vec<_> = tensors.iter().collect();
     sorted.sort_by_key(|(name, raw)| (Reverse(raw.dtype), *name));
     let mut end = 0;
     let infos = sorted.iter().map(|(name, raw)| {
         let start = end;
-        end += raw.bytes.len();
+        end += raw.bytes.as_ref().len();
         (name.to_string(), TensorInfo { dtype: raw.dtype, shape: raw.shape.clone(), data_offsets: (start, end) })
     });
     let mut header = serde_json::to_vec(&Metadata::new(None, infos.collect()).map_err(io::Error::other)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     writer.write_all(&(header.len() as u64).to_le_bytes())?;
     writer.write_all(&header)?;
-    sorted.iter().try_for_each(|(_, raw)| writer.write_all(&raw.bytes))
+    sorted.iter().try_for_each(|(_, raw)| writer.write_all(raw.bytes.as_ref()))
 }
 
 pub fn write_bytes(path: &Path, bytes: &[u8]) -> Outcome {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use tilewright::{Compiled, ProgramInfo, TensorInfo};
+use tilewright::onnx::{Model, Port};
+use tilewright::{Compiled, DType, ProgramInfo, TensorInfo};
 
 use crate::failure::{Failure, Outcome};
 use crate::files::{self, Contents};
@@ -12,6 +13,20 @@ use crate::raw::Raw;
 /// `names`, for a message.
 pub fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
     names.map(|name| format!("`{}`", name.escape_debug())).collect::<Vec<_>>().join(", ")
+}
+
+/// Takes a remark about the inputs that is no error.
+pub type Note<'a> = &'a dyn Fn(String);
+
+pub fn print_note(note: String) {
+    eprintln!("note: {note}");
+}
+
+/// Integers for a float input may be pixels that should have been scaled.
+pub fn note_conversion(name: &str, raw: &Raw, dtype: DType, note: Note<'_>) {
+    if raw.is_integral() && dtype.is_float() && !dtype.is_fp8() {
+        note(format!("`{}` holds {}, which is converted to {dtype}", name.escape_debug(), raw.dtype));
+    }
 }
 
 #[derive(Default)]
@@ -23,7 +38,7 @@ impl Inputs {
         Ok(Self(path.map(|path| files::read_all(path, "inputs")).transpose()?.unwrap_or_default()))
     }
 
-    pub fn has(&self, name: &str) -> bool {
+    fn has(&self, name: &str) -> bool {
         self.0.contains_key(name)
     }
 
@@ -35,30 +50,49 @@ impl Inputs {
     }
 
     /// A lone tensor for a lone input may have any name.
-    pub fn name_lone(&mut self, name: &str) {
+    fn name_lone(&mut self, name: &str) {
         if self.0.len() == 1 {
             self.0 = std::mem::take(&mut self.0).into_values().map(|tensor| (name.into(), tensor)).collect();
         }
     }
 
     /// Drops the other tensors, such as a batch's labels, with a note.
-    pub fn keep_only(&mut self, names: &[&str]) {
+    fn keep_only(&mut self, names: &[&str], note: Note<'_>) {
         for (name, _) in self.0.extract_if(.., |name, _| !names.contains(&name.as_str())) {
             let subject =
                 if name.is_empty() { "the unnamed array".into() } else { format!("`{}`", name.escape_debug()) };
-            eprintln!("note: {subject} is not an input, so it is ignored");
+            note(format!("{subject} is not an input, so it is ignored"));
         }
     }
 
+    /// Keeps the tensors that a model takes, and gives all its inputs.
+    pub fn for_model(&mut self, model: &Model, note: Note<'_>) -> Vec<Port> {
+        let required = model.inputs();
+        let optional = model.optional_inputs();
+        if let [only] = &required[..]
+            && optional.iter().all(|port| !self.has(port.name()))
+        {
+            self.name_lone(only.name());
+        }
+        let ports = [required, optional].concat();
+        self.keep_only(&Vec::from_iter(ports.iter().map(Port::name)), note);
+        ports
+    }
+
     /// A tensor of the right shape for each of the program's inputs.
-    pub fn for_program(mut self, compiled: &Compiled, program: &ProgramInfo) -> Outcome<BTreeMap<String, Raw>> {
+    pub fn for_program(
+        mut self,
+        compiled: &Compiled,
+        program: &ProgramInfo,
+        note: Note<'_>,
+    ) -> Outcome<BTreeMap<String, Raw>> {
         let names: Vec<&str> = program.inputs().iter().map(TensorInfo::name).collect();
         let is_lone = self.0.len() == 1;
         self.remove_constants(compiled)?;
         if let ([only], true) = (&names[..], is_lone) {
             self.name_lone(only);
         }
-        self.keep_only(&names);
+        self.keep_only(&names, note);
 
         let mut problems = Vec::new();
         for input in program.inputs() {
@@ -68,10 +102,7 @@ impl Inputs {
                 Some(raw) if raw.shape != input.shape() => {
                     problems.push(format!("`{name}` must have the shape {:?}, but has {:?}", input.shape(), raw.shape));
                 }
-                Some(raw) if raw.is_integral() && input.dtype().is_float() && !input.dtype().is_fp8() => {
-                    eprintln!("note: `{name}` holds {}, which is converted to {}", raw.dtype, input.dtype());
-                }
-                Some(_) => {}
+                Some(raw) => note_conversion(input.name(), raw, input.dtype(), note),
             }
         }
         if !problems.is_empty() {
@@ -87,7 +118,7 @@ impl Inputs {
     fn remove_constants(&mut self, compiled: &Compiled) -> Outcome {
         for (input, bytes) in compiled.constant_inputs() {
             let Some(raw) = self.get(input.name())? else { continue };
-            if raw.shape != input.shape() || !raw.converted(input.dtype()).is_ok_and(|given| given == bytes) {
+            if raw.shape != input.shape() || !raw.converted(input.dtype()).is_ok_and(|given| *given == *bytes) {
                 return Err(Failure::bad_flags(format!(
                     "--inputs: `{}` became a constant when the program was compiled, with other elements than these: \
                      compile the model again with them",

@@ -84,7 +84,7 @@ fn row_major(data: &[u8], shape: &[usize], size: usize) -> Result<Vec<u8>, Strin
 }
 
 /// NumPy has no bfloat16, so that becomes float32.
-pub fn write(array: &Raw, writer: &mut dyn Write) -> io::Result<()> {
+pub fn write(array: &Raw<impl AsRef<[u8]>>, writer: &mut dyn Write) -> io::Result<()> {
     /// So many elements are widened at a time, so that no second copy of the array is needed.
     const PIECE: usize = 1 << 16;
     let is_widened = array.dtype == Dtype::BF16;
@@ -96,9 +96,9 @@ pub fn write(array: &Raw, writer: &mut dyn Write) -> io::Result<()> {
     let header = Header { type_descriptor: Value::String(code), layout: Layout::Standard, shape: array.shape.clone() };
     writer.write_all(&header.to_bytes().map_err(io::Error::other)?)?;
     if !is_widened {
-        return writer.write_all(&array.bytes);
+        return writer.write_all(array.bytes.as_ref());
     }
-    array.bytes.as_chunks().0.chunks(PIECE).try_for_each(|piece| {
+    array.bytes.as_ref().as_chunks().0.chunks(PIECE).try_for_each(|piece| {
         let widened: Vec<f32> = piece.iter().map(|&element| bf16::from_le_bytes(element).to_f32()).collect();
         writer.write_all(bytemuck::cast_slice(&widened))
     })

@@ -1,5 +1,7 @@
 //! Tensors of any element type, as files hold them.
 
+use std::borrow::Cow;
+
 use crate::failure::{Failure, Outcome};
 use safetensors::Dtype;
 use tilewright::Element;
@@ -8,10 +10,10 @@ use tilewright::{DType, Float, bf16, f16};
 use crate::data::{Array, FloatType, narrowed, with_float};
 
 /// Little-endian elements in row-major order.
-pub struct Raw {
+pub struct Raw<Bytes = Vec<u8>> {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
-    pub bytes: Vec<u8>,
+    pub bytes: Bytes,
 }
 
 /// An empty vector with room for a copy of `name`, or an error where an ordinary allocation would abort the process.
@@ -125,13 +127,13 @@ impl Raw {
         let bytes = self
             .converted(T::DTYPE)
             .map_err(|problem| Failure::bad_flags(format!("the input `{}` {problem}", name.escape_debug())))?;
-        Ok(bytes.chunks(size_of::<T>()).map(bytemuck::checked::pod_read_unaligned).collect())
+        Ok(bytes.chunks_exact(size_of::<T>()).map(bytemuck::checked::pod_read_unaligned).collect())
     }
 
     /// Its bytes as `dtype`. Any number rounds to a float, and none may overflow.
-    pub fn converted(&self, dtype: DType) -> Result<Vec<u8>, String> {
+    pub fn converted(&self, dtype: DType) -> Result<Cow<'_, [u8]>, String> {
         if self.dtype == stored_type(dtype) && dtype != DType::Bool {
-            return Ok(self.bytes.clone());
+            return Ok(Cow::Borrowed(&self.bytes));
         }
         if dtype == DType::F64
             && let Some(values) = self.numbers()
@@ -143,7 +145,7 @@ impl Raw {
         {
             kind.check_range(values.iter().copied())?;
             let values = values.into_iter().map(|value| value as f32).collect();
-            return Ok(Self::of_floats(&Array { shape: self.shape.clone(), values }, kind).bytes);
+            return Ok(Self::of_floats(&Array { shape: self.shape.clone(), values }, kind).bytes.into());
         }
         let Some(values) = self.integers().filter(|_| !dtype.is_float()) else {
             return Err(format!("holds {}, which cannot become {dtype}", self.dtype));

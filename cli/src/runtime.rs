@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, path::PathBuf};
 
 use clap::Args;
-use tilewright::{Options, Session};
+use tilewright::{Options, Profile, Session};
 
 use crate::data::{FloatType, Tensors};
 use crate::failure::Outcome;
@@ -27,7 +27,7 @@ pub struct RuntimeFlags {
 
 impl RuntimeFlags {
     pub fn options(&self, tiles: Option<usize>) -> Options {
-        let options = Options::new().profile(self.profile || self.profile_dir.is_some());
+        let options = Options::new().profile(self.is_profiled());
         let options = match self.threads {
             Some(threads) => options.threads(threads.get()),
             None => options,
@@ -39,13 +39,29 @@ impl RuntimeFlags {
     }
 
     pub fn report_profile(&self, session: &Session) -> Outcome {
-        if self.profile {
-            say!("{}", session.profile()?);
+        if self.is_profiled() { self.report_profiles(&[session.profile()?]) } else { Ok(()) }
+    }
+
+    /// Of several plans, each gets a heading and a folder of its own.
+    pub fn report_profiles(&self, profiles: &[Profile]) -> Outcome {
+        for (number, profile) in (1..).zip(profiles) {
+            if self.profile && profiles.len() > 1 {
+                say!("Plan {number} of {}", profiles.len());
+            }
+            if self.profile {
+                say!("{profile}");
+            }
+            let Some(folder) = &self.profile_dir else { continue };
+            let folder = if profiles.len() > 1 { folder.join(format!("plan-{number}")) } else { folder.clone() };
+            profile.save(&folder)?;
+            let texts = [("phases.txt", profile.phases()), ("memory.txt", format!("{}\n", profile.memory()))];
+            texts.into_iter().try_for_each(|(name, text)| files::write_bytes(&folder.join(name), text.as_bytes()))?;
         }
-        let Some(folder) = &self.profile_dir else { return Ok(()) };
-        session.profile()?.save(folder)?;
-        let texts = [("phases.txt", session.to_string()), ("memory.txt", format!("{}\n", session.compiled().memory()))];
-        texts.into_iter().try_for_each(|(name, text)| files::write_bytes(&folder.join(name), text.as_bytes()))
+        Ok(())
+    }
+
+    fn is_profiled(&self) -> bool {
+        self.profile || self.profile_dir.is_some()
     }
 }
 

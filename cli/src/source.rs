@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use tilewright::onnx::{Inference, Model, Port};
+use tilewright::onnx::{Inference, Model};
 use tilewright::{Compiled, ErrorKind, Optimisation, Options};
 
 use crate::data::{FloatType, with_float};
 use crate::failure::{Failure, Outcome};
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, print_note};
 use crate::raw::with_element;
 
 #[derive(Args, Debug)]
@@ -75,39 +75,40 @@ impl Source {
             return Compiled::load(&self.file, options).map_err(|error| self.failure(error));
         }
         let model = self.model()?;
-        let required = model.inputs();
-        let optional = model.optional_inputs();
-        if let [only] = &required[..]
-            && optional.iter().all(|port| !given.has(port.name()))
-        {
-            given.name_lone(only.name());
-        }
-        let ports = [required, optional].concat();
-        given.keep_only(&ports.iter().map(Port::name).collect::<Vec<_>>());
-        let options = if self.no_rewrites { options.clone().without(Optimisation::Rewrites) } else { options.clone() };
-        let inference = self.inference(&model, &ports, given)?;
-        inference.build(&options).map_err(|error| {
-            if error.kind() == ErrorKind::Input && inference.unbound_dims().is_ok_and(|dims| !dims.is_empty()) {
-                Failure::bad_flags(format!("{error}; give --dim NAME=N or --inputs"))
-            } else {
-                self.failure(error)
-            }
-        })
-    }
-
-    fn inference(&self, model: &Model, ports: &[Port], given: &Inputs) -> Outcome<Inference> {
-        let mut inference =
-            with_float!(self.data_type.unwrap_or(FloatType::Float), |T| model.inference().precision::<T>());
-        for port in ports {
+        let mut inference = self.inference(&model);
+        for port in given.for_model(&model, &print_note) {
             let name = port.name();
             let Some(raw) = given.get(name)? else { continue };
-            inference = inference.shape(name, &raw.shape);
+            if self.shape.iter().all(|(input, _)| input != name) {
+                inference = inference.shape(name, &raw.shape);
+            }
             if let Ok(dtype) = port.dtype() {
                 inference = with_element!(dtype, |T| inference.value(name, raw.elements::<T>(name)?));
             }
         }
+        inference.build(&self.options(options)).map_err(|error| self.unbound(&inference, error))
+    }
+
+    /// As [`failure`](Self::failure), with advice if a dimension has no size.
+    pub fn unbound(&self, inference: &Inference, error: tilewright::Error) -> Failure {
+        if error.kind() == ErrorKind::Input && inference.unbound_dims().is_ok_and(|dims| !dims.is_empty()) {
+            Failure::bad_flags(format!("{error}; give --dim NAME=N or --inputs"))
+        } else {
+            self.failure(error)
+        }
+    }
+
+    /// The options for a model.
+    pub fn options(&self, options: &Options) -> Options {
+        if self.no_rewrites { options.clone().without(Optimisation::Rewrites) } else { options.clone() }
+    }
+
+    /// What the flags say of a model.
+    pub fn inference(&self, model: &Model) -> Inference {
+        let mut inference =
+            with_float!(self.data_type.unwrap_or(FloatType::Float), |T| model.inference().precision::<T>());
         inference = self.dim.iter().fold(inference, |inference, (name, size)| inference.dim(name, *size));
         inference = self.shape.iter().fold(inference, |inference, (name, shape)| inference.shape(name, shape));
-        Ok(self.tensor.iter().fold(inference, |inference, name| inference.output(name)))
+        self.tensor.iter().fold(inference, |inference, name| inference.output(name))
     }
 }

@@ -136,8 +136,9 @@ fn inputs_that_became_constants_are_named_and_checked() {
 fn inspect_agrees_with_run_on_a_computed_mask() {
     let nodes = [node("Greater", "x,zero", "mask", &[]), node("NonZero", "mask", "y", &[])].concat();
     let folder = Folder::with_model(&[input("x", FLOAT, "2"), floats("zero", &[], &[0.0]), nodes]);
-    folder.expect("inspect m.onnx", 0, &["not supported: NonZero 1"]);
-    folder.expect("run m.onnx --bench", 2, &["NonZero"]);
+    folder.expect("inspect m.onnx", 0, &["every operator is supported"]);
+    folder.expect("run m.onnx --bench", 0, &["median_ms"]);
+    folder.expect("compile m.onnx -o m.tw", 2, &["NonZero", "predictor"]);
 }
 
 #[test]
@@ -238,4 +239,47 @@ fn npy_headers_are_read_in_every_spelling() {
     run(&shaped("(2, -1)"), &plain, 2, "damaged");
     run(&shaped(&"(".repeat(5000)), &plain, 2, "damaged");
     run("{'descr': [('a', '<f4')], 'fortran_order': False, 'shape': (6,)}\n", &plain, 2, "records");
+}
+
+#[test]
+fn a_folder_is_answered_file_by_file_and_a_bad_file_stops_no_other() {
+    let folder = Folder::with_model(&[input("x", FLOAT, "n"), node("NonZero", "x", "y", &[])]);
+    fs::create_dir_all(folder.0.path().join("in/nested")).unwrap();
+    let extra = ("label", npy("<i8", &[3i64]));
+    folder.write("in/a.npy", &npy("<f4", &[0f32, 2.0, 3.0]));
+    folder.write("in/b.npz", &npz(&[("x", npy("<f4", &[1f32])), extra.clone()]));
+    folder.write("in/c.npz", &npz(&[("x", npy("<f4", &[0f32; 5])), extra]));
+    folder.write("in/._a.npy", b"hidden");
+    let text = folder.expect("run m.onnx --inputs in", 0, &["a.npy\ny: i64 [1, 2] [1, 2]", "i64 [1, 0] []", "nested"]);
+    assert_eq!(text.matches("`label` is not an input").count(), 1);
+    folder.expect("run m.onnx --inputs in --workers 2 --bench", 0, &["median_ms"]);
+
+    folder.write("in/broken.safetensors", b"nothing");
+    folder.write("in/lacking.npz", &npz(&[("p", npy("<f4", &[1f32])), ("q", npy("<f4", &[1f32]))]));
+    for workers in [1, 3] {
+        let words = format!("run m.onnx --inputs in --outputs out/{workers} --workers {workers}");
+        folder.expect(
+            &words,
+            2,
+            &["broken.safetensors: ", "lacking.npz: the input `x` is missing", "2 of 5 files failed"],
+        );
+        let written = fs::read_dir(folder.0.path().join(format!("out/{workers}"))).unwrap();
+        let mut names = Vec::from_iter(written.map(|entry| entry.unwrap().file_name()));
+        names.sort();
+        assert_eq!(names, ["a.npy", "b.npz", "c.npz"]);
+        let answer = fs::read(folder.0.path().join(format!("out/{workers}/a.npy"))).unwrap();
+        assert!(answer.ends_with(bytemuck::cast_slice(&[1i64, 2])));
+    }
+    folder.expect("run m.onnx --inputs in --outputs in/../in", 2, &["would replace the inputs"]);
+    folder.expect("run m.onnx --inputs in/nested", 2, &["has no .safetensors"]);
+}
+
+#[test]
+fn a_saved_program_answers_a_folder() {
+    let folder = Folder::with_model(&[input("x", FLOAT, "2"), node("Neg", "x", "y", &[])]);
+    fs::create_dir(folder.0.path().join("in")).unwrap();
+    folder.write("in/a.npy", &npy("<f8", &[1.0, 2.0]));
+    folder.write("in/b.npy", &npy("<f4", &[1f32, 2.0, 3.0]));
+    folder.expect("compile m.onnx -o m.tw", 0, &[]);
+    folder.expect("run m.tw --inputs in --workers 2", 2, &["[-1.0, -2.0]", "b.npy: ", "the shape [2], but has [3]"]);
 }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use tilewright_runtime::{DefaultFloatMode, Executable, Result, fail};
 
 use crate::Machine;
-use crate::backend::{Units, assemble};
-use crate::graph::{Contents, Graph, Initial, Origin, Value};
+use crate::backend::{Assembled, Hoisted, Source, Units, assemble};
+use crate::graph::{Graph, Value};
 use crate::lower::{BufferView, Lowering};
 use crate::memory::Memory;
 use crate::ops::replica::Replication;
@@ -60,6 +60,8 @@ pub struct Settings {
     pub skipped: Vec<Optimisation>,
     /// The replicas that it runs on.
     pub replication: Replication,
+    /// Whether to leave out the texts that only listings and profiles show, which makes a plan smaller.
+    pub is_terse: bool,
 }
 
 /// Called when a stage ends, with its index in [`PASSES`] and its duration.
@@ -70,12 +72,14 @@ pub type Observer<'a> = &'a mut dyn FnMut(usize, Duration);
 pub struct Compiled {
     /// Its stream numbers are the indices of values.
     pub executable: Arc<Executable>,
-    /// For each program of the graph.
+    /// For each program of the graph. They are the executable's first.
     pub programs: Vec<ProgramInfo>,
     /// For each leaf that has memory, where that is.
     pub views: Vec<Option<BufferView>>,
-    /// The constants that the compiler has computed, each with its memory.
-    pub folded: Vec<(BufferView, Contents)>,
+    /// What each of the executable's bound buffers holds.
+    pub sources: Vec<Source>,
+    /// The tasks that compute some of those from others, each after those whose results it reads.
+    pub hoisted: Vec<Hoisted>,
     /// How often each rule of the simplify pass has fired.
     pub fired: Fired,
     /// One for each pass of a convolution.
@@ -106,12 +110,22 @@ const MAX_AUTOMATIC_SHARDS: usize = 64;
 
 /// Compiles every program of `graph`. To fit `bytes_per_tile`, it splits work serially ever more.
 pub fn compile(graph: &Graph, settings: &Settings, observer: Observer<'_>) -> Result<Compiled> {
+    compile_with_layouts(graph, settings, &[], observer)
+}
+
+/// As [`compile`], where some variables are in memory already, and keep the order of their axes.
+pub fn compile_with_layouts(
+    graph: &Graph,
+    settings: &Settings,
+    layouts: &[(Value, &BufferView)],
+    observer: Observer<'_>,
+) -> Result<Compiled> {
     let _mode = DefaultFloatMode::enter();
     let limit = settings.bytes_per_tile.unwrap_or(usize::MAX);
     let mut attempt = settings.clone();
     let mut smallest = None::<Memory>;
     loop {
-        let compiled = compile_once(graph, &attempt, observer)?;
+        let compiled = compile_once(graph, &attempt, layouts, observer)?;
         if compiled.memory.bytes_per_tile() <= limit {
             return Ok(Compiled { settings: settings.clone(), ..compiled });
         }
@@ -143,7 +157,12 @@ pub fn graph_after(graph: &Graph, settings: &Settings, pass: &str) -> Result<Str
     Ok(state.to_string())
 }
 
-fn compile_once(traced: &Graph, settings: &Settings, observer: Observer<'_>) -> Result<Compiled> {
+fn compile_once(
+    traced: &Graph,
+    settings: &Settings,
+    fixed: &[(Value, &BufferView)],
+    observer: Observer<'_>,
+) -> Result<Compiled> {
     let mut stage = 0;
     let mut start = Instant::now();
     let mut end_stage = || {
@@ -158,17 +177,19 @@ fn compile_once(traced: &Graph, settings: &Settings, observer: Observer<'_>) -> 
         end_stage();
     }
 
-    let layouts = std::mem::take(&mut state.layouts);
-    let mut lowering = Lowering::new(&state.graph, settings.machine, &state.blocks, layouts, &settings.skipped);
+    let mut layouts = std::mem::take(&mut state.layouts);
+    fixed.iter().for_each(|(variable, view)| layouts[variable.0] = Some(view.order()));
+    let mut lowering = Lowering::new(&state.graph, settings, &state.blocks, layouts);
     let units = Units::lower(&mut lowering, &state)?;
     end_stage();
 
-    let mut programs = std::mem::take(&mut state.programs);
-    let (executable, planned_sets) = assemble(&lowering, units, &mut programs);
+    let programs = std::mem::take(&mut state.programs);
+    let Assembled { executable, sources, hoisted, planned_sets } = assemble(&lowering, units, traced.values().len());
     let compiled = Compiled {
         programs,
         views: leaf_views(&lowering, traced.values().len()),
-        folded: folded_constants(&lowering, traced.values().len()),
+        sources,
+        hoisted,
         fired: state.graph.fired.clone(),
         plans: plan_uses(&lowering, &executable, &planned_sets),
         memory: Memory::of(&executable),
@@ -177,16 +198,6 @@ fn compile_once(traced: &Graph, settings: &Settings, observer: Observer<'_>) -> 
     };
     end_stage();
     Ok(compiled)
-}
-
-/// The constants from value `first` on, which the traced graph lacks.
-fn folded_constants(lowering: &Lowering<'_>, first: usize) -> Vec<(BufferView, Contents)> {
-    let added = lowering.graph.values().iter().zip(&lowering.views).skip(first);
-    let constants = added.filter_map(|(info, view)| match &info.origin {
-        Origin::Constant(Initial::Bytes(contents)) => Some((view.clone()?, contents.clone())),
-        _ => None,
-    });
-    constants.collect()
 }
 
 fn plan_uses(lowering: &Lowering<'_>, executable: &Executable, sets: &FxHashMap<usize, usize>) -> Vec<PlanUse> {

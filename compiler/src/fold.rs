@@ -1,17 +1,27 @@
-//! Constant folding: part of a graph is compiled and run like any other.
+//! Constant folding. Small tensors are [evaluated](crate::evaluate) directly. For all others, part of the graph is
+//! compiled and run like any other.
 
 use half::{bf16, f16};
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use crate::ops::replica::Replication;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use tilewright_runtime::{DType, Engine, Host, Isa, Result, Target, fail, zeroed_vec};
+use tilewright_runtime::{
+    Binding, Blob, DType, Engine, Host, Isa, Result, Run, Stop, Target, Verified, fail, zeroed_vec,
+};
 
-use crate::{Contents, Graph, Initial, Machine, Optimisation, Origin, Settings, Step, Value, compile};
+use crate::evaluate::{self, evaluate};
+use crate::{Contents, Graph, Initial, Machine, Optimisation, Origin, Settings, Source, Step, Type, Value, compile};
 
 /// No tensor on the way to a folded one may have more.
 const MAX_ELEMENTS: usize = 1 << 24;
+/// The most bytes of intermediate results that direct evaluation holds. The compiler lets them share memory.
+const MAX_HELD_BYTES: usize = 1 << 22;
+/// Intermediate integers up to this size are remembered, since shapes are computed from one another.
+const REMEMBERED_BYTES: usize = 256;
 
 /// What is known of the constants of one graph, which may grow.
 #[derive(Debug, Default)]
@@ -85,6 +95,40 @@ impl Folder {
         if let Some(contents) = self.peek(graph, value) {
             return Ok(contents.clone());
         }
+        let contents = match self.fold_directly(graph, value) {
+            Some(contents) => contents,
+            None => self.fold_by_kernels(graph, value)?,
+        };
+        self.folded.insert(value, contents.clone());
+        Ok(contents)
+    }
+
+    /// The elements of `value`, if every node on the way to it is small and can be evaluated.
+    fn fold_directly(&mut self, graph: &Graph, value: Value) -> Option<Contents> {
+        let is_small = |&value: &Value| graph.ty(value).elements() <= evaluate::MAX_ELEMENTS;
+        let mut held = FxHashMap::<Value, Contents>::default();
+        let mut held_bytes = 0;
+        for index in graph.ancestors(&[value], |value| self.folded.contains_key(&value)) {
+            let node = &graph.nodes[index];
+            if held_bytes > MAX_HELD_BYTES || !node.inputs.iter().chain(&node.outputs).all(is_small) {
+                return None;
+            }
+            let known = |input: &Value| self.peek(graph, *input).or_else(|| held.get(input)).cloned();
+            let inputs: SmallVec<[Contents; 4]> = node.inputs.iter().map(known).collect::<Option<_>>()?;
+            for (&output, contents) in node.outputs.iter().zip(evaluate(graph, node, &inputs)?) {
+                // A float that is at hand becomes a literal in the maps that read it, so only those that were asked for are.
+                if contents.len() <= REMEMBERED_BYTES && !graph.dtype(output).is_float() {
+                    self.folded.insert(output, contents);
+                } else {
+                    held_bytes += contents.len();
+                    held.insert(output, contents);
+                }
+            }
+        }
+        self.peek(graph, value).or_else(|| held.get(&value)).cloned()
+    }
+
+    fn fold_by_kernels(&self, graph: &Graph, value: Value) -> Result<Contents> {
         let mut part = Graph::default();
         let mut copies = FxHashMap::default();
         let block = part.open_block()?;
@@ -115,9 +159,7 @@ impl Folder {
         let result = part.named(result, "")?;
         part.close_block();
         part.add_program("fold", Step::Sequence(vec![Step::Block(block), Step::Download(result, result)]))?;
-        let contents = Contents::from(run(&part)?);
-        self.folded.insert(value, contents.clone());
-        Ok(contents)
+        run(&part).map(Contents::from)
     }
 }
 
@@ -126,43 +168,58 @@ impl Folder {
 fn run(graph: &Graph) -> Result<Vec<u8>> {
     let machine = Machine::new(Target::baseline(Isa::Portable), 1, 1, false);
     // Rules fold constants, so they would come back here.
-    let code = compile(
-        graph,
-        &Settings {
-            machine,
-            bytes_per_tile: None,
-            skipped: vec![Optimisation::Rewrites],
-            replication: Replication::ALONE,
-        },
-        &mut |_, _| {},
-    )?;
-    let mut engine = Engine::new(code.executable.clone(), 1, false, |_| None)?;
+    let skipped = vec![Optimisation::Rewrites];
     let mut result = Download(Vec::new());
-    for (info, view) in graph.values().iter().zip(&code.views) {
-        if let (Origin::Constant(initial), Some(view)) = (&info.origin, view) {
-            let mut bytes = zeroed_vec(info.ty.bytes())?;
-            initial.write(info.ty.dtype, 0, "", &mut bytes);
-            view.store(&bytes, engine.buffer(view.buffer));
-        }
+    run_once(
+        graph,
+        &Settings { machine, bytes_per_tile: None, skipped, replication: Replication::ALONE, is_terse: true },
+        &mut result,
+    )?;
+    Ok(result.0)
+}
+
+/// Compiles a graph whose leaves all have their contents, and runs its first program without a session.
+pub fn run_once(graph: &Graph, settings: &Settings, host: &mut dyn Host) -> Result {
+    let compiled = compile(graph, settings, &mut |_, _| {})?;
+    let code = Arc::new(Verified::new(compiled.executable.clone())?);
+    let mut own = Blob::side_by_side(&Vec::from_iter(compiled.executable.bound.iter().map(|bound| bound.bytes)))?;
+    for (source, memory) in compiled.sources.iter().zip(&mut own) {
+        let (view, initial) = match source {
+            Source::Leaf(leaf) => match (&compiled.views[leaf.0], &graph.values()[leaf.0].origin) {
+                (Some(view), Origin::Variable(initial) | Origin::Constant(initial)) => (view, initial),
+                _ => continue,
+            },
+            Source::Added(view, initial) => (view, initial),
+            Source::Hoisted(_) => continue,
+        };
+        view.store(&initial.contents(&Type::new(view.dtype, &view.shape), 0, "")?.bytes()?, memory);
     }
-    engine.run(code.programs[0].prepare, &mut result)?;
-    engine.run(code.programs[0].run, &mut result).map(|()| result.0)
+    let bindings = Vec::from_iter((0..own.len()).map(Binding::Own));
+    let mut engine = Engine::new(1, settings.machine.tiles)?;
+    let mut arena = Blob::zeroed(engine.arena_bytes(&code))?;
+    for program in compiled.hoisted.iter().map(|task| task.program).chain([0]) {
+        let run = Run {
+            code: &code,
+            arena: &mut arena,
+            bindings: &bindings,
+            own: &mut own,
+            clocks: None,
+            stop: Stop::default(),
+        };
+        engine.run(run, program, host)?;
+    }
+    Ok(())
 }
 
 struct Download(Vec<u8>);
 
 impl Host for Download {
-    fn upload(&mut self, _: usize, _: &mut [u8]) -> Result {
-        fail!(Internal, "a constant has an upload");
-    }
-
     fn download(&mut self, _: usize, bytes: &[u8]) -> Result {
         self.0 = zeroed_vec(bytes.len())?;
         self.0.copy_from_slice(bytes);
         Ok(())
     }
-
-    fn call(&mut self, _: usize) -> Result {
-        fail!(Internal, "a constant calls the host");
-    }
 }
+
+#[cfg(test)]
+mod tests;

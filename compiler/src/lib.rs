@@ -5,6 +5,7 @@
 mod backend;
 mod compile;
 mod encoding;
+mod evaluate;
 mod fold;
 mod gradient;
 mod graph;
@@ -19,10 +20,13 @@ mod plan;
 pub mod report;
 mod use_analysis;
 
-pub use compile::{Compiled, Optimisation, PASSES, PlanUse, Settings, compile, graph_after};
+pub use backend::{Hoisted, Source};
+pub use compile::{Compiled, Optimisation, PASSES, PlanUse, Settings, compile, compile_with_layouts, graph_after};
 pub use encoding::BUILD;
-pub use fold::Folder;
-pub use graph::{Contents, Graph, Info, Initial, Origin, Role, SourceLocation, Step, StoredNames, Type, Value};
+pub use fold::{Folder, run_once};
+pub use graph::{
+    Contents, Graph, Info, Initial, Key, Move, Origin, Role, SourceLocation, Step, StoredNames, Type, Value,
+};
 pub use lower::BufferView;
 pub use machine::Machine;
 pub use memory::Memory;

@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{Executable, Motion, Result, Space, fail, machine};
 
@@ -43,12 +42,12 @@ impl Memory {
                 buffer.bytes > 0
                     && buffer.name != "scratch"
                     && buffer.motion == Motion::Still
-                    && !matches!(buffer.space, Space::Remote(_))
+                    && !matches!(buffer.space, Space::Bound(index) if executable.bound[index].is_remote)
             })
             .collect();
         largest.sort_by_key(|buffer| std::cmp::Reverse(buffer.bytes));
         let largest = largest.iter().take(LARGEST).map(|buffer| (buffer.name.clone(), buffer.bytes)).collect();
-        Self { tiles: executable.tiles, shared_bytes: executable.shared_bytes, fullest, largest }
+        Self { tiles: executable.tiles, shared_bytes: executable.tensor_bytes(), fullest, largest }
     }
 
     /// The bytes of all tensors, after those with separate lives have been given the same place.
@@ -84,7 +83,7 @@ impl fmt::Display for Memory {
 pub(crate) fn check_sizes(graph: &Graph, blocks: &Blocks) -> Result {
     let is_stored =
         |value: &Value| blocks.live.contains(value) && graph.root(*value) == *value || graph.is_variable(*value);
-    let stored: FxHashSet<Value> = (0..graph.values().len())
+    let stored: Vec<Value> = (0..graph.values().len())
         .map(Value)
         .filter(is_stored)
         .filter(|value| graph.values()[value.0].role != Role::Remote)

@@ -4,15 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::gradient::Reread;
 use crate::graph::{Graph, Node, Origin, Step, Value};
+use crate::passes::prune::Blocks;
 use serde::{Deserialize, Serialize};
 
 /// What running a program involves.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ProgramInfo {
-    /// Its index in the executable.
-    pub run: usize,
-    /// The executable's program that must have run since a variable last changed, other than by this program.
-    pub prepare: usize,
     /// What it takes from the host.
     pub uploads: BTreeSet<Value>,
     /// What it gives to the host.
@@ -95,13 +92,13 @@ fn worst_state(reread: &Reread, blocks: &[Vec<Node>], step: &Step, state: InputS
     }
 }
 
-pub(crate) fn analyse_uses(graph: &Graph, blocks: &[Vec<Node>], body: &Step) -> ProgramInfo {
+pub(crate) fn analyse_uses(graph: &Graph, blocks: &Blocks, body: &Step) -> ProgramInfo {
     let mut info = ProgramInfo::default();
     let effect = |reread: &Reread| {
         (
             reread.variable,
             [InputState::Unread, InputState::Read, InputState::Changed]
-                .map(|state| worst_state(reread, blocks, body, state)),
+                .map(|state| worst_state(reread, &blocks.nodes, body, state)),
         )
     };
     info.stale_input_checks = graph.rereads.iter().map(effect).collect();
@@ -110,13 +107,20 @@ pub(crate) fn analyse_uses(graph: &Graph, blocks: &[Vec<Node>], body: &Step) -> 
 }
 
 impl ProgramInfo {
+    /// A tensor that one run changes between a forward step and the gradient that needs it.
+    pub fn misused_input(&self) -> Option<Value> {
+        let is_misused =
+            |(_, next): &&(Value, [InputState; 3])| next[InputState::Unread as usize] == InputState::Misused;
+        self.stale_input_checks.iter().find(is_misused).map(|(value, _)| *value)
+    }
+
     fn read(&mut self, graph: &Graph, value: Value) {
         if matches!(graph.values()[value.0].origin, Origin::Input | Origin::Node(_)) && !self.leaves.contains(&value) {
             self.needs.insert(value);
         }
     }
 
-    fn follow(&mut self, graph: &Graph, blocks: &[Vec<Node>], step: &Step) {
+    fn follow(&mut self, graph: &Graph, blocks: &Blocks, step: &Step) {
         match *step {
             Step::Sequence(ref steps) => steps.iter().for_each(|step| self.follow(graph, blocks, step)),
             Step::Repeat(0, _) => {}
@@ -142,15 +146,17 @@ impl ProgramInfo {
             Step::Test(value) => self.read(graph, value),
             Step::Block(block) => {
                 self.blocks.insert(block);
-                for node in &blocks[block] {
-                    node.inputs.iter().for_each(|&input| self.read(graph, input));
-                    self.leaves.extend(&node.outputs);
+                for node in &blocks.nodes[block] {
+                    // What stays within its block is no concern of the program's.
+                    let is_foreign = |input: &&Value| graph.producer(**input).is_none_or(|own| own.block != node.block);
+                    node.inputs.iter().filter(is_foreign).for_each(|&input| self.read(graph, input));
+                    self.leaves.extend(node.outputs.iter().filter(|output| blocks.exported.contains(output)));
                     self.assigns.extend(&node.writes);
                     if let Some(name) = node.op.host_function() {
                         let call = CallInfo {
                             name: name.into(),
-                            arguments: node.inputs.clone(),
-                            results: node.outputs.clone(),
+                            arguments: node.inputs.to_vec(),
+                            results: node.outputs.to_vec(),
                         };
                         self.calls.insert(node.inputs[0].0, call);
                     }
@@ -160,7 +166,7 @@ impl ProgramInfo {
     }
 
     /// Follows a step that may not run, and gives what would be left if it did.
-    fn perhaps(&mut self, graph: &Graph, blocks: &[Vec<Node>], step: &Step) -> BTreeSet<Value> {
+    fn perhaps(&mut self, graph: &Graph, blocks: &Blocks, step: &Step) -> BTreeSet<Value> {
         let before = self.leaves.clone();
         self.follow(graph, blocks, step);
         std::mem::replace(&mut self.leaves, before)

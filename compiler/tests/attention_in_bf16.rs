@@ -6,8 +6,8 @@
 use half::bf16;
 use tilewright_compiler::ops::attention::Masking;
 use tilewright_compiler::ops::replica::Replication;
-use tilewright_compiler::{Contents, Graph, Initial, Machine, Origin, Settings, Step, Type, compile};
-use tilewright_runtime::{Cpu, DType, Engine, Host, Result, Target};
+use tilewright_compiler::{Contents, Graph, Initial, Machine, Origin, Settings, Step, Type, run_once};
+use tilewright_runtime::{Cpu, DType, Host, Result, Target};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -89,19 +89,15 @@ fn run(case: Case, round: Option<DType>, target: Target) -> Result<Vec<Vec<f32>>
     graph.add_program("attend", Step::Sequence(steps))?;
 
     let machine = Machine::new(target, 2, 1, false);
-    let settings = Settings { machine, bytes_per_tile: None, skipped: Vec::new(), replication: Replication::ALONE };
-    let code = compile(&graph, &settings, &mut |_, _| {})?;
-    let mut engine = Engine::new(code.executable.clone(), 1, false, |_| None)?;
-    for (info, view) in graph.values().iter().zip(&code.views) {
-        if let (Origin::Constant(initial), Some(view)) = (&info.origin, view) {
-            let mut bytes = vec![0; info.ty.bytes()];
-            initial.write(info.ty.dtype, 0, "", &mut bytes);
-            view.store(&bytes, engine.buffer(view.buffer));
-        }
-    }
+    let settings = Settings {
+        machine,
+        bytes_per_tile: None,
+        skipped: Vec::new(),
+        replication: Replication::ALONE,
+        is_terse: false,
+    };
     let mut downloads = Downloads(Vec::new());
-    engine.run(code.programs[0].prepare, &mut downloads)?;
-    engine.run(code.programs[0].run, &mut downloads)?;
+    run_once(&graph, &settings, &mut downloads)?;
     Ok(downloads.0)
 }
 

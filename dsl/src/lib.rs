@@ -20,13 +20,13 @@ mod tensor;
 mod train;
 
 pub use layers::module::{DefaultModule, Frozen, Module, Parameter};
+pub use program::{
+    AnySize, CallbackResult, Compiled, ComputeSet, Elements, Feed, Fetch, Function, Graph, HostData, HostFunction,
+    Offset, Program, Programs, RemoteBuffer, Runnable, Session, Step, Streams, Vertex, call, download, if_else, repeat,
+    upload, while_loop,
+};
 #[cfg(feature = "ndarray")]
 pub use program::{ArrayShape, FetchArrays};
-pub use program::{
-    CallbackResult, Compiled, ComputeSet, Elements, Feed, Fetch, Function, Graph, HostData, HostFunction, Offset,
-    Program, Programs, RemoteBuffer, Runnable, Session, Step, Streams, Vertex, call, download, if_else, repeat, upload,
-    while_loop,
-};
 pub use tensor::{
     Branch, Convolution, Factor, InferredDim, Init, Operand, Reduce, Scaled, Scan, Sequences, Tensor, Tensors, Window,
     plan, scan,

@@ -92,6 +92,10 @@ impl ToTokens for NamedDim {
                 fn value(self) -> usize {
                     self.0
                 }
+
+                fn __with_value(size: usize) -> Self {
+                    Self(size)
+                }
             }
         });
     }

@@ -4,10 +4,11 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
-use prost::bytes::Bytes;
-use tilewright_runtime::{Error, ErrorKind, Result, fail, machine};
+use tilewright_compiler::Contents;
+use tilewright_runtime::{Blob, Error, ErrorKind, Result, fail, machine};
 use tilewright_session::FileKind;
 
+use crate::file::Pieces;
 use crate::{limits, proto, tensor};
 
 /// Smaller tensors, such as shapes, stay in the model, where other tools need them.
@@ -51,7 +52,7 @@ pub fn read(model: &mut proto::Model, path: Option<&Path>) -> Result<bool> {
         let bytes = bytes().map_err(|error| {
             error.about(format_args!("the data file {location:?} of `{}`", tensor.name.escape_debug()))
         })?;
-        tensor.raw = Some(bytes);
+        tensor.raw = Some(Contents::from(bytes).shared().into());
         tensor.location = 0;
         tensor.external = Vec::new();
         has_any = true;
@@ -70,7 +71,7 @@ fn stored_bytes(tensor: &proto::Tensor) -> Option<u64> {
     Some((elements as u64).saturating_mul(bits as u64).div_ceil(8))
 }
 
-fn read_range(model: &Path, location: &Path, offset: u64, length: Option<u64>, room: &mut u64) -> Result<Bytes> {
+fn read_range(model: &Path, location: &Path, offset: u64, length: Option<u64>, room: &mut u64) -> Result<Blob> {
     let path = beside(model, location)?.canonicalize()?;
     // A cache of models links the model and its data alike into one other folder.
     if !path.starts_with(folder(model)?) && path.parent() != Some(&folder(&model.canonicalize()?)?) {
@@ -95,26 +96,24 @@ fn read_range(model: &Path, location: &Path, offset: u64, length: Option<u64>, r
         fail!(OutOfMemory, "the external data are more than half of this machine's memory");
     };
     let mut file = File::open(path)?;
-    let mut bytes = vec![0; length as usize];
+    let mut bytes = Blob::sparse(length as usize)?;
     file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes))?;
     *room = rest;
-    Ok(bytes.into())
+    Ok(bytes)
 }
 
-/// Takes the large tensors' data out, and gives the pieces of the file at `location`.
-pub fn take(model: &mut proto::Model, location: &str) -> Vec<Bytes> {
-    let mut pieces = Vec::new();
-    let mut end = 0usize;
+/// Takes the large tensors' data out, and gives the file at `location`.
+pub fn take(model: &mut proto::Model, location: &str) -> Pieces {
+    let mut pieces = Pieces::default();
     for tensor in model.tensors() {
         let Some(bytes) = tensor.raw.take_if(|bytes| bytes.len() >= LEAST_BYTES) else { continue };
-        let offset = end.next_multiple_of(ALIGNMENT);
+        let offset = pieces.len().next_multiple_of(ALIGNMENT);
         let entries =
             [("location", location.into()), ("offset", offset.to_string()), ("length", bytes.len().to_string())];
         tensor.external = entries.map(|(key, value)| proto::Entry { key: key.into(), value }).into();
         tensor.location = proto::EXTERNAL;
-        pieces.push(vec![0; offset - end].into());
-        end = offset + bytes.len();
-        pieces.push(bytes);
+        pieces.push_bytes(&vec![0; offset - pieces.len()]);
+        pieces.push_payload(bytes);
     }
     pieces
 }

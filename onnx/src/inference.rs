@@ -1,52 +1,73 @@
-//! A model as a program of its own.
+//! A model as a program of its own, or as a predictor.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::path::PathBuf;
 
 use tilewright_compiler::{Contents, Graph, Initial, Origin, Role, SourceLocation, Step, Type};
 use tilewright_dsl::{Compiled, HostData, interop};
 use tilewright_runtime::{DType, Element, Float, Result, fail};
 use tilewright_session::Options;
+use tilewright_session::serving::{self, Predictor};
 
 use crate::import::{self, Item, Settings, listed};
-use crate::tensor::Data;
-use crate::{Model, Port, Size, limits};
+use crate::sizes::{Sizes, find_port};
+use crate::stages::Staged;
+use crate::weights::Weights;
+use crate::{Model, Port, limits};
 
-/// How a model becomes the program `main`, whose inputs, outputs and weights have the model's names.
+/// How a model becomes a [`Predictor`], or the program `main`. Inputs, outputs and weights keep the model's names.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Inference {
     model: Model,
-    dims: BTreeMap<String, usize>,
-    shapes: BTreeMap<String, Vec<usize>>,
+    sizes: Sizes,
     values: BTreeMap<String, (DType, Contents)>,
     outputs: Vec<String>,
     precision: DType,
+    weights: Option<PathBuf>,
 }
 
 impl Model {
-    /// Starts to make a program of it.
+    /// Starts to make a program or a predictor of it.
     pub fn inference(&self) -> Inference {
         Inference {
             model: self.clone(),
-            dims: BTreeMap::new(),
-            shapes: BTreeMap::new(),
+            sizes: Sizes::default(),
             values: BTreeMap::new(),
             outputs: Vec::new(),
             precision: DType::F32,
+            weights: None,
         }
+    }
+
+    /// Makes it ready to run at any size, from any thread. [`Inference::predictor`] has the settings.
+    pub fn predictor(&self) -> Result<Predictor> {
+        self.inference().predictor(&Options::new())
     }
 }
 
 impl Inference {
     /// Binds a symbolic dimension.
     pub fn dim(mut self, name: &str, size: usize) -> Self {
-        self.dims.insert(name.into(), size);
+        self.sizes.dims.insert(name.into(), size);
         self
     }
 
     /// Gives an input its shape, which binds the dimensions in that. An optional input with a shape is uploaded.
     pub fn shape(mut self, input: &str, shape: &[usize]) -> Self {
-        self.shapes.insert(input.into(), shape.into());
+        self.sizes.shapes.insert(input.into(), shape.into());
+        self
+    }
+
+    /// Refuses inputs in which a symbolic dimension is larger than `size`.
+    pub fn max_dim(mut self, name: &str, size: usize) -> Self {
+        self.sizes.max_dims.insert(name.into(), size);
+        self
+    }
+
+    /// Refuses an input that is larger than `shape` along any axis. It also serves for axes without a name.
+    pub fn max_shape(mut self, input: &str, shape: &[usize]) -> Self {
+        self.sizes.max_shapes.insert(input.into(), shape.into());
         self
     }
 
@@ -68,16 +89,37 @@ impl Inference {
         Self { precision: T::DTYPE, ..self }
     }
 
-    /// Imports and compiles the model.
-    pub fn build(&self, options: &Options) -> Result<Compiled> {
-        let own: Vec<Port> = self.model.outputs();
+    /// Replaces the model's weights with those of a weights file, which must have all of them.
+    pub fn weights(self, path: impl Into<PathBuf>) -> Self {
+        Self { weights: Some(path.into()), ..self }
+    }
+
+    /// Makes the model ready to run from any thread, at any size that is not bound. Sizes may also depend on data.
+    ///
+    /// It refuses unsupported operators at once. Each size is planned when it is first used.
+    pub fn predictor(&self, options: &Options) -> Result<Predictor> {
+        if let Some(name) = self.values.keys().next() {
+            let name = name.escape_debug();
+            fail!(Input, "a predictor takes the elements of `{name}` with each request, and not from `value`");
+        }
+        let weights = Weights::read(&self.model, self.weights.as_deref())?;
+        let outputs = self.output_names();
+        let options = &serving::settled(options)?;
+        serving::predictor(
+            Staged::new(&self.model, self.sizes.clone(), &outputs, weights, self.precision, options)?,
+            options,
+        )
+    }
+
+    fn output_names(&self) -> Vec<&str> {
+        let own = self.model.graph().outputs.iter().map(|output| &output.name).filter(|_| self.outputs.is_empty());
         let mut seen = HashSet::new();
-        let names = own
-            .iter()
-            .map(Port::name)
-            .filter(|_| self.outputs.is_empty())
-            .chain(self.outputs.iter().map(String::as_str));
-        let outputs: Vec<&str> = names.filter(|name| seen.insert(*name)).collect();
+        own.chain(&self.outputs).map(String::as_str).filter(|name| seen.insert(*name)).collect()
+    }
+
+    /// Imports and compiles the model for one size. No size may depend on data.
+    pub fn build(&self, options: &Options) -> Result<Compiled> {
+        let outputs = self.output_names();
         import::check_supported(&self.model, &outputs)?;
 
         let mut graph = Graph::default();
@@ -86,19 +128,19 @@ impl Inference {
         graph.location = SourceLocation::named("the model");
         graph.stored_names = self.model.stored_names();
         let mut inputs = Vec::new();
-        for (port, ty) in self.input_types()? {
+        for (port, ty) in self.typed_ports()? {
             let input = graph.leaf(Some(port.name()), ty, Origin::Input)?;
             offered.extend(self.values.get(port.name()).map(|(_, contents)| (input, contents.clone())));
             known.insert(port.name().to_string(), Item::Tensor(input));
             inputs.push(input);
         }
+        let replaced = Weights::read(&self.model, self.weights.as_deref())?;
         let weights: HashSet<&str> = self.model.weights().collect();
         for tensor in self.model.graph().initializers.iter().filter(|tensor| weights.contains(&*tensor.name)) {
             if !known.contains_key(&tensor.name) {
-                let Data { ty, bytes } = Data::of(tensor)?;
-                let weight =
-                    graph.variable(&tensor.name, ty, Initial::Bytes(Contents::new(bytes.clone())), Role::Weight)?;
-                offered.insert(weight, Contents::new(bytes));
+                let (ty, contents) = replaced.of(tensor)?;
+                let weight = graph.variable(&tensor.name, ty, Initial::Bytes(contents.clone()), Role::Weight)?;
+                offered.insert(weight, contents);
                 known.insert(tensor.name.clone(), Item::Tensor(weight));
             }
         }
@@ -131,20 +173,25 @@ impl Inference {
             .collect())
     }
 
+    /// The name, the element type and the shape of each input, once every dimension is bound.
+    pub fn input_types(&self) -> Result<Vec<(String, DType, Vec<usize>)>> {
+        Ok(self.typed_ports()?.into_iter().map(|(port, ty)| (port.name().into(), ty.dtype, ty.shape)).collect())
+    }
+
     /// The dimensions that neither [`dim`](Self::dim) nor their own input's shape binds. Each comes with the sizes that
     /// it has in other inputs. There may be several, since exporters give one name, such as `None`, to unrelated sizes.
     fn open_dims<'p>(&self, ports: &'p [Port]) -> Result<BTreeMap<&'p str, BTreeSet<usize>>> {
         let mut seen = BTreeMap::<&str, BTreeSet<usize>>::new();
         let mut needed = BTreeSet::new();
         for port in ports {
-            let Some(shape) = self.shapes.get(port.name()) else {
+            let Some(shape) = self.sizes.shapes.get(port.name()) else {
                 needed.extend(port.dims().map(|(_, name)| name));
                 continue;
             };
-            port.check(shape, &self.dims)?;
+            port.check(shape, &self.sizes.dims)?;
             port.dims().for_each(|(axis, name)| _ = seen.entry(name).or_default().insert(shape[axis]));
         }
-        needed.retain(|name| !self.dims.contains_key(*name));
+        needed.retain(|name| !self.sizes.dims.contains_key(*name));
         Ok(needed.into_iter().map(|name| (name, seen.remove(name).unwrap_or_default())).collect())
     }
 
@@ -154,7 +201,7 @@ impl Inference {
         if !unbound.is_empty() {
             fail!(Input, "these dimensions are not bound: {}", listed(unbound.iter().map(String::as_str)));
         }
-        let mut dims = self.dims.clone();
+        let mut dims = self.sizes.dims.clone();
         for (name, sizes) in self.open_dims(ports)? {
             let sizes = Vec::from_iter(sizes);
             let [size] = sizes[..] else {
@@ -171,46 +218,24 @@ impl Inference {
 
     /// The inputs of the program. It fails if an input or a dimension that was named is not the model's.
     fn ports(&self) -> Result<Vec<Port>> {
-        let is_given = |port: &Port| self.shapes.contains_key(port.name()) || self.values.contains_key(port.name());
+        let is_given =
+            |port: &Port| self.sizes.shapes.contains_key(port.name()) || self.values.contains_key(port.name());
         let ports: Vec<Port> =
             self.model.inputs().into_iter().chain(self.model.optional_inputs().into_iter().filter(is_given)).collect();
-        if let Some(name) =
-            self.shapes.keys().chain(self.values.keys()).find(|name| ports.iter().all(|port| port.name() != *name))
-        {
-            fail!(
-                Input,
-                "the model has no input `{}`; it has {}",
-                name.escape_debug(),
-                listed(ports.iter().map(Port::name))
-            );
-        }
-        let symbols: BTreeSet<&str> = ports.iter().flat_map(Port::dims).map(|(_, name)| name).collect();
-        if let Some(name) = self.dims.keys().find(|name| !symbols.contains(name.as_str())) {
-            fail!(
-                Input,
-                "the model's inputs have no dimension `{}`; they have {}",
-                name.escape_debug(),
-                listed(symbols)
-            );
-        }
+        self.values.keys().try_for_each(|name| find_port(&ports, name).map(drop))?;
+        self.sizes.check_names(&ports)?;
         Ok(ports)
     }
 
-    fn input_types(&self) -> Result<Vec<(Port, Type)>> {
+    fn typed_ports(&self) -> Result<Vec<(Port, Type)>> {
         let ports = self.ports()?;
         let dims = self.bound_dims(&ports)?;
         let typed = |port: Port| {
-            let size = |size: &Size| match size {
-                Size::Fixed(size) => Some(*size),
-                Size::Named(name) => dims.get(name).copied(),
-                Size::Unknown => None,
-            };
             let dtype = port.dtype()?;
-            let Some(shape) =
-                self.shapes.get(port.name()).cloned().or_else(|| port.shape()?.iter().map(size).collect())
-            else {
+            let Some(shape) = self.sizes.shape_of(&port, &dims) else {
                 fail!(Input, "the input {port} has sizes without a name, so its whole shape must be given");
             };
+            self.sizes.check(&port, &shape)?;
             limits::check_shape(&shape).map_err(|error| error.about(format_args!("the input {port}")))?;
             let ty = Type { dtype, shape };
             match self.values.get(port.name()) {

@@ -1,8 +1,8 @@
 //! ONNX models: running them, training them and writing them. It needs the feature `onnx`.
 
-mod census;
 mod export;
 mod external;
+mod file;
 mod import;
 mod inference;
 mod limits;
@@ -13,7 +13,10 @@ mod order;
 mod port;
 mod proto;
 mod save;
+mod sizes;
+mod stages;
 mod tensor;
+mod weights;
 
 pub use export::export;
 pub use inference::Inference;

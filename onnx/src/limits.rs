@@ -24,6 +24,14 @@ pub const TABLE: usize = 1 << 24;
 /// lists those, while the windows inside the data share one entry however many they are.
 pub const EDGE_TAPS: usize = 1 << 28;
 
+/// Checks the size of a file without its external data.
+pub fn check_file(bytes: u64) -> Result {
+    if bytes > FILE_BYTES {
+        fail!(File, "it has {bytes} bytes, and the limit without external data is {FILE_BYTES}");
+    }
+    Ok(())
+}
+
 /// A size that a model gives.
 pub fn size(number: i64) -> Result<usize> {
     match usize::try_from(number) {

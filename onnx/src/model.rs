@@ -6,19 +6,17 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{fmt, sync::Arc};
 
-use prost::Message;
-use prost::bytes::Bytes;
 use tilewright_compiler::StoredNames;
-use tilewright_runtime::{Error, ErrorKind, Result, fail};
-use tilewright_session::FileKind;
+use tilewright_runtime::Result;
 
+use crate::file::{self, Pieces};
 use crate::tensor::{self, is_common_float};
-use crate::{Port, census, external, import, limits, merged, order, proto, save};
+use crate::{Port, external, import, merged, order, proto, save};
 
 /// From this size on, weights go to an external file unless the user says otherwise.
 const LARGE_BYTES: usize = 1 << 30;
 
-/// An ONNX model, with all its data in memory. Clones share that.
+/// An ONNX model, with all its data in memory. Clones share that, and so do the programs that are built from it.
 #[derive(Clone)]
 pub struct Model {
     /// With the initializers separated that an exporter had merged.
@@ -57,26 +55,23 @@ impl Model {
         let path = path.as_ref();
         let read = || {
             let file = File::open(path)?;
-            let mut bytes = Vec::new();
-            let size = file.metadata().map_err(Error::from).and_then(|metadata| check_size(metadata.len()))?;
-            bytes.reserve_exact(size + 1);
-            file.take(limits::FILE_BYTES + 1).read_to_end(&mut bytes)?;
-            Self::decode(bytes.into(), Some(path))
+            let metadata = file.metadata()?;
+            // A pipe has no size, and some special files claim to be empty.
+            let size = Some(metadata.len()).filter(|&size| metadata.is_file() && size > 0);
+            Self::read(&mut &file, size, Some(path))
         };
         read().map_err(|error| error.about(format_args!("cannot load {}", path.display())))
     }
 
     /// Reads a model that has no external data.
     pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Self> {
-        Self::decode(bytes.into().into(), None).map_err(|error| error.about("cannot load the model"))
+        let bytes = bytes.into();
+        Self::read(&mut &bytes[..], Some(bytes.len() as u64), None)
+            .map_err(|error| error.about("cannot load the model"))
     }
 
-    fn decode(bytes: Bytes, path: Option<&Path>) -> Result<Self> {
-        check_size(bytes.len() as u64)?;
-        let mut proto = parse(bytes.clone()).map_err(|error| match FileKind::of(&bytes) {
-            Some(kind) => Error::new(ErrorKind::File, format!("it is not an ONNX model, but {kind}")),
-            None => error,
-        })?;
+    fn read(source: &mut dyn Read, size: Option<u64>, path: Option<&Path>) -> Result<Self> {
+        let mut proto = file::read(source, size)?;
         let storage = if external::read(&mut proto, path)? { Storage::External(None) } else { Storage::BySize };
         Ok(match merged::separate(&proto) {
             Some(merged::Separated { model, split_from }) => {
@@ -138,7 +133,7 @@ impl Model {
         self.graph().initializers.iter().filter(is_weight).map(|tensor| &*tensor.name)
     }
 
-    /// The operators that the outputs need and that cannot be imported, each with its number of nodes.
+    /// The operators that the outputs need and that even a predictor cannot run, each with its number of nodes.
     pub fn unsupported(&self) -> Result<BTreeMap<String, usize>> {
         import::unsupported(self, &self.graph().outputs.iter().map(|output| &*output.name).collect::<Vec<_>>())
     }
@@ -157,7 +152,9 @@ impl Model {
 
     /// The model as the bytes of one file.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        encode(self.stored_proto())
+        let pieces = save::embedded_pieces(self.stored_proto().clone())?;
+        let mut bytes = Vec::with_capacity(pieces.len());
+        pieces.write_to(&mut bytes).map(|()| bytes)
     }
 
     /// Writes the model. If it had external data or is over 1 GiB, its large tensors go to `path` with `.data` added.
@@ -168,7 +165,7 @@ impl Model {
         let path = path.as_ref();
         let proto = self.stored_proto();
         let location = match &self.storage {
-            Storage::BySize => (proto.encoded_len() > LARGE_BYTES).then(|| save::default_location(path)),
+            Storage::BySize => (Pieces::of(proto.clone()).len() > LARGE_BYTES).then(|| save::default_location(path)),
             Storage::Embedded => None,
             Storage::External(location) => Some(location.clone().unwrap_or_else(|| save::default_location(path))),
         };
@@ -179,29 +176,8 @@ impl Model {
     }
 }
 
-fn parse(bytes: Bytes) -> Result<proto::Model> {
-    census::check(&bytes)?;
-    let proto = proto::Model::decode(bytes)
-        .map_err(|error| Error::new(ErrorKind::File, format!("it is damaged or not an ONNX model ({error})")))?;
-    if proto.graph.is_none() || proto.opsets.is_empty() {
-        fail!(File, "it is truncated or not an ONNX model: it has no graph, or no opset");
-    }
-    Ok(proto)
-}
-
 pub(crate) fn is_float(tensor: &proto::Tensor) -> bool {
     tensor::dtype(tensor.data_type.into()).is_ok_and(is_common_float)
-}
-
-fn check_size(bytes: u64) -> Result<usize> {
-    if bytes > limits::FILE_BYTES {
-        fail!(File, "it has {bytes} bytes, and the limit without external data is {}", limits::FILE_BYTES);
-    }
-    Ok(bytes as usize)
-}
-
-pub(crate) fn encode(model: &proto::Model) -> Result<Vec<u8>> {
-    check_size(model.encoded_len() as u64).map(|_| model.encode_to_vec())
 }
 
 impl fmt::Debug for Model {

@@ -1,10 +1,9 @@
 //! A model as a module of a typed graph.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
-use tilewright_compiler::{self as compiler, Contents, Initial, Origin, Type, Value, simplify};
+use tilewright_compiler::{self as compiler, Initial, Origin, Type, Value, simplify};
 use tilewright_dsl::interop::{self, Handle, ParameterList, Scope};
 use tilewright_dsl::shape::Shape;
 use tilewright_dsl::{Module, Session, Tensor, Tensors};
@@ -188,13 +187,13 @@ impl Network {
         let mut initializers: Vec<&mut proto::Tensor> = initializers.collect();
         for (tensor, weight) in self.variables() {
             let Some(variable) = variable_in(session, weight.handle)? else { continue };
-            let bytes = interop::untyped_session(session).contents(variable)?.into_owned();
-            let data = Data { ty: weight.data.ty.clone(), bytes: bytes.into() };
+            let contents = interop::untyped_session(session).snapshot_of(variable)?;
+            let data = Data { ty: weight.data.ty.clone(), contents };
             let data = data
                 .converted(tensor::dtype(tensor.data_type.into())?)
                 .map_err(|error| error.about(format_args!("`{}`", tensor.name)))?;
             let target = &mut *initializers[weight.index];
-            target.raw = Some(data.bytes);
+            target.raw = Some(data.contents.into());
             target.floats = Vec::new();
             target.int32s = Vec::new();
         }
@@ -221,7 +220,7 @@ impl Network {
                 continue;
             };
             match (variable, Data::of(own)?.converted(DType::F32)?, Data::of(other)?.converted(DType::F32)?) {
-                (Some(variable), own, other) if own.ty == other.ty => contents.push((variable, other.bytes)),
+                (Some(variable), own, other) if own.ty == other.ty => contents.push((variable, other.contents)),
                 (Some(_), own, other) => problems.push(format!("`{name}` is {} there, but {} here", other.ty, own.ty)),
                 (None, own, other) => {
                     problems.extend((own != other).then(|| format!("`{name}` differs, and is a constant here")))
@@ -231,7 +230,6 @@ impl Network {
         if !problems.is_empty() {
             fail!(File, "the other model's weights do not fit: {}", problems.join("; "));
         }
-        let contents = contents.iter().map(|(variable, bytes)| (*variable, Cow::Borrowed(&bytes[..]))).collect();
         interop::untyped_session(session).write_all(contents)
     }
 }
@@ -246,8 +244,8 @@ impl Module for Network {
     fn __register(&mut self, scope: &Scope<'_>) {
         for weight in self.weights.iter_mut().filter(|weight| weight.is_variable()) {
             let name = &self.model.graph().initializers[weight.index].name;
-            let Data { ty, bytes } = &weight.data;
-            scope.add_weight(name, &mut weight.handle, ty, || Initial::Bytes(Contents::new(bytes.clone())));
+            let Data { ty, contents } = &weight.data;
+            scope.add_weight(name, &mut weight.handle, ty, || Initial::Bytes(contents.clone()));
         }
         let mut names = self.model.stored_names();
         let fixed = self.model.fixed_by_default();

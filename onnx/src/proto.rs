@@ -3,6 +3,8 @@
 use prost::Message;
 use prost::bytes::Bytes;
 
+use crate::file::Payload;
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Model {
     #[prost(int64, tag = "1")]
@@ -155,6 +157,7 @@ pub struct Attribute {
     pub sparse_tensors: Vec<Bytes>,
 }
 
+/// Its elements are in one of the fields of payloads. Once a file has been read, each of those has at most one.
 #[derive(Clone, PartialEq, Message)]
 pub struct Tensor {
     #[prost(int64, repeated, tag = "1")]
@@ -163,22 +166,22 @@ pub struct Tensor {
     pub data_type: i32,
     #[prost(bytes = "bytes", optional, tag = "3")]
     pub segment: Option<Bytes>,
-    #[prost(float, repeated, tag = "4")]
-    pub floats: Vec<f32>,
-    #[prost(int32, repeated, tag = "5")]
-    pub int32s: Vec<i32>,
+    #[prost(message, repeated, tag = "4")]
+    pub floats: Vec<Payload>,
+    #[prost(message, repeated, tag = "5")]
+    pub int32s: Vec<Payload>,
     #[prost(bytes = "bytes", repeated, tag = "6")]
     pub texts: Vec<Bytes>,
-    #[prost(int64, repeated, tag = "7")]
-    pub int64s: Vec<i64>,
+    #[prost(message, repeated, tag = "7")]
+    pub int64s: Vec<Payload>,
     #[prost(string, tag = "8")]
     pub name: String,
-    #[prost(bytes = "bytes", optional, tag = "9")]
-    pub raw: Option<Bytes>,
-    #[prost(double, repeated, tag = "10")]
-    pub doubles: Vec<f64>,
-    #[prost(uint64, repeated, tag = "11")]
-    pub uint64s: Vec<u64>,
+    #[prost(message, optional, tag = "9")]
+    pub raw: Option<Payload>,
+    #[prost(message, repeated, tag = "10")]
+    pub doubles: Vec<Payload>,
+    #[prost(message, repeated, tag = "11")]
+    pub uint64s: Vec<Payload>,
     #[prost(bytes = "bytes", tag = "12")]
     pub doc: Bytes,
     #[prost(message, repeated, tag = "13")]
@@ -291,6 +294,13 @@ pub fn version(opsets: &[Opset]) -> Option<i64> {
 impl Node {
     pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
         self.attributes.iter().filter_map(|attribute| attribute.graph.as_deref())
+    }
+}
+
+impl Tensor {
+    pub fn payloads(&mut self) -> impl Iterator<Item = &mut Payload> {
+        let Self { floats, int32s, int64s, doubles, uint64s, raw, .. } = self;
+        [floats, int32s, int64s, doubles, uint64s].into_iter().flatten().chain(raw)
     }
 }
 

@@ -13,12 +13,11 @@
 use std::fs::{self, File};
 use std::path::{self, Path, PathBuf};
 
-use prost::bytes::Bytes;
 use tilewright_runtime::{Result, fail};
 use tilewright_session::replace_file;
 
-use crate::model::encode;
-use crate::{external, proto};
+use crate::file::Pieces;
+use crate::{external, limits, proto};
 
 /// The longest file name on the common file systems.
 const MAX_NAME_BYTES: usize = 255;
@@ -65,7 +64,7 @@ impl Drop for FolderLock {
 pub fn embedded(model: &proto::Model, path: &Path) -> Result {
     // While another save holds the lock, spare data may be its own.
     let lock = FolderLock::if_free(path);
-    write_model(path, &encode(model)?)?;
+    write(path, &embedded_pieces(model.clone())?)?;
     if lock.is_some() {
         remove_spare_data(path, None);
     }
@@ -78,21 +77,21 @@ pub fn with_external_data(model: &proto::Model, path: &Path, location: &Path) ->
     let Some(location) = location.to_str().filter(|_| !is_models_name) else {
         fail!(Options, "the external data cannot go to {location:?}: that is the model's own name, or not Unicode");
     };
-    let (bytes, pieces) = split(model, location)?;
+    let (own, data) = split(model, location)?;
     // The folder must exist to be locked. If it cannot be made, the first write says why.
     let _ = fs::create_dir_all(path.with_file_name("."));
     let _lock = FolderLock::wait(path);
 
     if fs::metadata(path).is_ok_and(|old| !old.is_file()) {
         // A pipe or a device takes the model only once, and if it refuses, the old data must stay.
-        write_model(path, &bytes)?;
-        return write_data(&data_path, &pieces);
+        write(path, &own)?;
+        return write(&data_path, &data);
     }
     if data_path.exists() {
         save_on_spare_data(model, path)?;
     }
-    write_data(&data_path, &pieces)?;
-    write_model(path, &bytes)?;
+    write(&data_path, &data)?;
+    write(path, &own)?;
     remove_spare_data(path, Some(&data_path));
     Ok(())
 }
@@ -103,9 +102,9 @@ fn save_on_spare_data(model: &proto::Model, path: &Path) -> Result {
     let mut names = (0u64..).map(|number| format!("{prefix}{number}"));
     let name = names.find(|name| !path.with_file_name(name).exists()).expect("a folder has an end");
     let spare_path = path.with_file_name(&name);
-    let (bytes, pieces) = split(model, &name)?;
-    write_data(&spare_path, &pieces)?;
-    write_model(path, &bytes).inspect_err(|_| _ = fs::remove_file(&spare_path))
+    let (own, data) = split(model, &name)?;
+    write(&spare_path, &data)?;
+    write(path, &own).inspect_err(|_| _ = fs::remove_file(&spare_path))
 }
 
 fn spare_prefix(path: &Path) -> String {
@@ -127,17 +126,19 @@ fn remove_spare_data(path: &Path, in_use: Option<&Path>) {
     }
 }
 
-/// The bytes of the model with its large tensors at `location`, and the pieces of that file.
-fn split(model: &proto::Model, location: &str) -> Result<(Vec<u8>, Vec<Bytes>)> {
+/// The file of a model, with the tensors that it has not given away.
+pub fn embedded_pieces(model: proto::Model) -> Result<Pieces> {
+    let pieces = Pieces::of(model);
+    limits::check_file(pieces.len() as u64).map(|()| pieces)
+}
+
+/// The file of the model with its large tensors at `location`, and the file of those.
+fn split(model: &proto::Model, location: &str) -> Result<(Pieces, Pieces)> {
     let mut model = model.clone();
-    let pieces = external::take(&mut model, location);
-    Ok((encode(&model)?, pieces))
+    let data = external::take(&mut model, location);
+    Ok((embedded_pieces(model)?, data))
 }
 
-fn write_model(path: &Path, bytes: &[u8]) -> Result {
-    replace_file(path, |writer| Ok(writer.write_all(bytes)?))
-}
-
-fn write_data(path: &Path, pieces: &[Bytes]) -> Result {
-    replace_file(path, |writer| Ok(pieces.iter().try_for_each(|piece| writer.write_all(piece))?))
+fn write(path: &Path, pieces: &Pieces) -> Result {
+    replace_file(path, |writer| pieces.write_to(writer))
 }

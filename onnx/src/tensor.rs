@@ -1,10 +1,11 @@
 //! Element types and tensors, as files hold them.
 
+use bytemuck::pod_read_unaligned;
 use half::{bf16, f16};
-use prost::bytes::Bytes;
-use tilewright_compiler::Type;
-use tilewright_runtime::{DType, Result, fail};
+use tilewright_compiler::{Contents, Type};
+use tilewright_runtime::{Blob, DType, Result, fail};
 
+use crate::file::Payload;
 use crate::{limits, proto};
 
 /// Each type by its number in a file, from 1 on.
@@ -63,13 +64,55 @@ pub fn packed(code: i64) -> Option<(usize, DType)> {
 }
 
 /// A tensor's type, and its elements in row-major order.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Data {
     pub ty: Type,
-    pub bytes: Bytes,
+    pub contents: Contents,
+}
+
+impl PartialEq for Data {
+    fn eq(&self, other: &Self) -> bool {
+        self.ty == other.ty && self.contents.key() == other.contents.key()
+    }
+}
+
+/// The field that holds the elements of a tensor of `dtype`, unless there are none, and whether it has them as varints.
+fn payload(tensor: &proto::Tensor, dtype: DType) -> (Option<&Payload>, bool) {
+    match (&tensor.raw, dtype) {
+        (Some(raw), _) if raw.len() > 0 => (Some(raw), false),
+        (_, DType::F32) => (tensor.floats.first(), false),
+        (_, DType::F64) => (tensor.doubles.first(), false),
+        (_, DType::I64) => (tensor.int64s.first(), true),
+        (_, DType::U32 | DType::U64) => (tensor.uint64s.first(), true),
+        _ => (tensor.int32s.first(), true),
+    }
+}
+
+/// The elements of `ty` that a file's bytes stand for. Mostly they are those very bytes.
+fn widened(stored: Contents, ty: &Type, packed: Option<(usize, DType)>) -> Result<Contents> {
+    let needed = packed.map_or(ty.bytes(), |(bits, _)| (ty.elements() * bits).div_ceil(8));
+    if stored.len() != needed {
+        fail!(File, "{ty} needs {needed} bytes, but it has {}", stored.len());
+    }
+    if packed.is_none() && ty.dtype != DType::Bool {
+        return Ok(stored);
+    }
+    let bytes = stored.bytes()?;
+    let mut elements = Blob::zeroed(ty.bytes())?;
+    for (index, element) in elements.iter_mut().enumerate() {
+        *element = match packed {
+            Some((bits, dtype)) => {
+                let top = bytes[index * bits / 8] << (8 - bits - index * bits % 8);
+                if dtype == DType::I8 { (top as i8 >> (8 - bits)) as u8 } else { top >> (8 - bits) }
+            }
+            None => u8::from(bytes[index] != 0),
+        };
+    }
+    Ok(elements.into())
 }
 
 impl Data {
+    /// The elements are decoded only once, since a model is imported again for each size of its inputs.
     pub fn of(tensor: &proto::Tensor) -> Result<Self> {
         Self::decode(tensor).map_err(|error| error.about(format_args!("the tensor `{}`", tensor.name.escape_debug())))
     }
@@ -79,48 +122,38 @@ impl Data {
         let packed = packed(tensor.data_type.into());
         limits::check_shape(&shape)?;
         let ty = Type { dtype: packed.map_or_else(|| dtype(tensor.data_type.into()), |(_, dtype)| Ok(dtype))?, shape };
-        let low = |bytes: [u8; 8]| bytes.into_iter().take(ty.dtype.bytes());
-        let bytes: Bytes = match (&tensor.raw, ty.dtype) {
-            (Some(raw), _) if !raw.is_empty() => raw.clone(),
-            (_, DType::F32) => tensor.floats.iter().flat_map(|value| value.to_le_bytes()).collect(),
-            (_, DType::F64) => tensor.doubles.iter().flat_map(|value| value.to_le_bytes()).collect(),
-            (_, DType::I64) => tensor.int64s.iter().flat_map(|value| value.to_le_bytes()).collect(),
-            (_, DType::U32 | DType::U64) => tensor.uint64s.iter().flat_map(|value| low(value.to_le_bytes())).collect(),
-            _ => tensor.int32s.iter().flat_map(|&value| low(i64::from(value).to_le_bytes())).collect(),
+        let contents = match payload(tensor, ty.dtype) {
+            (Some(payload), true) => payload.elements(|| widened(payload.integers(ty.dtype)?, &ty, packed))?,
+            (Some(payload), false) => payload.elements(|| widened(payload.contents()?, &ty, packed))?,
+            (None, _) => widened(Blob::default().into(), &ty, packed)?,
         };
-        let needed = packed.map_or(ty.bytes(), |(bits, _)| (ty.elements() * bits).div_ceil(8));
-        if bytes.len() != needed {
-            fail!(File, "{ty} needs {needed} bytes, but it has {}", bytes.len());
-        }
-        let bytes = match packed {
-            Some((bits, dtype)) => {
-                let on_top = (0..ty.elements()).map(|index| bytes[index * bits / 8] << (8 - bits - index * bits % 8));
-                on_top
-                    .map(|top| if dtype == DType::I8 { (top as i8 >> (8 - bits)) as u8 } else { top >> (8 - bits) })
-                    .collect()
-            }
-            None if ty.dtype == DType::Bool => bytes.iter().map(|&byte| u8::from(byte != 0)).collect(),
-            None => bytes,
-        };
-        Ok(Self { ty, bytes })
+        Ok(Self { ty, contents })
     }
 
     pub fn of_sparse(tensor: &proto::SparseTensor) -> Result<Self> {
-        let (Some(values), Some(indices)) = (&tensor.values, &tensor.indices) else {
+        let (Some(stored), Some(indices)) = (&tensor.values, &tensor.indices) else {
             fail!(File, "a sparse tensor lacks its values or its indices");
         };
-        let values = Self::of(values)?;
+        let values = Self::of(stored)?;
         let indices = Self::of(indices)?;
         let shape = limits::sizes(&tensor.dims)?;
         limits::check_shape(&shape)?;
-        let size = values.ty.dtype.bytes();
-        let elements = limits::table(&shape)?;
-        let sizes = if indices.ty.shape.len() == 2 && !shape.is_empty() { shape.clone() } else { vec![elements] };
-        if indices.ty.dtype != DType::I64 || indices.ty.elements() != values.ty.elements() * sizes.len() {
-            fail!(File, "a sparse tensor of {shape:?} has the values {} and the indices {}", values.ty, indices.ty);
+        let expand = || values.scattered(&indices, &shape);
+        let contents = payload(stored, values.ty.dtype).0.map_or_else(expand, |payload| payload.dense(expand))?;
+        Ok(Self { ty: Type { dtype: values.ty.dtype, shape }, contents })
+    }
+
+    /// Zeros of `shape`, with these elements at `indices`.
+    fn scattered(&self, indices: &Self, shape: &[usize]) -> Result<Contents> {
+        let size = self.ty.dtype.bytes();
+        let elements = limits::table(shape)?;
+        let sizes = if indices.ty.shape.len() == 2 && !shape.is_empty() { shape.into() } else { vec![elements] };
+        if indices.ty.dtype != DType::I64 || indices.ty.elements() != self.ty.elements() * sizes.len() {
+            fail!(File, "a sparse tensor of {shape:?} has the values {} and the indices {}", self.ty, indices.ty);
         }
-        let mut bytes = vec![0; elements * size];
-        for (value, place) in values.bytes.chunks(size).zip(integers(&indices.bytes).chunks(sizes.len())) {
+        let mut bytes = Blob::zeroed(elements * size)?;
+        let places = integers(&indices.contents.bytes()?);
+        for (value, place) in self.contents.bytes()?.chunks(size).zip(places.chunks(sizes.len())) {
             let step = |position: usize, (&index, &size)| {
                 Some(position * size + usize::try_from(index).ok().filter(|&index| index < size)?)
             };
@@ -129,28 +162,33 @@ impl Data {
             };
             bytes[position * size..][..size].copy_from_slice(value);
         }
-        Ok(Self { ty: Type { dtype: values.ty.dtype, shape }, bytes: bytes.into() })
+        Ok(bytes.into())
     }
 
     /// The same numbers as another of the float types of 16 and 32 bits. Any other type stays.
     pub fn converted(&self, dtype: DType) -> Result<Self> {
-        let halves = self.bytes.as_chunks().0.iter();
-        let values: Vec<f32> = match self.ty.dtype {
-            own if own == dtype || !is_common_float(own) || !is_common_float(dtype) => return Ok(self.clone()),
-            DType::F16 => halves.map(|&bytes| f16::from_le_bytes(bytes).into()).collect(),
-            DType::Bf16 => halves.map(|&bytes| bf16::from_le_bytes(bytes).into()).collect(),
-            _ => self.bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
-        };
-        let overflows = |value: &&f32| dtype == DType::F16 && value.is_finite() && f16::from_f32(**value).is_infinite();
-        if let Some(value) = values.iter().find(overflows) {
-            fail!(Input, "it holds {value:e}, which is too big for {dtype}");
+        let own = self.ty.dtype;
+        if own == dtype || !is_common_float(own) || !is_common_float(dtype) {
+            return Ok(self.clone());
         }
-        let bytes = match dtype {
-            DType::F16 => values.into_iter().flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
-            DType::Bf16 => values.into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-            _ => values.into_iter().flat_map(f32::to_le_bytes).collect(),
-        };
-        Ok(Self { ty: Type::new(dtype, &self.ty.shape), bytes })
+        let ty = Type::new(dtype, &self.ty.shape);
+        let mut bytes = Blob::zeroed(ty.bytes())?;
+        for (source, target) in self.contents.bytes()?.chunks(own.bytes()).zip(bytes.chunks_mut(dtype.bytes())) {
+            let value: f32 = match own {
+                DType::F16 => pod_read_unaligned::<f16>(source).into(),
+                DType::Bf16 => pod_read_unaligned::<bf16>(source).into(),
+                _ => pod_read_unaligned(source),
+            };
+            match dtype {
+                DType::F16 if value.is_finite() && f16::from_f32(value).is_infinite() => {
+                    fail!(Input, "it holds {value:e}, which is too big for {dtype}")
+                }
+                DType::F16 => target.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+                DType::Bf16 => target.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+                _ => target.copy_from_slice(&value.to_le_bytes()),
+            }
+        }
+        Ok(Self { ty, contents: Contents::from(bytes).shared() })
     }
 
     pub fn into_proto(self, name: &str) -> proto::Tensor {
@@ -159,7 +197,7 @@ impl Data {
             dims,
             data_type: code(self.ty.dtype),
             name: name.into(),
-            raw: Some(self.bytes),
+            raw: Some(self.contents.into()),
             ..Default::default()
         }
     }

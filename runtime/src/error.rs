@@ -30,6 +30,8 @@ pub enum ErrorKind {
     Replica,
     /// The compiler produced something that the verifier rejects. This is a bug in Tilewright.
     Internal,
+    /// A run was cancelled, or passed its deadline.
+    Cancelled,
 }
 
 /// An error whose message names the cause and the values.

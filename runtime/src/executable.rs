@@ -6,15 +6,25 @@ use crate::{BufferId, Motion, Target, Vertex};
 use serde::{Deserialize, Serialize};
 
 /// Where a buffer lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Space {
     /// In the arena that every tile can read in place.
     Shared,
     /// In the arena of whichever tile uses it, for the length of one phase. Tiles that run one after another on a
     /// thread reuse the same bytes, which therefore stay in that core's cache.
     Local,
-    /// In an arena of its own, which has this index, outside the tiles' memory.
-    Remote(usize),
+    /// In memory of its own, which the caller binds to this index. Variables, constants and hoisted results are there,
+    /// so that executables can share them.
+    Bound(usize),
+}
+
+/// Memory that the caller of a run provides.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Bound {
+    /// Its size.
+    pub bytes: usize,
+    /// Whether it lies outside the tiles' memory.
+    pub is_remote: bool,
 }
 
 /// A named range of an arena.
@@ -140,6 +150,19 @@ pub enum Step {
     Labelled(usize, Box<Step>),
 }
 
+impl Step {
+    /// Visits the steps within this one, and then this one.
+    pub fn visit(&self, visit: &mut impl FnMut(&Self)) {
+        match self {
+            Self::Sequence(steps) => steps.iter().for_each(|step| step.visit(visit)),
+            Self::Repeat(_, body) | Self::Loop(_, body) | Self::Labelled(_, body) => body.visit(visit),
+            Self::If(_, steps) | Self::While(_, steps) => steps.iter().for_each(|step| step.visit(visit)),
+            _ => {}
+        }
+        visit(self);
+    }
+}
+
 /// An entry point.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Program {
@@ -160,8 +183,8 @@ pub struct Executable {
     pub shared_bytes: usize,
     /// The size of a local arena.
     pub local_bytes: usize,
-    /// The name and the size of each remote arena.
-    pub remote: Vec<(String, usize)>,
+    /// What each index of [`Space::Bound`] stands for.
+    pub bound: Vec<Bound>,
     /// The names of the labelled steps.
     pub labels: Vec<String>,
     /// The exchanges between replicas.
@@ -181,23 +204,32 @@ impl Executable {
         match space {
             Space::Shared => self.shared_bytes,
             Space::Local => self.local_bytes,
-            Space::Remote(index) => self.remote.get(index).map_or(0, |(_, bytes)| *bytes),
+            Space::Bound(index) => self.bound.get(index).map_or(0, |bound| bound.bytes),
         }
+    }
+
+    /// The bytes of the tensors in the tiles' memory: the shared arena, and what is bound and not remote. It saturates.
+    pub fn tensor_bytes(&self) -> usize {
+        let bound = self.bound.iter().filter(|bound| !bound.is_remote);
+        bound.map(|bound| crate::padded(bound.bytes)).fold(self.shared_bytes, usize::saturating_add)
+    }
+
+    /// About how much memory this description takes. Kernels do not tell their sizes, so a typical one is assumed.
+    pub fn description_bytes(&self) -> usize {
+        const KERNEL_BYTES: usize = 256;
+        const TEXT_BYTES: usize = 128;
+        let vertices = self.phases.iter().flat_map(|phase| &phase.tiles).flat_map(|work| &work.vertices);
+        let vertex_bytes = |vertex: &Vertex| size_of::<Vertex>() + size_of_val(&vertex.operands[..]) + KERNEL_BYTES;
+        vertices.map(vertex_bytes).sum::<usize>()
+            + self.sets.len() * (size_of::<SetInfo>() + TEXT_BYTES)
+            + self.buffers.len() * (size_of::<Buffer>() + TEXT_BYTES)
     }
 
     /// Whether a program has a collective.
     pub fn communicates(&self, program: usize) -> bool {
-        let mut pending = vec![&self.programs[program].body];
-        while let Some(step) = pending.pop() {
-            match step {
-                Step::Start(_) => return true,
-                Step::Sequence(steps) => pending.extend(steps),
-                Step::Repeat(_, body) | Step::Loop(_, body) | Step::Labelled(_, body) => pending.push(body),
-                Step::If(_, steps) | Step::While(_, steps) => pending.extend(&**steps),
-                _ => {}
-            }
-        }
-        false
+        let mut has_any = false;
+        self.programs[program].body.visit(&mut |step| has_any |= matches!(step, Step::Start(_)));
+        has_any
     }
 
     fn print_step(&self, f: &mut fmt::Formatter<'_>, step: &Step, indent: usize) -> fmt::Result {
@@ -255,11 +287,13 @@ impl Executable {
 
 impl fmt::Display for Executable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tiles, shared_bytes, local_bytes, .. } = self;
+        let Self { tiles, local_bytes, .. } = self;
+        let shared_bytes = self.tensor_bytes();
         writeln!(f, "{tiles} tiles, {}, {shared_bytes} shared bytes, {local_bytes} local bytes", self.target.isa)?;
-        for program in self.programs.iter().filter(|p| !matches!(&p.body, Step::Phases(phases) if phases.is_empty())) {
-            writeln!(f, "program {}", program.name)?;
-            self.print_step(f, &program.body, 2)?;
+        // The hoisted tasks are programs of one name.
+        for programs in self.programs.chunk_by(|a, b| a.name == b.name) {
+            writeln!(f, "program {}", programs[0].name)?;
+            programs.iter().try_for_each(|program| self.print_step(f, &program.body, 2))?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! This crate knows no operator. It is internal: programs depend on `tilewright`.
 #![allow(unsafe_code)]
 
+mod blob;
 mod cpu;
 mod dtype;
 mod engine;
@@ -21,19 +22,21 @@ pub mod text;
 mod verify;
 mod vertex;
 
+pub use blob::{Blob, padded};
 pub use cpu::{Cpu, Isa, Target};
 pub use dtype::{DType, Element, Float, Integer, Number};
-pub use engine::{Engine, Event, Host, Timings};
+pub use engine::{Binding, BusyCore, Clocks, Engine, Event, Host, Run, Stop, Timings};
 pub use error::{Error, ErrorKind, Result};
 pub use executable::{
-    Buffer, Collective, Executable, Pattern, Phase, Program, SetInfo, SetKind, Space, Step, TileWork,
+    Bound, Buffer, Collective, Executable, Pattern, Phase, Program, SetInfo, SetKind, Space, Step, TileWork,
 };
 pub use float_mode::DefaultFloatMode;
 pub use fp8::{E4M3, E5M2, F143, F152, Fp8, Overflow};
 pub use memory::zeroed_vec;
 pub use motion::{Motion, Trail};
 pub use region::{BufferId, Region};
-pub use verify::verify;
+pub use remote_file::RemoteFile;
+pub use verify::Verified;
 pub use vertex::{Kernel, MAX_OPERANDS, Operand, Operands, Output, Vertex};
 
 /// The alignment of every buffer: one cache line, and the widest vector.

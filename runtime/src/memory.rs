@@ -1,5 +1,7 @@
 //! Zeroed host memory: the mappings of arenas, and vectors whose allocation may fail.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 use memmap2::{MmapMut, MmapRaw};
 
@@ -62,6 +64,27 @@ impl Memory {
         }
     }
 
+    /// Gives the system back the whole pages within `range`.
+    ///
+    /// # Safety
+    /// Nothing may use those bytes, now or later.
+    pub(crate) unsafe fn release(&self, range: Range<usize>) {
+        /// A multiple of every system's page size.
+        const PAGE: usize = 64 << 10;
+        let base = self.map.as_ptr().addr();
+        let first = self.at(range.start).addr().next_multiple_of(PAGE);
+        let end = self.at(range.end).addr() / PAGE * PAGE;
+        if first < end {
+            // SAFETY: the pages lie within the range, whose contents the caller has given up.
+            #[cfg(unix)]
+            let _ = unsafe {
+                self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, first - base, end - first)
+            };
+            #[cfg(not(unix))]
+            let _ = base;
+        }
+    }
+
     /// The address of the byte at `offset`. At least the requested bytes follow offset 0.
     pub(crate) fn at(&self, offset: usize) -> *mut u8 {
         self.map.as_mut_ptr().wrapping_add(self.start + offset)
@@ -73,17 +96,5 @@ fn huge_bytes(bytes: usize) -> usize {
     match bytes.checked_next_multiple_of(HUGE_PAGE) {
         Some(rounded_up) if rounded_up - bytes <= bytes / 4 => rounded_up,
         _ => bytes - bytes % HUGE_PAGE,
-    }
-}
-
-/// As `copy_from_slice`, but zeros are not written over zeros, so that untouched pages do not become resident.
-pub(crate) fn copy_sparsely(source: &[u8], target: &mut [u8]) {
-    static ZEROS: [u8; 4096] = [0; 4096];
-    let is_zero = |bytes: &[u8]| *bytes == ZEROS[..bytes.len()];
-    assert_eq!(source.len(), target.len());
-    for (source, target) in source.chunks(ZEROS.len()).zip(target.chunks_mut(ZEROS.len())) {
-        if !(is_zero(source) && is_zero(target)) {
-            target.copy_from_slice(source);
-        }
     }
 }

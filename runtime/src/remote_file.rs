@@ -1,4 +1,4 @@
-//! A remote arena that is kept in a file.
+//! A remote buffer that is kept in a file.
 //!
 //! The file is read and written with system calls, and never mapped. Any code may write or shorten a file at any
 //! time, which under a mapping would change the bytes behind a reference, or kill the process with SIGBUS.
@@ -11,7 +11,9 @@ use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
 
-pub(crate) struct RemoteFile {
+/// A file of a fixed length.
+#[derive(Debug)]
+pub struct RemoteFile {
     /// It is locked for as long as it is open.
     file: File,
     path: PathBuf,
@@ -38,12 +40,14 @@ impl RemoteFile {
         Ok(Self { file, path: path.into(), bytes, is_kept: length != 0 })
     }
 
+    /// Fills `target` with the bytes from `offset` on.
     pub fn read(&self, offset: usize, target: &mut [u8]) -> Result {
         let outcome = self.file.read_exact_at(target, offset as u64);
         // A wrong length explains a failure better than "unexpected end of file" does.
         outcome.or_else(|error| self.check_length().and(Err(error))).map_err(|error| self.failure("read", error))
     }
 
+    /// Replaces the bytes from `offset` on.
     pub fn write(&self, offset: usize, source: &[u8]) -> Result {
         // A write would lengthen a shortened file again, and the entries that were lost would then read as zeros.
         let outcome = self.check_length().and_then(|()| self.file.write_all_at(source, offset as u64));

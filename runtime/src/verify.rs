@@ -1,12 +1,87 @@
 //! Proves what the engine's `unsafe` code relies on: every access is in bounds, and none races.
 
+use std::{collections::BTreeMap, sync::Arc};
+
 use crate::{
     ALIGNMENT, BufferId, Cpu, Executable, MAX_OPERANDS, Motion, Operand, Phase, Region, Result, Space, Step, Trail,
     Vertex, fail,
 };
 
+/// An executable that is safe to run on this CPU, given the bound buffers that each program uses.
+#[derive(Debug)]
+pub struct Verified {
+    executable: Arc<Executable>,
+    cpu: Cpu,
+    widest_phase: usize,
+    /// For each program.
+    bound: Vec<Vec<BoundUse>>,
+}
+
+/// What a program does to a bound buffer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BoundUse {
+    pub index: usize,
+    pub is_written: bool,
+}
+
+impl Verified {
+    /// Checks `executable`.
+    pub fn new(executable: Arc<Executable>) -> Result<Self> {
+        let cpu = verify(&executable)?;
+        let widest_phase = executable.phases.iter().map(|phase| phase.tiles.len()).max().unwrap_or(0);
+        let bound = executable.programs.iter().map(|program| bound_uses(&executable, &program.body)).collect();
+        Ok(Self { executable, cpu, widest_phase, bound })
+    }
+
+    /// What was checked.
+    #[inline]
+    pub fn executable(&self) -> &Executable {
+        &self.executable
+    }
+
+    /// The index of each bound buffer that a program uses.
+    pub fn bound_indices(&self, program: usize) -> impl Iterator<Item = usize> + Clone {
+        self.bound[program].iter().map(|used| used.index)
+    }
+
+    pub(crate) fn bound_by(&self, program: usize) -> &[BoundUse] {
+        &self.bound[program]
+    }
+
+    pub(crate) fn cpu(&self) -> Cpu {
+        self.cpu
+    }
+
+    pub(crate) fn widest_phase(&self) -> usize {
+        self.widest_phase
+    }
+}
+
+/// Each bound buffer that a verified step uses, once.
+fn bound_uses(executable: &Executable, body: &Step) -> Vec<BoundUse> {
+    let mut uses = BTreeMap::<usize, bool>::new();
+    let mut note = |buffer: BufferId, writes: bool| {
+        if let Space::Bound(index) = executable.buffers[buffer.0].space {
+            *uses.entry(index).or_default() |= writes;
+        }
+    };
+    body.visit(&mut |step| match *step {
+        Step::Phases(ref phases) => {
+            let vertices = executable.phases[phases.clone()].iter().flat_map(|phase| &phase.tiles);
+            let operands = vertices.flat_map(|work| &work.vertices).flat_map(|vertex| &vertex.operands);
+            operands.for_each(|operand| note(operand.region.buffer, operand.writes));
+        }
+        Step::Download(_, buffer) | Step::If(buffer, _) | Step::While(buffer, _) => note(buffer, false),
+        Step::Upload(_, buffer) => note(buffer, true),
+        Step::Start(index) => note(executable.collectives[index].from, false),
+        Step::Finish(index) => note(executable.collectives[index].to, true),
+        Step::Sequence(_) | Step::Repeat(..) | Step::Loop(..) | Step::Labelled(..) | Step::Call(_) => {}
+    });
+    uses.into_iter().map(|(index, is_written)| BoundUse { index, is_written }).collect()
+}
+
 /// Checks `executable`, and returns the proof that this CPU can run it.
-pub fn verify(executable: &Executable) -> Result<Cpu> {
+fn verify(executable: &Executable) -> Result<Cpu> {
     let cpu = Cpu::new(executable.target.isa)?;
     if executable.target.bf16_pairs && !cpu.target().bf16_pairs {
         fail!(Options, "the program was compiled for AVX-512 with dpbf16, which this CPU does not have");
@@ -14,7 +89,7 @@ pub fn verify(executable: &Executable) -> Result<Cpu> {
     for buffer in &executable.buffers {
         let arena = executable.arena_bytes(buffer.space);
         let is_aligned = buffer.offset % ALIGNMENT == 0 || buffer.motion != Motion::Still;
-        let exists = !matches!(buffer.space, Space::Remote(index) if index >= executable.remote.len());
+        let exists = !matches!(buffer.space, Space::Bound(index) if index >= executable.bound.len());
         if !is_aligned || !exists || buffer.offset.checked_add(buffer.bytes).is_none_or(|end| end > arena) {
             fail!(Internal, "{buffer:?} is misaligned, or outside its arena of {arena} bytes");
         }
@@ -27,7 +102,7 @@ pub fn verify(executable: &Executable) -> Result<Cpu> {
 /// The counter stays below `iterations`.
 fn verify_step(executable: &Executable, step: &Step, iterations: usize) -> Result {
     let is_shared =
-        |buffer: &BufferId| executable.buffers.get(buffer.0).is_some_and(|buffer| buffer.space == Space::Shared);
+        |buffer: &BufferId| executable.buffers.get(buffer.0).is_some_and(|buffer| buffer.space != Space::Local);
     let allows = |phases: &[Phase]| phases.iter().all(|phase| phase.runs_freely || phase.iterations >= iterations);
     match step {
         Step::Sequence(steps) => steps.iter().try_for_each(|step| verify_step(executable, step, iterations)),
@@ -73,14 +148,15 @@ fn verify_phase(executable: &Executable, phase: &Phase) -> Result {
     let mut buffers = buffers.filter_map(|operand| executable.buffers.get(operand.region.buffer.0));
     let parities = 1 + usize::from(buffers.any(|buffer| matches!(buffer.motion, Motion::Alternating(_))));
     let mut shared = Vec::new();
+    let mut accesses = Vec::new();
     for parity in 0..parities {
         if !phase.runs_freely {
             shared.clear();
         }
         for work in &phase.tiles {
             for vertex in &work.vertices {
-                let accesses = verify_vertex(executable, vertex, work.tile, phase.iterations, parity)?;
-                shared.extend(accesses.into_iter().filter(|access| access.space != Space::Local));
+                verify_vertex(executable, vertex, work.tile, phase.iterations, parity, &mut accesses)?;
+                shared.extend(accesses.drain(..).filter(|access| access.space != Space::Local));
             }
         }
         verify_tiles(executable, &shared, !phase.runs_freely)?;
@@ -90,18 +166,21 @@ fn verify_phase(executable: &Executable, phase: &Phase) -> Result {
 
 fn verify_tiles(executable: &Executable, shared: &[Access], in_step: bool) -> Result {
     let mut writes: Vec<&Access> = shared.iter().filter(|access| access.writes).collect();
-    writes.sort_by_key(|write| write.trail.all.offset);
+    writes.sort_by_key(|write| (write.space, write.trail.all.offset));
     // The furthest end among the writes so far tells the backward scan where to stop.
-    let reach: Vec<usize> = (writes.iter())
-        .scan(0, |reach, write| {
-            *reach = write.trail.all.hull().end.max(*reach);
+    let reach: Vec<(Space, usize)> = (writes.iter())
+        .scan((Space::Shared, 0), |reach, write| {
+            *reach = (write.space, write.trail.all.hull().end).max(*reach);
             Some(*reach)
         })
         .collect();
     for access in shared {
         let hull = access.trail.all.hull();
-        let started = writes.partition_point(|write| write.trail.all.offset < hull.end);
-        let mut near = (0..started).rev().take_while(|&index| reach[index] > hull.start).map(|index| writes[index]);
+        let started = writes.partition_point(|write| (write.space, write.trail.all.offset) < (access.space, hull.end));
+        let mut near = (0..started)
+            .rev()
+            .take_while(|&index| reach[index] > (access.space, hull.start))
+            .map(|index| writes[index]);
         if let Some(write) = near.find(|write| {
             write.tile != access.tile && write.space == access.space && write.trail.may_meet(&access.trail, in_step)
         }) {
@@ -118,13 +197,15 @@ fn verify_tiles(executable: &Executable, shared: &[Access], in_step: bool) -> Re
     Ok(())
 }
 
+/// Fills `accesses`, which must be empty.
 fn verify_vertex(
     executable: &Executable,
     vertex: &Vertex,
     tile: usize,
     iterations: usize,
     parity: usize,
-) -> Result<Vec<Access>> {
+    accesses: &mut Vec<Access>,
+) -> Result {
     let Some(set) = executable.sets.get(vertex.set) else {
         fail!(Internal, "a vertex belongs to set {}, which does not exist", vertex.set);
     };
@@ -132,7 +213,6 @@ fn verify_vertex(
     if vertex.operands.len() > MAX_OPERANDS {
         fail!(Internal, "a vertex of `{name}` has {} operands; the limit is {MAX_OPERANDS}", vertex.operands.len());
     }
-    let mut accesses: Vec<Access> = Vec::new();
     for &Operand { region, writes } in &vertex.operands {
         let Some(buffer) = executable.buffers.get(region.buffer.0).filter(|buffer| region.hull().end <= buffer.bytes)
         else {
@@ -153,5 +233,5 @@ fn verify_vertex(
         }
         accesses.push(Access { space: buffer.space, trail, writes, tile, set: vertex.set });
     }
-    Ok(accesses)
+    Ok(())
 }

@@ -8,7 +8,9 @@
 //! |---|---|
 //! | `options` | The user's settings, and the compiler's settings that follow from them |
 //! | `compiled`, `plan` | A graph with its executable, and what can be asked of it |
-//! | `session` | Runs, variables, streams and remote buffers |
+//! | `link` | Finds an executable's weights, packed once for the process |
+//! | `session` | Runs, variables, streams, remote buffers, and programs of any size |
+//! | `serving`, `plan_cache` | One model for many threads, and the plans for its sizes |
 //! | `files` | Weights, checkpoints, saved programs and the cache of executables |
 //! | `replica` | The other processes of a job, and the messages between them |
 //! | `profile` | Where the time went |
@@ -19,18 +21,21 @@
 
 mod compiled;
 mod files;
+mod link;
 mod options;
 pub mod plan;
+mod plan_cache;
 mod profile;
 mod replica;
+pub mod serving;
 mod session;
 
 pub use compiled::{Compiled, Memory, Port, Program, ProgramInfo, Signature, TensorInfo};
-pub use files::{BATCH_COUNT, FileKind, Mismatch, replace_file};
+pub use files::{BATCH_COUNT, FileKind, Mismatch, read_weights, replace_file};
 pub use options::{Options, Progress};
 pub use profile::Profile;
 pub use replica::{DataParallel, Replica};
-pub use session::{Data, DataList, Extent, HostCall, RandomState, Session, Streams};
+pub use session::{Data, DataList, DimSizes, Elements, Extent, HostCall, RandomState, Resizable, Session, Streams};
 
 /// `names` in backticks and with commas between them, for a message.
 pub fn listed<'a>(names: impl IntoIterator<Item = &'a str>) -> String {

@@ -7,7 +7,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use tilewright_compiler::ops::replica::Replication;
 use tilewright_compiler::{Graph, Machine, Optimisation, PASSES, Settings};
-use tilewright_runtime::{Cpu, Error, ErrorKind, Isa, Result, Target, fail};
+use tilewright_runtime::{Cpu, Error, ErrorKind, Isa, Result, Target, fail, machine};
 
 use crate::files::Cache;
 use crate::replica::{Parallelism, own_cores};
@@ -15,6 +15,7 @@ use crate::{DataParallel, Replica};
 
 /// With several tiles for each thread, the others can take over tiles from a thread that falls behind.
 const TILES_PER_THREAD: usize = 8;
+const PLAN_CACHE_BYTES: usize = 64 << 20;
 const MAX_THREADS: usize = 1 << 10;
 const MAX_TILES: usize = 1 << 16;
 
@@ -26,6 +27,10 @@ pub struct Options {
     threads: Option<usize>,
     isa: Option<Isa>,
     skipped: Vec<Optimisation>,
+    plan_cache: Option<usize>,
+    pub(crate) concurrent_runs: Option<usize>,
+    /// Set for the plans of a predictor that has no profile, which nobody can list.
+    pub(crate) is_terse: bool,
     pub(crate) profile: bool,
     pub(crate) cache: Option<Cache>,
     pub(crate) remote_files: Vec<(String, PathBuf)>,
@@ -145,6 +150,18 @@ impl Options {
         Self { cache: Some(Cache::new(folder.into(), max_bytes)), ..self }
     }
 
+    /// Limits the memory of the plans that a session or a predictor keeps for the sizes that it has seen. Beyond
+    /// `max_bytes`, the least recently used go. The default is 64 MiB.
+    pub fn plan_cache(self, max_bytes: usize) -> Self {
+        Self { plan_cache: Some(max_bytes), ..self }
+    }
+
+    /// Limits how many calls of a predictor compute at once, each with memory of its own for its tensors. The others
+    /// plan or wait. The default is one for each core.
+    pub fn concurrent_runs(self, runs: usize) -> Self {
+        Self { concurrent_runs: Some(runs), ..self }
+    }
+
     /// Keeps the remote buffer `name` in a file of its raw entries. A new file gets the buffer's first contents, and one
     /// that exists keeps its own. If other code shortens the file, using what is lost is an error.
     pub fn remote_file(mut self, name: &str, path: impl Into<PathBuf>) -> Self {
@@ -155,6 +172,16 @@ impl Options {
     /// The number of tiles that these options give here.
     pub fn tile_count(&self) -> Result<usize> {
         Ok(self.machine()?.tiles)
+    }
+
+    pub(crate) fn plan_cache_bytes(&self) -> usize {
+        self.plan_cache.unwrap_or(PLAN_CACHE_BYTES)
+    }
+
+    /// The threads that a run may have. With a profile they fit the cores, since one that lost its core would spoil it.
+    pub(crate) fn running_threads(&self) -> Result<usize> {
+        let threads = self.machine()?.threads;
+        Ok(if self.profile { threads.min(machine::cores()) } else { threads })
     }
 
     /// These options, with a saved program's in place of those that are not set.
@@ -178,6 +205,7 @@ impl Options {
             machine: self.machine()?,
             bytes_per_tile: self.saved.bytes_per_tile,
             skipped: self.skipped.clone(),
+            is_terse: self.is_terse,
             replication: Replication { count, averaging: self.saved.data_parallel.map(|own| own.averaging) },
         })
     }

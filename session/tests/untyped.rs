@@ -45,7 +45,7 @@ fn programs(compiled: &Compiled) -> Vec<Program> {
 
 fn amplify(session: &mut Session, x: &[f32]) -> Result<Vec<f32>> {
     let programs = programs(session.compiled());
-    let program = session.run(&programs, &|visit| visit(&Floats(x)), &mut Streams::default(), &|_| Ok(()))?;
+    let program = session.run(&programs, None, &|visit| visit(&Floats(x)), &mut Streams::default(), &|_| Ok(()))?;
     Ok(bytemuck::cast_slice(session.downloaded(program.outputs()[0])).to_vec())
 }
 
@@ -73,7 +73,7 @@ fn the_callers_check_stops_a_run_before_it_starts() -> Result {
     let mut session = amplifiers(&[2])?.start()?;
     let programs = programs(session.compiled());
     let refuse = |_: &Program| fail!(Options, "not today");
-    let outcome = session.run(&programs, &|visit| visit(&Floats(&[1.0, 2.0])), &mut Streams::default(), &refuse);
+    let outcome = session.run(&programs, None, &|visit| visit(&Floats(&[1.0, 2.0])), &mut Streams::default(), &refuse);
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Options);
     assert!(session.read(programs[0].outputs()[0]).is_err(), "nothing has been downloaded");
     Ok(())

@@ -24,7 +24,7 @@ fn rows_are_data() {
     let rows = [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]];
     assert_eq!(session.run(&sums, rows).unwrap().0, [6.0, 15.0]);
     assert_eq!(session.run(&sums, rows.to_vec()).unwrap().0, [6.0, 15.0]);
-    assert_mentions(&session.run(&sums, &rows[..1]).unwrap_err().to_string(), &["6 elements, but 3", "for_sizes"]);
+    assert_mentions(&session.run(&sums, &rows[..1]).unwrap_err().to_string(), &["6 elements, but 3", "for_any_size"]);
 }
 
 #[test]

@@ -62,7 +62,7 @@ fn progress_reaches_the_end_and_listings_parse() {
     assert!(compiled.tensors().iter().any(|tensor| tensor.to_string() == "x: f32 [16, 8, 30]" && tensor.is_weight()));
     let [graph, executable]: [Value; 2] =
         [compiled.graph_json(), compiled.executable_json()].map(|text| serde_json::from_str(&text).unwrap());
-    assert!(graph["programs"][0]["name"] == NAME && executable["programs"][1]["name"] == NAME);
+    assert!(graph["programs"][0]["name"] == NAME && executable["programs"][0]["name"] == NAME);
     assert!(graph["operations"].as_array().unwrap().iter().any(|operation| operation["name"] == "conv"));
     for dot in [compiled.graph_dot(), compiled.executable_dot()] {
         assert_mentions(&dot, &["digraph", " -> ", "<script>\\\"a\\\\ &amp;amp;"]);

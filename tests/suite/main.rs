@@ -1,6 +1,7 @@
 //! The library through its public API. One binary keeps the link time down.
 
 mod any_shape;
+mod any_size;
 mod applications;
 mod architecture;
 mod causality;
@@ -41,6 +42,7 @@ mod resources;
 mod saved;
 mod scan;
 mod second_derivatives;
+mod serving;
 mod simplify;
 mod state_dicts;
 mod stateful;

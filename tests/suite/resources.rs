@@ -5,10 +5,10 @@ use std::path::Path;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
-use tilewright::ErrorKind;
 use tilewright::prelude::*;
+use tilewright::{ErrorKind, Inputs};
 
-use crate::harness::{as_child, assert_mentions, child};
+use crate::harness::{as_child, assert_mentions, child, every_isa};
 
 const MIB: usize = 1 << 20;
 
@@ -162,5 +162,150 @@ fn a_session_outlives_copies_that_do_not_fit() {
         );
         leave_room_for(4 * BYTES);
         assert!(session.read(variable).unwrap() == data);
+    });
+}
+
+/// What `work` gives, and how far it has raised the resident memory at its peak.
+fn with_peak<R>(work: impl FnOnce() -> R) -> (R, usize) {
+    std::fs::write("/proc/self/clear_refs", "5").unwrap();
+    let before = status("VmRSS:");
+    let result = work();
+    (result, status("VmHWM:").saturating_sub(before))
+}
+
+const TENSORS: usize = 12;
+const TENSOR_BYTES: usize = 4 * MIB;
+const FILE_BYTES: usize = TENSORS * TENSOR_BYTES;
+
+#[test]
+fn an_onnx_file_is_held_once_however_often_it_is_opened_or_saved() {
+    use tilewright::onnx::Model;
+
+    use crate::onnx::builder::{self as proto, FLOAT, field, number};
+
+    in_own_process(|| {
+        let folder = tempfile::tempdir().unwrap();
+        let [path, copy, split] = ["model", "copy", "split"].map(|name| folder.path().join(name));
+        // Raw and typed elements take turns, in initializers and in the attributes of nodes.
+        let part = |index: usize| {
+            let name = format!("w{index}");
+            let elements = field([9, 4][index % 2], vec![index as u8 + 1; TENSOR_BYTES]);
+            let tensor = proto::tensor(&name, FLOAT, &[TENSOR_BYTES as i64 / 4], elements);
+            if !index.is_multiple_of(3) {
+                return tensor;
+            }
+            proto::node("Constant", "", &name, &[field(5, [field(1, "value"), number(20, 4), tensor].concat())])
+        };
+        std::fs::write(&path, proto::file(13, &Vec::from_iter((0..TENSORS).map(part)))).unwrap();
+
+        let (model, peak) = with_peak(|| Model::open(&path).unwrap());
+        assert!(peak < FILE_BYTES * 5 / 4, "opening took {peak} bytes");
+        std::fs::remove_file(&path).unwrap();
+        let ((), peak) = with_peak(|| {
+            model.save(&copy).unwrap();
+            Model::open(&copy).unwrap().with_external_data("data").save(&split).unwrap();
+            Model::open(&split).unwrap();
+        });
+        assert!(peak < FILE_BYTES / 4, "saving and opening again took {peak} bytes");
+        assert!(std::fs::metadata(&copy).unwrap().len() > FILE_BYTES as u64);
+    });
+}
+
+#[test]
+fn weights_and_saved_programs_are_held_once_while_they_load() {
+    in_own_process(|| {
+        const COLUMNS: usize = TENSOR_BYTES / 4;
+        let folder = tempfile::tempdir().unwrap();
+        let [weights, checkpoint, program, bare] = ["w", "c", "p", "b"].map(|name| folder.path().join(name));
+        {
+            let graph = Graph::new();
+            for index in 0..TENSORS {
+                let _: Tensor![f32; { COLUMNS }] =
+                    graph.variable(&format!("w{index}"), vec![index as f32 + 1.0; COLUMNS]);
+            }
+            let mut session = graph.compile().unwrap();
+            session.save_weights(&weights).unwrap();
+            session.save_checkpoint(&checkpoint).unwrap();
+            session.save(&program).unwrap();
+            session.compiled().clone().without_weights().save(&bare).unwrap();
+        }
+        let start = |path: &Path| Compiled::load(path, &Options::new()).unwrap().start().unwrap();
+        let loads: [(&str, &dyn Fn() -> Result); 3] = [
+            ("weights", &|| start(&bare).load_weights(&weights)),
+            ("a checkpoint", &|| start(&bare).load_checkpoint(&checkpoint)),
+            ("a program", &|| Compiled::load(&program, &Options::new()).map(drop)),
+        ];
+        for (what, load) in loads {
+            let ((), peak) = with_peak(|| load().unwrap());
+            assert!(peak < FILE_BYTES * 3 / 2, "loading {what} took {peak} bytes");
+        }
+    });
+}
+
+dim!(Rows);
+
+type Wide = [Linear<1024, 1024>; TENSORS];
+
+#[program]
+fn wide(layers: &Wide, rows: Rows, x: Tensor![f32; Rows, 1024]) -> Tensor![f32; Rows, 1024] {
+    layers.iter().fold(x, |x, layer| layer.forward(x).relu())
+}
+
+#[test]
+fn all_sizes_and_sessions_share_one_copy_of_the_weights() {
+    in_own_process(|| {
+        for options in every_isa() {
+            let before = resident();
+            let graph = Graph::new();
+            let layers: Wide = graph.module("layers");
+            let fixed = graph.for_sizes([1, 2, 3, 16], |rows| wide(&graph, &layers, Rows(rows)));
+            let any = graph.for_any_size(Rows(1), |graph, rows| wide(graph, &layers, rows));
+            let compiled = graph.build(&options).unwrap();
+            let mut sessions = Vec::from_iter((0..3).map(|_| compiled.start().unwrap()));
+            for (session, rows) in sessions.iter_mut().zip([1, 2, 16]) {
+                let expected = session.run(&fixed, vec![1.0; rows * 1024]).unwrap().to_vec();
+                assert_eq!(session.run(&any, vec![1.0; (rows + 4) * 1024]).unwrap()[..rows * 1024], expected);
+            }
+            let growth = resident().saturating_sub(before);
+            assert!(growth < FILE_BYTES * 3 / 2, "{options:?} took {growth} bytes");
+            let first = compiled.tensor::<f32, AnyShape>("layers.0.weight").unwrap();
+            assert!(sessions[0].read(first).unwrap().iter().any(|&weight| weight != 0.0));
+        }
+    });
+}
+
+#[test]
+fn memory_stays_flat_under_requests_of_many_sizes() {
+    use crate::onnx::builder::{FLOAT, floats, input, model, nodes, output, scalar};
+
+    in_own_process(|| {
+        let lines = ["h = MatMul x,w", "mask = Greater h,zero", "at = NonZero mask", "y = Add at,at"];
+        let parts = [
+            input("x", FLOAT, "n,16"),
+            floats("w", &[16, 1], &[1.0; 16]),
+            scalar("zero", 0.0),
+            nodes(&lines),
+            output("y"),
+        ];
+        let predictor = model(18, &parts).inference().predictor(&Options::new().plan_cache(MIB / 4)).unwrap();
+        let x = vec![1f32; 16 * 400];
+        let serve = |requests: usize| {
+            std::thread::scope(|scope| {
+                for caller in 0..8 {
+                    let (predictor, x) = (&predictor, &x);
+                    scope.spawn(move || {
+                        for rows in (0..requests / 8).map(|request| (request * 131 + caller * 53) % 400) {
+                            let outputs = predictor.run(&Inputs::new().with("x", [rows, 16], &x[..rows * 16])).unwrap();
+                            assert_eq!(outputs.get::<i64>("y").unwrap().1, [2, rows]);
+                        }
+                    });
+                }
+            });
+        };
+        serve(400);
+        let before = resident();
+        serve(1200);
+        let growth = resident().saturating_sub(before);
+        assert!(growth < 2 * MIB, "{growth} bytes became resident");
     });
 }

@@ -136,10 +136,10 @@ impl Buffer<'_> {
         });
     }
 
-    /// Writes its first rows to `rows` of `output`.
-    pub fn store(&self, cpu: Cpu, dtype: DType, output: &mut Output<'_>, rows: Range<usize>) {
+    /// Writes its first rows to a block of `output`.
+    pub fn store(&self, cpu: Cpu, dtype: DType, output: &mut Output<'_>, rows: Range<usize>, columns: Range<usize>) {
         with_float!(dtype, |T| with_simd!(cpu, |simd| for (own, row) in rows.enumerate() {
-            store_row::<_, T>(simd, &self.words[own * self.pitch..], output.row(row));
+            store_row::<_, T>(simd, &self.words[own * self.pitch..], &mut output.row(row)[columns.clone()]);
         }));
     }
 }

@@ -1,9 +1,9 @@
-//! One head of scaled dot-product attention, and its gradients.
+//! Some neighbouring heads of scaled dot-product attention, and its gradients.
 //!
 //! Queries are taken a block at a time, so memory is linear in the lengths. The gradient computes the weights again.
 //!
 //! ```text
-//! for each block of queries
+//! for each head, and each block of its queries
 //!     scores  = queries × keysᵀ                    product
 //!     weights = exp(masked scores − row maximum)   softmax.rs
 //!     result  = weights × values / row sum         product
@@ -71,7 +71,11 @@ pub struct Attention {
     /// The elements of a value: at least 1.
     pub value_width: usize,
     /// Where the rows of the inputs are.
-    pub row_strides: RowStrides,
+    pub row_strides: Strides,
+    /// How many heads it computes, one after another. A row of an output has them side by side.
+    pub heads: usize,
+    /// Where the heads of the inputs are.
+    pub head_strides: Strides,
     /// The factor of the scores.
     pub scale: f32,
     /// Whether a query sees only the keys up to its own position.
@@ -84,16 +88,23 @@ pub struct Attention {
     pub undefined: Undefined,
 }
 
-/// From one row to the next in each input of an [`Attention`], in elements.
+/// From one row, or one head, to the next in each input of an [`Attention`], in elements.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub struct RowStrides {
+pub struct Strides {
     pub queries: usize,
     pub keys: usize,
     pub values: usize,
     pub mask: usize,
     pub condition: usize,
     pub seed: usize,
+}
+
+/// One head's share of the operands.
+#[derive(Clone, Copy)]
+struct Head<'a> {
+    operands: &'a Operands<'a>,
+    index: usize,
 }
 
 /// The matrices in scratch memory. Those that a pass does not need have no rows.
@@ -156,15 +167,23 @@ impl Attention {
     }
 
     /// Some rows of an input.
-    fn source<'a>(&self, operands: &Operands<'a>, operand: usize, rows: Range<usize>) -> Source<'a> {
-        let (row_stride, columns) = match operand {
-            QUERIES => (self.row_strides.queries, self.key_width),
-            KEYS => (self.row_strides.keys, self.key_width),
-            VALUES => (self.row_strides.values, self.value_width),
-            _ => (self.row_strides.seed, self.value_width),
+    fn source<'a>(&self, head: Head<'a>, operand: usize, rows: Range<usize>) -> Source<'a> {
+        let (row_stride, head_stride, columns) = match operand {
+            QUERIES => (self.row_strides.queries, self.head_strides.queries, self.key_width),
+            KEYS => (self.row_strides.keys, self.head_strides.keys, self.key_width),
+            VALUES => (self.row_strides.values, self.head_strides.values, self.value_width),
+            _ => (self.row_strides.seed, self.head_strides.seed, self.value_width),
         };
-        let bytes = &operands.read::<u8>(operand)[rows.start * row_stride * self.dtype.bytes()..];
+        let first = head.index * head_stride + rows.start * row_stride;
+        let bytes = &head.operands.read::<u8>(operand)[first * self.dtype.bytes()..];
         Source { bytes, dtype: self.dtype, rows: rows.len(), columns, row_stride }
+    }
+
+    /// Writes the first rows of `buffer` to some rows of an output.
+    fn store(&self, cpu: Cpu, buffer: &Buffer<'_>, head: Head<'_>, operand: usize, rows: Range<usize>) {
+        let width = if matches!(operand, RESULT | VALUE_GRADIENT) { self.value_width } else { self.key_width };
+        let columns = head.index * width..(head.index + 1) * width;
+        buffer.store(cpu, self.dtype, &mut head.operands.output(operand), rows, columns);
     }
 
     /// How many keys the first `queries` queries may see between them.
@@ -172,9 +191,10 @@ impl Attention {
         if self.is_causal { self.keys.min(queries) } else { self.keys }
     }
 
-    fn blocks<'a>(&self, operands: &Operands<'a>) -> impl Iterator<Item = Block<'a>> {
-        let mask = operands.read(MASK);
-        let condition = operands.read(CONDITION);
+    fn blocks<'a>(&self, head: Head<'a>) -> impl Iterator<Item = Block<'a>> {
+        let mask_bytes = if self.adds_mask { size_of::<f32>() } else { 1 };
+        let mask = &head.operands.read::<u8>(MASK)[head.index * self.head_strides.mask * mask_bytes..];
+        let condition = &head.operands.read::<u8>(CONDITION)[head.index * self.head_strides.condition..];
         (0..self.queries).step_by(BLOCK).map(move |first| {
             let count = BLOCK.min(self.queries - first);
             Block { first, count, seen: self.keys_seen_by(first + count), mask, condition }
@@ -182,9 +202,9 @@ impl Attention {
     }
 
     /// Computes a block's weights, and returns the factor that normalises each row of them.
-    fn weights(&self, cpu: Cpu, operands: &Operands<'_>, space: &mut Workspace<'_>, block: Block<'_>) -> [f32; BLOCK] {
+    fn weights(&self, cpu: Cpu, head: Head<'_>, space: &mut Workspace<'_>, block: Block<'_>) -> [f32; BLOCK] {
         let format = self.kernel.format;
-        space.queries.load_left(cpu, format, self.source(operands, QUERIES, block.queries()));
+        space.queries.load_left(cpu, format, self.source(head, QUERIES, block.queries()));
         let steps = self.key_width / format.terms_per_word();
         let scores = &mut space.weights;
         self.kernel.multiply(
@@ -194,12 +214,12 @@ impl Attention {
         with_simd!(cpu, |simd| self.softmax(simd, scores, block))
     }
 
-    fn forward(&self, cpu: Cpu, operands: &Operands<'_>, space: &mut Workspace<'_>) {
+    fn forward(&self, cpu: Cpu, head: Head<'_>, space: &mut Workspace<'_>) {
         let format = self.kernel.format;
         // A value that no query sees must not share a word with one that is seen, in case it is NaN.
-        space.values.load_right(cpu, format, self.source(operands, VALUES, 0..self.keys_seen_by(self.queries)));
-        for block in self.blocks(operands) {
-            let factors = self.weights(cpu, operands, space, block);
+        space.values.load_right(cpu, format, self.source(head, VALUES, 0..self.keys_seen_by(self.queries)));
+        for block in self.blocks(head) {
+            let factors = self.weights(cpu, head, space, block);
             let steps = block.seen.div_ceil(format.terms_per_word());
             let weights = if format == Format::F32 {
                 space.weights.matrix()
@@ -212,20 +232,20 @@ impl Attention {
             self.kernel
                 .multiply(cpu, space.result.product(weights, &space.values, block.count, steps, self.value_width));
             space.result.scale_rows(cpu, &factors[..block.count], self.value_width);
-            space.result.store(cpu, self.dtype, &mut operands.output(RESULT), block.queries());
+            self.store(cpu, &space.result, head, RESULT, block.queries());
         }
     }
 
-    fn gradient(&self, cpu: Cpu, operands: &Operands<'_>, space: &mut Workspace<'_>) {
+    fn gradient(&self, cpu: Cpu, head: Head<'_>, space: &mut Workspace<'_>) {
         let Self { key_width, value_width, .. } = *self;
         let kernel = MicroKernel::for_f32(cpu.target());
-        space.transposed_values.load_right_transposed(cpu, Format::F32, self.source(operands, VALUES, 0..self.keys));
-        space.keys.load_right(cpu, Format::F32, self.source(operands, KEYS, 0..self.keys));
+        space.transposed_values.load_right_transposed(cpu, Format::F32, self.source(head, VALUES, 0..self.keys));
+        space.keys.load_right(cpu, Format::F32, self.source(head, KEYS, 0..self.keys));
         space.key_gradient.words.fill(0.0);
         space.value_gradient.words.fill(0.0);
-        for block in self.blocks(operands) {
+        for block in self.blocks(head) {
             let Block { count, seen, .. } = block;
-            let factors = &self.weights(cpu, operands, space, block)[..count];
+            let factors = &self.weights(cpu, head, space, block)[..count];
             let Workspace {
                 queries,
                 weights,
@@ -239,10 +259,10 @@ impl Attention {
                 ..
             } = space;
             if self.kernel.format != Format::F32 {
-                queries.load_left(cpu, Format::F32, self.source(operands, QUERIES, block.queries()));
+                queries.load_left(cpu, Format::F32, self.source(head, QUERIES, block.queries()));
             }
             // Scaling the seeds is cheaper than normalising the weights.
-            seeds.load_left(cpu, Format::F32, self.source(operands, SEED, block.queries()));
+            seeds.load_left(cpu, Format::F32, self.source(head, SEED, block.queries()));
             seeds.scale_rows(cpu, factors, value_width);
             kernel.multiply(cpu, value_gradient.add_product(weights.transposed(), seeds, seen, count, value_width));
             kernel.multiply(cpu, slopes.product(seeds.matrix(), transposed_values, count, value_width, seen));
@@ -251,10 +271,10 @@ impl Attention {
             with_simd!(cpu, |simd| self.softmax_gradient(simd, weights, factors, gradients, block));
             kernel.multiply(cpu, key_gradient.add_product(slopes.transposed(), queries, seen, count, key_width));
             kernel.multiply(cpu, result.product(slopes.matrix(), keys, count, seen, key_width));
-            result.store(cpu, self.dtype, &mut operands.output(QUERY_GRADIENT), block.queries());
+            self.store(cpu, result, head, QUERY_GRADIENT, block.queries());
         }
-        space.key_gradient.store(cpu, self.dtype, &mut operands.output(KEY_GRADIENT), 0..self.keys);
-        space.value_gradient.store(cpu, self.dtype, &mut operands.output(VALUE_GRADIENT), 0..self.keys);
+        self.store(cpu, &space.key_gradient, head, KEY_GRADIENT, 0..self.keys);
+        self.store(cpu, &space.value_gradient, head, VALUE_GRADIENT, 0..self.keys);
     }
 }
 
@@ -262,11 +282,14 @@ impl Kernel for Attention {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
         let mut scratch = operands.write::<f32>(SCRATCH);
         let space = &mut self.workspace(|words| scratch.split_off_mut(..words).unwrap_or_default());
-        space.transposed_keys.load_right_transposed(cpu, self.kernel.format, self.source(operands, KEYS, 0..self.keys));
-        if self.is_gradient {
-            self.gradient(cpu, operands, space);
-        } else {
-            self.forward(cpu, operands, space);
+        for index in 0..self.heads {
+            let head = Head { operands, index };
+            space.transposed_keys.load_right_transposed(cpu, self.kernel.format, self.source(head, KEYS, 0..self.keys));
+            if self.is_gradient {
+                self.gradient(cpu, head, space);
+            } else {
+                self.forward(cpu, head, space);
+            }
         }
         Ok(())
     }

@@ -4,23 +4,33 @@ use std::{collections::HashMap, sync::Arc};
 
 use tilewright_runtime::DType;
 
-use super::{Binary, Callee, Comparison, Expr, Function, Id, IntegerOp, Node, Op, Unary};
+use super::{Arguments, Binary, Callee, Comparison, Expr, Function, Id, IntegerOp, Node, Op, Unary};
+
+/// So many nodes are searched one by one, which is quicker than hashing. Few expressions have more.
+const SEARCHED_NODES: usize = 24;
 
 /// Builds an expression. Adding a node that exists already returns the existing one.
 #[derive(Debug, Default)]
 pub struct Builder {
     nodes: Vec<Node>,
+    /// Those after the first [`SEARCHED_NODES`].
     known: HashMap<Node, Id>,
 }
 
 impl Builder {
     /// Adds a node that applies `op` to earlier nodes.
     pub fn push(&mut self, op: Op, arguments: &[Id]) -> Id {
-        let nodes = &mut self.nodes;
-        *self.known.entry(Node { op, arguments: arguments.to_vec() }).or_insert_with_key(|node| {
-            nodes.push(node.clone());
-            Id(nodes.len() - 1)
-        })
+        let mut searched = self.nodes.iter().take(SEARCHED_NODES);
+        if let Some(index) = searched.position(|node| node.arguments[..] == *arguments && node.op == op) {
+            return Id(index);
+        }
+        let node = Node { op, arguments: Arguments::from_slice(arguments) };
+        let next = Id(self.nodes.len());
+        let id = if next.0 < SEARCHED_NODES { next } else { *self.known.entry(node.clone()).or_insert(next) };
+        if id == next {
+            self.nodes.push(node);
+        }
+        id
     }
 
     /// An input that is stored as `dtype`.
@@ -117,10 +127,11 @@ impl Builder {
 
     /// As [`Self::inline`], also replacing the calls that `expands` picks by their bodies.
     pub fn inline_calls(&mut self, expr: &Expr, inputs: &[Id], expands: &dyn Fn(&Function) -> bool) -> Vec<Id> {
-        let mut copies: Vec<Id> = Vec::new();
+        let mut copies: Vec<Id> = Vec::with_capacity(expr.nodes.len());
+        self.nodes.reserve(expr.nodes.len());
         let mut expanded: HashMap<usize, Vec<Id>> = HashMap::new();
         for (index, node) in expr.nodes.iter().enumerate() {
-            let arguments: Vec<Id> = node.arguments.iter().map(|argument| copies[argument.0]).collect();
+            let arguments: Arguments = node.arguments.iter().map(|argument| copies[argument.0]).collect();
             copies.push(match &node.op {
                 Op::Input(input) | Op::Integer(IntegerOp::Input(input)) => inputs[*input],
                 Op::Call(Callee(function)) if expands(function) => {
@@ -149,8 +160,12 @@ impl Builder {
                 node.arguments.iter().for_each(|argument| needed[argument.0] = true);
             }
         }
-        let mut nodes = Vec::new();
-        let mut renamed = Vec::new();
+        let count = needed.iter().filter(|needed| **needed).count();
+        if count == self.nodes.len() {
+            return Expr { nodes: self.nodes.clone(), outputs: outputs.to_vec() };
+        }
+        let mut nodes = Vec::with_capacity(count);
+        let mut renamed = Vec::with_capacity(self.nodes.len());
         for (node, needed) in self.nodes.iter().zip(needed) {
             renamed.push(Id(nodes.len()));
             if needed {

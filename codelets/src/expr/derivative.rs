@@ -113,7 +113,7 @@ impl Sweep<'_> {
         let mut seeds = vec![None; function.body.outputs.len()];
         for (node, adjoint) in expr.nodes.iter().zip(&self.adjoints) {
             if let Op::Result(output) = &node.op
-                && node.arguments == [call]
+                && node.arguments[..] == [call]
             {
                 seeds[*output] = *adjoint;
             }

@@ -22,6 +22,7 @@ pub use operation::{BitOp, DoubleOp, IntegerOp, Op};
 pub use ops::{Binary, Comparison, Unary};
 pub use saved::LinkedElement;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use tilewright_runtime::{Cpu, DType};
 
 use crate::register::Register;
@@ -65,13 +66,16 @@ impl Hash for Callee {
     }
 }
 
+/// The nodes that an operation reads. Only a call can have more than three.
+pub type Arguments = SmallVec<[Id; 3]>;
+
 /// An operation with its arguments, which are earlier nodes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Node {
     /// What it does.
     pub op: Op,
     /// The nodes that it reads.
-    pub arguments: Vec<Id>,
+    pub arguments: Arguments,
 }
 
 /// A function of scalars, in which every node leads to an output.

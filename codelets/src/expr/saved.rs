@@ -60,7 +60,7 @@ impl TryFrom<Unchecked> for Expr {
     type Error = &'static str;
 
     fn try_from(Unchecked { nodes, outputs }: Unchecked) -> Result<Self, Self::Error> {
-        let users = nodes.iter().map(|node| &node.arguments).chain([&outputs]);
+        let users = nodes.iter().map(|node| &node.arguments[..]).chain([&outputs[..]]);
         let is_ordered =
             users.enumerate().all(|(position, arguments)| arguments.iter().all(|argument| argument.0 < position));
         match is_ordered {

@@ -70,6 +70,9 @@ pub struct Job {
     /// Whether each block of rows prefetches the next one's memory. Short sums are bound by memory, and hardware
     /// prefetchers miss their pattern.
     pub prefetches: bool,
+    /// A panel that is wider than the kernel's [tile](super::MicroKernel::tile) lies in B as two. This is the offset
+    /// from the first to the second.
+    pub panel_pitch: usize,
 }
 
 /// The highest offsets that a job reads, from a panel's start.
@@ -88,8 +91,9 @@ fn extremes(progressions: impl Iterator<Item = (i128, i128, usize)> + Clone) -> 
 
 /// Cuts segments into lists of `limit` terms. There is at least one list, and the last may be shorter.
 fn cut(segments: &[Segment], limit: usize) -> Vec<Vec<Segment>> {
-    let mut lists = Vec::new();
-    let mut list = Vec::new();
+    // A plan keeps these lists, so they get no room to spare. Most sums need just one.
+    let mut lists = Vec::with_capacity(1);
+    let mut list = Vec::with_capacity(segments.len().min(limit));
     let mut room = limit;
     for mut segment in segments.iter().copied() {
         while segment.length > 0 {
@@ -153,6 +157,7 @@ impl Job {
             reach: None,
             furthest_a: 0,
             prefetches: false,
+            panel_pitch: 0,
         };
         job.measured().expect("a job reads nothing before its operands")
     }
@@ -209,15 +214,17 @@ struct Unchecked {
     rounds_totals: bool,
     panels: Vec<Panel>,
     prefetches: bool,
+    panel_pitch: usize,
 }
 
 impl TryFrom<Unchecked> for Job {
     type Error = &'static str;
 
     fn try_from(
-        Unchecked { runs, blocks, spans, rounds_totals, panels, prefetches }: Unchecked,
+        Unchecked { runs, blocks, spans, rounds_totals, panels, prefetches, panel_pitch }: Unchecked,
     ) -> Result<Self, Self::Error> {
-        let job = Self { runs, blocks, spans, rounds_totals, panels, reach: None, furthest_a: 0, prefetches };
+        let job =
+            Self { runs, blocks, spans, rounds_totals, panels, reach: None, furthest_a: 0, prefetches, panel_pitch };
         job.measured().ok_or("a job reads before its operands")
     }
 }

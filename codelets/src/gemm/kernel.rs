@@ -104,9 +104,10 @@ pub struct MicroKernel {
     pub lanes: usize,
     /// The largest micro-tile.
     pub tile: TileShape,
-    /// The micro-tile for a product of very few rows. It exists only along [`VectorAxis::Columns`].
+    /// The micro-tile for a product of very few rows. It exists only along [`VectorAxis::Columns`]. If it is wider
+    /// than `tile`, it reads two packed panels, so that one packed copy serves any number of rows.
     pub flat_tile: TileShape,
-    /// The most vectors across a panel of a [`RowProduct`], if it has a routine for one row.
+    /// The vectors that a [`RowProduct`] sums at once, if it has a routine for one row.
     pub row_vectors: Option<usize>,
     pub(super) cost: Cost,
     pub(super) support: fn(Target) -> Support,
@@ -208,7 +209,7 @@ impl Routines {
         Self {
             sweep: micro::sweep::<M, ROWS, VECTORS>,
             dense: micro::dense::<M, ROWS, VECTORS>,
-            row: if matches!(M::FORMAT, Format::F32) { Some(row::multiply::<M>) } else { None },
+            row: if matches!(M::FORMAT, Format::F32) { Some(row::multiply::<M, VECTORS>) } else { None },
         }
     }
 }

@@ -2,18 +2,22 @@
 
 use bytemuck::cast_slice_mut;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use tilewright_runtime::{Cpu, DType, Result};
 
 use super::{IntegerRegister, Register, float, integer};
-use crate::expr::{Builder, Callee, Expr, Id, IntegerOp, Op, ops::Cost};
+use crate::expr::{Arguments, Builder, Callee, Expr, Id, IntegerOp, Node, Op, ops::Cost};
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Instruction {
     #[serde(deserialize_with = "runnable")]
     op: Op,
-    arguments: Vec<usize>,
-    results: Vec<usize>,
+    arguments: Registers,
+    results: Registers,
 }
+
+/// Indices of registers. Most instructions have at most two.
+type Registers = SmallVec<[usize; 2]>;
 
 /// Deserialises an operation, and refuses a call of a codelet whose compiled code this process lacks.
 fn runnable<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Op, D::Error> {
@@ -29,9 +33,9 @@ fn runnable<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Op, D::
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Program {
     /// The instructions whose results are the same for every strip. They run once.
-    setup: Vec<Instruction>,
-    body: Vec<Instruction>,
-    outputs: Vec<Output>,
+    setup: Box<[Instruction]>,
+    body: Box<[Instruction]>,
+    outputs: Box<[Output]>,
     /// How many registers of each kind it needs.
     floats: usize,
     integers: usize,
@@ -82,19 +86,19 @@ impl Program {
         let mut files = [RegisterFile::default(), RegisterFile::default()];
         let mut setup = Vec::new();
         let mut body = Vec::new();
-        let mut registers = Vec::<Vec<usize>>::new();
-        let mut uniform = Vec::<bool>::new();
+        let mut registers = Vec::<Registers>::with_capacity(expr.nodes.len());
+        let mut uniform = Vec::<bool>::with_capacity(expr.nodes.len());
         for (index, node) in expr.nodes.iter().enumerate() {
             let from_arguments = || node.arguments.iter().all(|argument| uniform[argument.0]);
             uniform.push(node.op.input().map_or_else(from_arguments, |input| inputs[input].1));
             if let Op::Result(output) = node.op {
-                registers.push(vec![registers[node.arguments[0].0][output]]);
+                registers.push(Registers::from_slice(&[registers[node.arguments[0].0][output]]));
                 continue;
             }
             // The setup runs first, so its registers cannot be ones that an earlier instruction of the body uses.
             let file = &mut files[usize::from(node.op.gives_integer())];
             let count = if let Op::Call(Callee(function)) = &node.op { function.body.outputs.len() } else { 1 };
-            let results: Vec<usize> = (0..count).map(|_| file.take(uniform[index])).collect();
+            let results: Registers = (0..count).map(|_| file.take(uniform[index])).collect();
             let arguments = node.arguments.iter().map(|argument| registers[argument.0][0]).collect();
             registers.push(results.clone());
             if uniform[index] { &mut setup } else { &mut body }.push(Instruction {
@@ -114,8 +118,8 @@ impl Program {
             is_integer: expr.nodes[output.0].op.gives_integer(),
         };
         Self {
-            setup,
-            body,
+            setup: setup.into(),
+            body: body.into(),
             outputs: expr.outputs.iter().map(output).collect(),
             floats: files[0].count,
             integers: files[1].count,
@@ -162,10 +166,18 @@ fn simplified(expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Expr 
     let flat = Expr::new(&dtypes, |builder, inputs| {
         builder.inline_calls(expr, inputs, &|function| function.native.is_none() || has_long_chain(&function.body))
     });
+    let may_drop = |node: &Node| match node.op {
+        Op::Detach | Op::Round(_) => true,
+        Op::Integer(IntegerOp::ToFloat(_)) => dtypes.contains(&DType::U8),
+        _ => false,
+    };
+    if !flat.nodes.iter().any(may_drop) {
+        return flat;
+    }
     let mut builder = Builder::default();
     let mut copies = Vec::<Id>::new();
     for node in &flat.nodes {
-        let arguments: Vec<Id> = node.arguments.iter().map(|argument| copies[argument.0]).collect();
+        let arguments: Arguments = node.arguments.iter().map(|argument| copies[argument.0]).collect();
         let loaded = node.arguments.first().and_then(|argument| flat.nodes[argument.0].op.input());
         copies.push(match (&node.op, loaded) {
             (Op::Detach, _) => arguments[0],

@@ -5,10 +5,17 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::{Range, RangeInclusive};
 
 use rustc_hash::FxHashMap;
-use tilewright_runtime::{ALIGNMENT, Buffer, BufferId, Motion, Space};
+use tilewright_runtime::{ALIGNMENT, Buffer, BufferId, Motion, Space, padded};
 
 use super::schedule::Schedule;
 use crate::lower::{Life, Storage, Task};
+
+/// From this size on, a block's memory is worth a second attempt, unless that would take too long.
+const TIGHT_BYTES: usize = 8 << 20;
+const MAX_TIGHT_BUFFERS: usize = 512;
+
+/// A buffer, with its first and its last use.
+type Lifetime = (BufferId, RangeInclusive<usize>);
 
 pub struct Allocator<'a> {
     storage: &'a [Storage],
@@ -16,39 +23,26 @@ pub struct Allocator<'a> {
     persistent_bytes: usize,
     pub shared_bytes: usize,
     pub local_bytes: usize,
-    pub remote: Vec<(String, usize)>,
     reuses: bool,
 }
 
-/// The room that a buffer takes. The gap keeps big tensors of one size out of each other's cache sets.
-fn padded(bytes: usize) -> usize {
-    bytes.next_multiple_of(ALIGNMENT) + if bytes >= 4096 { 5 * ALIGNMENT } else { 0 }
-}
-
 impl<'a> Allocator<'a> {
-    /// Gives an address to each buffer that outlives a block.
-    pub fn new(storage: &'a [Storage], reuses: bool) -> Self {
+    /// Gives an address to each buffer that outlives a block. `bound` has the index of each that is not in the arena.
+    pub fn new(storage: &'a [Storage], bound: &FxHashMap<BufferId, usize>, reuses: bool) -> Self {
         let mut end = 0usize;
-        let mut buffers = Vec::new();
-        let mut remote = Vec::new();
-        for Storage { name, bytes, life, is_remote } in storage {
-            if *is_remote {
-                buffers.push(Buffer {
-                    name: name.clone(),
-                    space: Space::Remote(remote.len()),
-                    offset: 0,
-                    bytes: *bytes,
-                    motion: Motion::Still,
-                });
-                remote.push((name.clone(), *bytes));
-                continue;
+        let mut buffers = Vec::with_capacity(storage.len());
+        for (index, Storage { name, bytes, life }) in storage.iter().enumerate() {
+            let (space, offset, bytes) = match (bound.get(&BufferId(index)), life) {
+                (Some(&index), _) => (Space::Bound(index), 0, *bytes),
+                (None, Life::Persistent) => (Space::Shared, end, *bytes),
+                (None, _) => (Space::Shared, 0, 0),
+            };
+            if space == Space::Shared {
+                end = end.saturating_add(padded(bytes));
             }
-            let lasts = matches!(life, Life::Persistent | Life::Variable);
-            let (offset, bytes) = if lasts { (end, *bytes) } else { (0, 0) };
-            buffers.push(Buffer { name: name.clone(), space: Space::Shared, offset, bytes, motion: Motion::Still });
-            end = end.saturating_add(padded(bytes));
+            buffers.push(Buffer { name: name.clone(), space, offset, bytes, motion: Motion::Still });
         }
-        Self { storage, buffers, persistent_bytes: end, shared_bytes: end, local_bytes: 0, remote, reuses }
+        Self { storage, buffers, persistent_bytes: end, shared_bytes: end, local_bytes: 0, reuses }
     }
 
     /// Gives an address to each other buffer of a schedule. One that a single phase uses becomes local to each tile.
@@ -90,15 +84,20 @@ impl<'a> Allocator<'a> {
                 shared.push((buffer, first.0..=if self.reuses { last.0 } else { phases.len() }));
             }
         }
-        self.shared_bytes = self.shared_bytes.max(self.pack(shared, self.persistent_bytes));
+        let mut top = self.pack(&mut shared, self.persistent_bytes);
+        if top - self.persistent_bytes >= TIGHT_BYTES && shared.len() <= MAX_TIGHT_BUFFERS {
+            top = self.pack_tightly(&mut shared, top);
+        }
+        self.shared_bytes = self.shared_bytes.max(top);
         for (window, (whole, offset, motion)) in windows {
             let offset = self.buffers[whole.0].offset + offset;
             let bytes = self.storage[window.0].bytes;
-            self.buffers[window.0] = Buffer { offset, bytes, motion, ..self.buffers[window.0].clone() };
+            let space = self.buffers[whole.0].space;
+            self.buffers[window.0] = Buffer { space, offset, bytes, motion, ..self.buffers[window.0].clone() };
         }
-        for (tasks, lives) in phases.iter_mut().zip(local) {
+        for (tasks, mut lives) in phases.iter_mut().zip(local) {
             self.rebase(tasks);
-            self.local_bytes = self.local_bytes.max(self.pack(lives, 0));
+            self.local_bytes = self.local_bytes.max(self.pack(&mut lives, 0));
         }
     }
 
@@ -120,14 +119,41 @@ impl<'a> Allocator<'a> {
         }
     }
 
+    /// Places the largest buffers first, which leaves fewer gaps but takes quadratic time. It keeps the addresses that
+    /// they have unless that ends below `top`, and returns the end.
+    fn pack_tightly(&mut self, lives: &mut [Lifetime], top: usize) -> usize {
+        lives.sort_by_key(|(buffer, _)| Reverse(self.buffers[buffer.0].bytes));
+        // In the order of their addresses.
+        let mut placed: Vec<(Range<usize>, &Lifetime)> = Vec::with_capacity(lives.len());
+        for entry @ (buffer, life) in &*lives {
+            let bytes = padded(self.buffers[buffer.0].bytes);
+            let mut start = self.persistent_bytes;
+            for (taken, _) in
+                placed.iter().filter(|(_, (_, other))| other.start() <= life.end() && life.start() <= other.end())
+            {
+                if start.saturating_add(bytes) <= taken.start {
+                    break;
+                }
+                start = start.max(taken.end);
+            }
+            let position = placed.partition_point(|(taken, _)| taken.start <= start);
+            placed.insert(position, (start..start.saturating_add(bytes), entry));
+        }
+        let end = placed.iter().map(|(taken, _)| taken.end).max().unwrap_or(top);
+        if end < top {
+            placed.iter().for_each(|(taken, (buffer, _))| self.buffers[buffer.0].offset = taken.start);
+        }
+        end.min(top)
+    }
+
     /// Gives each buffer the lowest offset from `base` that is free for its life, and returns the end.
-    fn pack(&mut self, mut lives: Vec<(BufferId, RangeInclusive<usize>)>, base: usize) -> usize {
+    fn pack(&mut self, lives: &mut [Lifetime], base: usize) -> usize {
         lives.sort_by_key(|(buffer, life)| (*life.start(), Reverse(self.buffers[buffer.0].bytes), *buffer));
         // The last use, start and end of each placed buffer; and the end of each gap, by its start.
         let mut alive = BinaryHeap::<Reverse<(usize, _, _)>>::new();
         let mut gaps = BTreeMap::from([(base, usize::MAX)]);
         let mut top = base;
-        for (buffer, life) in lives {
+        for (buffer, life) in &*lives {
             while let Some(&Reverse((_, start, end))) = alive.peek().filter(|Reverse((last, ..))| last < life.start()) {
                 alive.pop();
                 let end = gaps.remove(&end).unwrap_or(end);

@@ -1,13 +1,13 @@
 //! Numbers the phases and sets of all blocks, and joins them into programs.
 
-use std::collections::BTreeMap;
-
 use rustc_hash::FxHashMap;
-use tilewright_runtime::{self as runtime, Phase, TileWork};
+use tilewright_runtime::{self as runtime, Phase, TileWork, Vertex};
 
 use super::schedule::Schedule;
+use super::share::SharedKernels;
 use super::units::Unit;
 use crate::graph::Step;
+use crate::lower::Task;
 
 #[derive(Default)]
 pub struct Linker {
@@ -17,6 +17,7 @@ pub struct Linker {
     pub steps: FxHashMap<Unit, runtime::Step>,
     pub host_buffers: FxHashMap<Unit, runtime::BufferId>,
     pub planned_sets: FxHashMap<usize, usize>,
+    pub kernels: SharedKernels,
 }
 
 impl Linker {
@@ -35,19 +36,18 @@ impl Linker {
             let mut around = cycles.iter().rev().filter(|cycle| cycle.phases.contains(&phase));
             let counted = around.find_map(|cycle| Some((cycle.count?, cycle.runs_freely)));
             let (iterations, runs_freely) = counted.unwrap_or((1, false));
-            let mut tiles = BTreeMap::<usize, Vec<runtime::Vertex>>::new();
+            let mut tiles = empty_tiles(&tasks);
             for task in tasks {
-                for (tile, vertex) in task.vertices {
-                    tiles.entry(tile).or_default().push(runtime::Vertex { set: self.sets.len(), ..vertex });
+                for (tile, Vertex { kernel, mut operands, .. }) in task.vertices {
+                    operands.shrink_to_fit();
+                    let vertex = Vertex { kernel: self.kernels.share(kernel), operands, set: self.sets.len() };
+                    let position = tiles.partition_point(|work| work.tile < tile);
+                    tiles[position].vertices.push(vertex);
                 }
                 self.planned_sets.extend(task.plan.map(|plan| (plan, self.sets.len())));
                 self.sets.push(task.set);
             }
-            self.phases.push(Phase {
-                tiles: tiles.into_iter().map(|(tile, vertices)| TileWork { tile, vertices }).collect(),
-                iterations,
-                runs_freely,
-            });
+            self.phases.push(Phase { tiles, iterations, runs_freely });
         }
     }
 
@@ -98,4 +98,14 @@ impl Linker {
             }
         }
     }
+}
+
+/// The tiles on which `tasks` have work, in rising order. Each has room for just its vertices, since a plan keeps them.
+fn empty_tiles(tasks: &[Task]) -> Vec<TileWork> {
+    let mut tiles: Vec<usize> = tasks.iter().flat_map(|task| &task.vertices).map(|(tile, _)| *tile).collect();
+    tiles.sort_unstable();
+    let empty = |uses: &[usize]| TileWork { tile: uses[0], vertices: Vec::with_capacity(uses.len()) };
+    let mut tiles: Vec<TileWork> = tiles.chunk_by(usize::eq).map(empty).collect();
+    tiles.shrink_to_fit();
+    tiles
 }

@@ -3,6 +3,7 @@
 use std::{mem::take, ops::Range};
 
 use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
 use tilewright_runtime::{BufferId, Motion, Operand, Region, Step, Trail};
 
 use crate::lower::{Life, Storage, Task, Work};
@@ -14,7 +15,7 @@ struct Accesses {
     tile: usize,
     /// The bytes that cover all regions.
     hull: Range<usize>,
-    regions: Vec<Region>,
+    regions: SmallVec<[Region; 1]>,
 }
 
 impl Accesses {
@@ -33,7 +34,7 @@ impl Accesses {
                 last.hull = last.hull.start.min(hull.start)..last.hull.end.max(hull.end);
                 last.regions.push(region);
             }
-            _ => list.push(Self { phase, tile, hull, regions: vec![region] }),
+            _ => list.push(Self { phase, tile, hull, regions: smallvec![region] }),
         }
     }
 }
@@ -165,6 +166,7 @@ fn into_phases(tasks: Vec<Task>, storage: &[Storage]) -> Vec<Vec<Task>> {
         let shared = || task.operands().filter(|(_, operand)| storage[operand.region.buffer.0].life != Life::Scratch);
         // Independent work, such as packing weights, goes one phase back, where it holds up nothing that follows.
         let mut phase = phases.len().saturating_sub(2);
+        let is_large = temporary_bytes_per_tile(&task, storage) >= LARGE_RESULT_BYTES;
         for (tile, operand) in shared() {
             let life = storage[operand.region.buffer.0].life;
             // A run that fails on bad data must leave the variables as they were.
@@ -180,6 +182,10 @@ fn into_phases(tasks: Vec<Task>, storage: &[Storage]) -> Vec<Vec<Task>> {
                 }
             }
         }
+        // Buffers live for whole phases. So a large result is not made early, or beside work that it does not need.
+        if is_large && phase + 1 < phases.len() {
+            phase = phases.len();
+        }
         for (tile, &Operand { region, writes }) in shared() {
             Accesses::record(&mut history.entry(region.buffer).or_default()[usize::from(writes)], phase, tile, region);
         }
@@ -192,4 +198,18 @@ fn into_phases(tasks: Vec<Task>, storage: &[Storage]) -> Vec<Vec<Task>> {
         phases[phase].push(task);
     }
     phases
+}
+
+/// With results of so many bytes on each tile, a barrier costs nothing beside a task.
+const LARGE_RESULT_BYTES: usize = 256 << 10;
+
+/// The bytes that a task writes to buffers which share memory, over the tiles up to its last.
+fn temporary_bytes_per_tile(task: &Task, storage: &[Storage]) -> usize {
+    let is_temporary = |operand: &Operand| {
+        !matches!(storage[operand.region.buffer.0].life, Life::Scratch | Life::Variable | Life::Persistent)
+    };
+    let written = task.operands().filter(|(_, operand)| operand.writes && is_temporary(operand));
+    let bytes =
+        written.map(|(_, operand)| operand.region.rows * operand.region.row_bytes).fold(0, usize::saturating_add);
+    bytes / task.vertices.iter().map(|(tile, _)| tile + 1).max().unwrap_or(1)
 }

@@ -4,12 +4,13 @@ use rustc_hash::FxHashMap;
 use tilewright_runtime::{BufferId, Result};
 
 use crate::graph::{Node, Step, Value};
-use crate::lower::{Lowering, Work};
+use crate::lower::{Lowering, Task, Work};
 use crate::passes::State;
 
 /// A run of phases that shares no temporary buffer with any other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Unit {
+    /// The hoisted task at this position.
     Hoisted(usize),
     Block(usize),
     /// An upload if the flag is set, and otherwise a download.
@@ -17,6 +18,7 @@ pub enum Unit {
 }
 
 pub struct Units {
+    pub(super) hoisted: Vec<Task>,
     pub(super) work: Vec<(Unit, Vec<Work>)>,
     /// For each transfer, the buffer that the host touches.
     pub(super) host_buffers: FxHashMap<Unit, BufferId>,
@@ -26,14 +28,13 @@ impl Units {
     /// Lowers every block and every transfer.
     pub fn lower(lowering: &mut Lowering<'_>, state: &State<'_>) -> Result<Self> {
         let graph = lowering.graph;
+        let mut hoisted = Vec::new();
         let mut work = Vec::new();
         for (block, nodes) in state.blocks.nodes.iter().enumerate() {
             let invariant = nodes.iter().flat_map(Node::reads).filter(|&leaf| state.is_invariant(block, leaf));
             let tasks = lowering.block(nodes, invariant)?;
-            work.extend([
-                (Unit::Hoisted(block), tasks.hoisted.into_iter().map(Work::Task).collect()),
-                (Unit::Block(block), tasks.each_run),
-            ]);
+            hoisted.extend(tasks.hoisted);
+            work.push((Unit::Block(block), tasks.each_run));
         }
         let mut host_buffers = FxHashMap::default();
         for (_, body) in &graph.programs {
@@ -51,6 +52,6 @@ impl Units {
             });
         }
         work.sort_by_key(|(unit, _)| *unit);
-        Ok(Self { work, host_buffers })
+        Ok(Self { hoisted, work, host_buffers })
     }
 }

@@ -82,7 +82,7 @@ impl Graph {
 
     /// `value`, or the open block's copy of it if it was computed outside any block.
     pub fn adopt(&mut self, value: Value) -> Value {
-        if self.open_block.is_none() {
+        if self.open_block.is_none() || !self.is_unscoped(value) {
             return value;
         }
         let mut missing = BTreeSet::new();
@@ -99,9 +99,10 @@ impl Graph {
         for index in missing {
             let node = self.nodes[index].clone();
             let inputs = node.inputs.iter().map(|input| *self.adopted.get(input).unwrap_or(input)).collect();
-            let (originals, types) = node.outputs.iter().map(|&output| (output, self.ty(output).clone())).unzip();
+            let originals = node.outputs.clone();
+            let types: Vec<_> = originals.iter().map(|&output| self.ty(output).clone()).collect();
             let copies = self.push(Node { inputs, block: self.open_block, ..node }, types);
-            self.adopted.extend(Vec::into_iter(originals).zip(copies));
+            self.adopted.extend(originals.into_iter().zip(copies));
         }
         *self.adopted.get(&value).unwrap_or(&value)
     }
@@ -117,6 +118,15 @@ impl Graph {
         let name = numbered(name, |name| self.programs.iter().all(|(other, _)| other != name));
         self.programs.push((name, body));
         Ok(self.programs.len() - 1)
+    }
+
+    /// Removes all other programs.
+    pub fn keep_only_program(&mut self, index: usize) -> Result {
+        if index >= self.programs.len() {
+            fail!(Graph, "the program is not one of this graph's");
+        }
+        self.programs = vec![self.programs.swap_remove(index)];
+        Ok(())
     }
 
     /// Checks uploads and tests, and gives each download or test of an unscoped value a block that computes it.

@@ -1,57 +1,13 @@
 //! The first contents of variables and constants. They are made only once the memory is known to exist.
 
-use std::{f32::consts::TAU, sync::Arc};
+use std::f32::consts::TAU;
 
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::random::mix;
-use tilewright_runtime::{DType, DefaultFloatMode, Result, fail};
+use tilewright_runtime::{Blob, DType, DefaultFloatMode, Result, fail};
 
-use super::Type;
-
-/// Bytes that clones share. They may be part of something larger, such as a file in memory.
-#[derive(Clone, Deserialize)]
-#[serde(from = "Vec<u8>")]
-pub struct Contents(Arc<dyn AsRef<[u8]> + Send + Sync>);
-
-impl Contents {
-    /// The bytes that `owner` has.
-    pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(owner))
-    }
-}
-
-impl From<Vec<u8>> for Contents {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self::new(bytes)
-    }
-}
-
-impl From<&[u8]> for Contents {
-    fn from(bytes: &[u8]) -> Self {
-        Self::new(bytes.to_vec())
-    }
-}
-
-impl std::ops::Deref for Contents {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        (*self.0).as_ref()
-    }
-}
-
-impl std::fmt::Debug for Contents {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} bytes", self.len())
-    }
-}
-
-impl Serialize for Contents {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(self)
-    }
-}
+use super::{Contents, Type};
 
 /// The first contents of a tensor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -85,7 +41,7 @@ pub enum Initial {
 impl Initial {
     pub(super) fn check(&self, ty: &Type) -> Result {
         match self {
-            Self::Bytes(bytes) if ty.dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) => {
+            Self::Bytes(bytes) if ty.dtype == DType::Bool && bytes.bytes()?.iter().any(|&byte| byte > 1) => {
                 fail!(Graph, "a bool must be 0 or 1")
             }
             Self::Key if ty.bytes() != size_of::<u64>() => fail!(Graph, "a key has 8 bytes, but this tensor is {ty}"),
@@ -100,6 +56,16 @@ impl Initial {
             _ if ty.dtype.is_float() && !ty.dtype.is_wide() => Ok(()),
             _ => fail!(Graph, "only floats can be initialised as {self:?}, and this tensor holds {}", ty.dtype),
         }
+    }
+
+    /// The elements of a tensor of this type, as [`write`](Self::write) gives them.
+    pub fn contents(&self, ty: &Type, seed: u64, name: &str) -> Result<Contents> {
+        if let Self::Bytes(given) = self {
+            return Ok(given.clone());
+        }
+        let mut bytes = Blob::zeroed(ty.bytes())?;
+        self.write(ty.dtype, seed, name, &mut bytes);
+        Ok(bytes.into())
     }
 
     /// Writes the elements in row-major order. Random ones depend only on the seed, the name and the position.

@@ -1,7 +1,9 @@
 //! The untyped graph: values, and nodes in program order.
 
 mod block;
+mod contents;
 mod initial;
+mod moves;
 mod operator;
 mod rewrite;
 mod saved;
@@ -13,10 +15,13 @@ use std::{any::Any, sync::Arc};
 
 pub(crate) use block::OpenScan;
 pub use block::Step;
-pub use initial::{Contents, Initial};
+pub use contents::{Contents, Key};
+pub use initial::Initial;
+pub use moves::Move;
 pub(crate) use operator::{InnerGraph, Operator, Stacked, is_equal};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 pub use stored_names::StoredNames;
 use tilewright_runtime::text::{self, Text};
 use tilewright_runtime::{DType, Result, fail};
@@ -24,12 +29,15 @@ pub use value::{Info, Origin, Role, SourceLocation, Type, Value};
 
 use crate::gradient::Reread;
 
+/// The inputs or the results of a node. The passes copy nodes often, and most have few.
+pub(crate) type Values = SmallVec<[Value; 2]>;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Node {
     #[serde(with = "crate::ops::registry")]
     pub op: Arc<dyn Operator>,
-    pub inputs: Vec<Value>,
-    pub outputs: Vec<Value>,
+    pub inputs: Values,
+    pub outputs: Values,
     /// The variables that it assigns.
     pub writes: Vec<Value>,
     /// `None` for an unscoped node: one that was traced outside any block. It is copied into each block
@@ -122,6 +130,12 @@ impl Graph {
     /// Every value, by index.
     pub fn values(&self) -> &[Info] {
         &self.values
+    }
+
+    /// About how much memory its values and nodes take, without the contents of tensors.
+    pub fn description_bytes(&self) -> usize {
+        const HEAP_BYTES: usize = 128;
+        self.values.len() * (size_of::<Info>() + HEAP_BYTES) + self.nodes.len() * (size_of::<Node>() + HEAP_BYTES)
     }
 
     /// The type of a value.
@@ -231,6 +245,11 @@ impl Graph {
         self.values[value.0].name.as_deref().unwrap_or_default()
     }
 
+    /// The inputs of the node that computes a value. A leaf has none.
+    pub fn operands(&self, value: Value) -> &[Value] {
+        self.producer(value).map_or(&[], |node| &node.inputs)
+    }
+
     pub(crate) fn producer(&self, value: Value) -> Option<&Node> {
         self.producer_index(value).map(|index| &self.nodes[index])
     }
@@ -257,7 +276,14 @@ impl Graph {
 
     /// Adds a node with one result.
     pub(crate) fn apply(&mut self, op: impl Operator, inputs: &[Value], output: Type) -> Result<Value> {
-        Ok(self.add(Arc::new(op), inputs, vec![output], &[])?[0])
+        self.add_one(Arc::new(op), inputs, output)
+    }
+
+    /// The part of [`Self::apply`] that is not generic, so that it is compiled once.
+    fn add_one(&mut self, op: Arc<dyn Operator>, inputs: &[Value], output: Type) -> Result<Value> {
+        check_size(&output)?;
+        let inputs = inputs.iter().map(|&input| self.adopt(input)).collect();
+        Ok(self.push(self.new_node(op, inputs), [output])[0])
     }
 
     pub(crate) fn add(
@@ -282,17 +308,17 @@ impl Graph {
         if !writes.is_empty() {
             self.adopted.clear();
         }
-        Ok(self.push(Node { writes: writes.to_vec(), ..self.new_node(op, inputs) }, outputs))
+        Ok(self.push(Node { writes: writes.to_vec(), ..self.new_node(op, inputs) }, outputs).to_vec())
     }
 
     /// A node without results, for the block, the step and the source line that nodes are being added for.
-    pub(crate) fn new_node(&self, op: Arc<dyn Operator>, inputs: Vec<Value>) -> Node {
+    pub(crate) fn new_node(&self, op: Arc<dyn Operator>, inputs: Values) -> Node {
         let Self { open_block: block, step, location, .. } = *self;
-        Node { op, inputs, outputs: Vec::new(), writes: Vec::new(), block, step, location, epilogue: None }
+        Node { op, inputs, outputs: Values::new(), writes: Vec::new(), block, step, location, epilogue: None }
     }
 
-    fn push(&mut self, node: Node, outputs: Vec<Type>) -> Vec<Value> {
-        let values: Vec<Value> = (self.values.len()..).take(outputs.len()).map(Value).collect();
+    fn push(&mut self, node: Node, outputs: impl IntoIterator<Item = Type>) -> Values {
+        let first = self.values.len();
         let info = |ty| Info {
             ty,
             origin: Origin::Node(self.nodes.len()),
@@ -301,6 +327,7 @@ impl Graph {
             role: Role::State,
         };
         self.values.extend(outputs.into_iter().map(info));
+        let values: Values = (first..self.values.len()).map(Value).collect();
         self.nodes.push(Node { outputs: values.clone(), ..node });
         self.note_root(self.nodes.len() - 1);
         values

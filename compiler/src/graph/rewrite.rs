@@ -42,13 +42,9 @@ impl Graph {
 
     /// The same values and programs, for a pass to add nodes to. A computed value has no producer until it is pushed.
     pub(crate) fn without_nodes(&self) -> Self {
-        let mut values = self.values.clone();
-        values
-            .iter_mut()
-            .filter(|info| matches!(info.origin, Origin::Node(_)))
-            .for_each(|info| info.origin = Origin::Step);
-        Self {
-            values,
+        let copy = Self {
+            values: self.values.clone(),
+            nodes: Vec::with_capacity(self.nodes.len()),
             programs: self.programs.clone(),
             blocks: self.blocks,
             rereads: self.rereads.clone(),
@@ -58,7 +54,18 @@ impl Graph {
             fired: self.fired.clone(),
             location: self.location,
             ..Self::default()
-        }
+        };
+        copy.into_without_nodes()
+    }
+
+    /// As [`Self::without_nodes`], with nothing to copy.
+    pub(crate) fn into_without_nodes(mut self) -> Self {
+        let computed = self.values.iter_mut().filter(|info| matches!(info.origin, Origin::Node(_)));
+        computed.for_each(|info| info.origin = Origin::Step);
+        self.nodes.clear();
+        self.roots.clear();
+        self.adopted.clear();
+        self
     }
 
     /// Gives the nodes that are added next the block, the step and the source line of `node`.

@@ -37,6 +37,11 @@ impl BufferView {
         Self { buffer, dtype, offset: 0, shape: shape.to_vec(), strides }
     }
 
+    /// The same shape from the start of the buffer, in row-major order.
+    pub fn as_row_major(&self) -> Self {
+        Self::dense(self.buffer, self.dtype, &self.shape, &row_major(self.shape.len()))
+    }
+
     /// The number of elements.
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
@@ -61,19 +66,35 @@ impl BufferView {
 
     /// Whether its elements follow one another in row-major order.
     pub fn is_row_major(&self) -> bool {
-        self.is_dense(&row_major(self.shape.len()))
+        self.elements() <= 1 || self.stride_of(0..self.shape.len()) == Some(1)
     }
 
     /// The stride of `axes` taken as one, if they can be. It is 0 if they have one element.
     pub(crate) fn merged_stride(&self, axes: &[usize]) -> Option<usize> {
-        let axes: Vec<usize> = axes.iter().copied().filter(|&axis| self.shape[axis] != 1).collect();
-        let nested = |&[outer, inner]: &[usize; 2]| self.strides[outer] == self.strides[inner] * self.shape[inner];
-        axes.array_windows().all(nested).then(|| axes.last().map_or(0, |&axis| self.strides[axis]))
+        self.stride_of(axes.iter().copied())
+    }
+
+    fn stride_of(&self, axes: impl Iterator<Item = usize>) -> Option<usize> {
+        let mut axes = axes.filter(|&axis| self.shape[axis] != 1);
+        let Some(outermost) = axes.next() else { return Some(0) };
+        axes.try_fold(self.strides[outermost], |outer, inner| {
+            (outer == self.strides[inner] * self.shape[inner]).then_some(self.strides[inner])
+        })
     }
 
     pub(crate) fn permuted(&self, order: &[usize]) -> Self {
         let pick = |items: &[usize]| order.iter().map(|&axis| items[axis]).collect();
         Self { shape: pick(&self.shape), strides: pick(&self.strides), ..*self }
+    }
+
+    /// Repeated along new leading axes, and along axes of size 1.
+    pub(crate) fn broadcast(&self, shape: &[usize]) -> Self {
+        let added = shape.len() - self.shape.len();
+        let stride = |axis: usize| match axis.checked_sub(added) {
+            Some(own) if self.shape[own] == shape[axis] => self.strides[own],
+            _ => 0,
+        };
+        Self { strides: (0..shape.len()).map(stride).collect(), shape: shape.to_vec(), ..*self }
     }
 
     /// Part of one axis.
@@ -110,7 +131,7 @@ impl BufferView {
                     new *= shape[to];
                 }
             }
-            let mut stride = self.merged_stride(&(from..from_end).collect::<Vec<_>>())?;
+            let mut stride = self.stride_of(from..from_end)?;
             for axis in (to..to_end).rev() {
                 strides[axis] = stride;
                 stride *= shape[axis];
@@ -157,7 +178,7 @@ impl BufferView {
         let from = from.as_chunks::<N>().0;
         let to = to.as_chunks_mut::<N>().0;
         let rank = self.shape.len();
-        let plain = Self::dense(self.buffer, self.dtype, &self.shape, &row_major(rank));
+        let plain = self.as_row_major();
         let [source, target] = if stores { [&plain.strides, &self.strides] } else { [&self.strides, &plain.strides] };
         let inner = self.order().into_iter().rfind(|&axis| self.shape[axis] > 1).unwrap_or(0);
         let others: Vec<usize> = (0..rank).rev().filter(|&axis| axis != inner && self.shape[axis] > 1).collect();

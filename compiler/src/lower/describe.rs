@@ -1,11 +1,9 @@
 //! What a profile says about a task: the operation that it belongs to, and why data are copied.
 
-use std::fmt::Write;
-
 use tilewright_runtime::{BufferId, DType, SetInfo, SetKind};
 
 use super::{BufferView, Life, Lowering, Task};
-use crate::graph::{Graph, Node};
+use crate::graph::{Graph, Node, Value};
 
 /// The operation that is being lowered. All of its tasks are reported under it.
 #[derive(Default)]
@@ -17,9 +15,11 @@ pub(super) struct Subject {
 }
 
 impl Subject {
-    pub fn of(node: &Node, graph: &Graph) -> Self {
+    pub fn of(node: &Node, graph: &Graph, is_terse: bool) -> Self {
         let flops = node.op.flops(node, graph);
-        Self { category: node.op.category(), shapes: shapes(node, graph, flops > 0.0), flops }
+        // The only task that a view can have is a copy, which states its own shape.
+        let shapes = if is_terse || node.op.is_view() { String::new() } else { shapes(node, graph, flops > 0.0) };
+        Self { category: node.op.category(), shapes, flops }
     }
 }
 
@@ -29,27 +29,30 @@ fn shapes(node: &Node, graph: &Graph, is_product: bool) -> String {
     let Some(result) = node.outputs.first().or(node.writes.first()).map(|&result| graph.ty(result)) else {
         return String::new();
     };
-    let result_text = type_text(result.dtype, &result.shape);
+    let mut text = String::with_capacity(64);
     let inputs = node.inputs.iter().take(2).map(|&input| graph.ty(input));
-    if !is_product && inputs.clone().all(|input| input.shape == result.shape) {
-        return result_text;
+    if is_product || inputs.clone().any(|input| input.shape != result.shape) {
+        for (index, input) in inputs.enumerate() {
+            text += if index == 0 { "" } else { ", " };
+            push_type(&mut text, input.dtype, &input.shape);
+        }
+        text += " → ";
     }
-    let inputs: Vec<String> = inputs.map(|input| type_text(input.dtype, &input.shape)).collect();
-    format!("{} → {result_text}", inputs.join(", "))
+    push_type(&mut text, result.dtype, &result.shape);
+    text
 }
 
 /// As in `bf16[32,10]`. The usual type, `f32`, is left out.
-fn type_text(dtype: DType, shape: &[usize]) -> String {
-    let dtype = if dtype == DType::F32 { String::new() } else { dtype.to_string() };
-    dtype + &list_text(shape)
-}
-
-fn list_text(numbers: &[usize]) -> String {
-    let mut text = String::from("[");
-    for (index, number) in numbers.iter().enumerate() {
-        _ = write!(text, "{}{number}", if index == 0 { "" } else { "," });
+fn push_type(text: &mut String, dtype: DType, shape: &[usize]) {
+    if dtype != DType::F32 {
+        *text += &dtype.to_string();
     }
-    text + "]"
+    text.push('[');
+    for (axis, &size) in shape.iter().enumerate() {
+        *text += if axis == 0 { "" } else { "," };
+        *text += itoa::Buffer::new().format(size);
+    }
+    text.push(']');
 }
 
 /// The usual name of an order of axes in memory, which runs from the outermost to the innermost.
@@ -58,11 +61,18 @@ fn layout_text(order: &[usize]) -> String {
         _ if order.is_sorted() => "row-major".into(),
         [1, 0] => "column-major".into(),
         [0, spatial @ .., 1] if spatial.is_sorted() => "channels-last".into(),
-        _ => format!("axis order {}", list_text(order)),
+        _ => format!("axis order [{}]", Vec::from_iter(order.iter().map(usize::to_string)).join(",")),
     }
 }
 
 impl Lowering<'_> {
+    /// The name of a tensor's buffer. Even a terse plan names the large ones, for the error if memory runs out.
+    pub(super) fn buffer_name(&self, value: Value) -> String {
+        const LARGE_BYTES: usize = 1 << 20;
+        let is_unnamed = self.is_terse && self.graph.ty(value).bytes() < LARGE_BYTES;
+        if is_unnamed { String::new() } else { self.graph.describe(value) }
+    }
+
     /// An empty task of the operation that is being lowered.
     ///
     /// An exchange that has the operator's own name, as a gather's does, is that operation. One with another name is
@@ -84,13 +94,14 @@ impl Lowering<'_> {
                 set.category = "pack".into();
             }
         }
-        Task { set: SetInfo { name, ..set }, vertices: Vec::new(), is_fallible: false, plan: None }
+        Task { set: SetInfo { name, ..set }, vertices: Vec::new(), is_fallible: false, plan: None, copies: Vec::new() }
     }
 
     /// An empty task that copies or casts `source`.
     pub(super) fn copy_task(&self, source: &BufferView, reason: String) -> Task {
         let mut task = self.task("copy".into(), SetKind::Exchange).because(reason);
-        task.set.shapes = type_text(source.dtype, &source.shape);
+        task.set.shapes.clear();
+        push_type(&mut task.set.shapes, source.dtype, &source.shape);
         task
     }
 
@@ -125,6 +136,11 @@ impl Lowering<'_> {
 
     /// Completes the description of a task, now that its operands are known.
     pub(super) fn complete_description(&mut self, task: &mut Task) {
+        if self.is_terse {
+            let SetInfo { name, location, kind, alternates, is_hoisted, .. } = std::mem::take(&mut task.set);
+            task.set = SetInfo { name, location, kind, alternates, is_hoisted, ..SetInfo::default() };
+            return;
+        }
         let reads = task.operands().filter(|(_, operand)| !operand.writes).map(|(_, operand)| operand.region.buffer);
         let sources: Vec<BufferId> = reads.filter(|buffer| self.storage[buffer.0].life != Life::Scratch).collect();
         // A task that reads no tensor only fills one, so it is not the operation's arithmetic.

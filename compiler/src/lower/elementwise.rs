@@ -7,7 +7,7 @@ use tilewright_codelets::expr::{Expr, Op};
 use tilewright_codelets::map::{Map, MapInput, MapPlan};
 use tilewright_codelets::reduce::{Chunks, Reduce, Reduction};
 use tilewright_codelets::strip::Program;
-use tilewright_runtime::{BufferId, Region, SetKind};
+use tilewright_runtime::{BufferId, DType, Region, SetKind};
 
 use super::{BufferView, Lowering, Task, read, write};
 use crate::graph::Value;
@@ -79,7 +79,11 @@ impl Lowering<'_> {
 
     /// Copies `source` to `target`, which is dense in `order`. The profile shows `reason`.
     pub fn copy_into(&mut self, source: &BufferView, target: &BufferView, order: &[usize], reason: impl Into<String>) {
-        let task = self.copy_task(source, reason.into());
+        let mut task = self.copy_task(source, reason.into());
+        // Other types pass through `f32` or `i64`, which may change the bits of a NaN.
+        if (source.dtype, target.dtype) == (DType::F32, DType::F32) {
+            self.note_copy(&mut task, source, target);
+        }
         let identity = Expr::identity(source.dtype);
         self.push_map(task, &identity, std::slice::from_ref(source), std::slice::from_ref(target), order);
     }
@@ -159,12 +163,13 @@ fn add_map(
     [inputs, outputs]: [&[BufferView]; 2],
     elements: Range<usize>,
 ) {
-    let mut operands = vec![write(Region::contiguous(scratch, 0..plan.program.scratch_bytes()))];
+    let mut operands = Vec::with_capacity(1 + outputs.len() + inputs.len());
+    operands.push(write(Region::contiguous(scratch, 0..plan.program.scratch_bytes())));
     operands.extend(outputs.iter().map(|output| match plan.writes_rows {
         true => write(output.block(&(0..output.shape[0]), &(0..output.shape[1]), output.strides[0])),
         false => write(output.rows(&elements, 1)),
     }));
-    let mut origins = Vec::new();
+    let mut origins = Vec::with_capacity(inputs.len());
     for (input, described) in inputs.iter().zip(&plan.inputs) {
         let hull = input.hull(&elements);
         origins.push(hull.start);

@@ -11,6 +11,9 @@ use super::{BufferView, Lowering, Task, fixed_epilogue, read, write};
 use crate::graph::{Node, Value};
 use crate::ops::Primitive;
 
+/// Up to so many columns, an expression is faster in a task of its own, which takes them as one long row.
+const FEW_COLUMNS: usize = 4;
+
 /// The tensors that a product's epilogue writes and reads. Each result is a dense matrix whose columns are its
 /// innermost axis.
 pub struct ProductResults<'a> {
@@ -89,9 +92,10 @@ impl<'a> ProductResults<'a> {
             inputs = taken.into_iter().map(|input| inputs[input].clone()).collect();
             epilogue
         } else {
-            // A panel of few rows makes short strips, and a loop's sums are in the cache anyway.
+            // A panel of few rows or columns makes short strips, and a loop's sums are in the cache anyway.
             let rows: usize = row_axes.iter().map(|&axis| shape[axis]).product();
             if only_bias
+                || shape[column_axis[0]] <= FEW_COLUMNS
                 || lowering.is_partitioned(shape)
                 || rows < MicroKernel::for_f32(lowering.machine.target).tile.rows
             {

@@ -84,7 +84,11 @@ impl<'a> Rest<'a> {
             (Op::Select, &[test, bound, rest]) => {
                 let test = &self.expr.nodes[test.0];
                 let sides = if is_upper { [bound, rest] } else { [rest, bound] };
-                (rest, constant(bound).filter(|_| test.op == Op::Compare(Comparison::Less) && test.arguments == sides)?)
+                (
+                    rest,
+                    constant(bound)
+                        .filter(|_| test.op == Op::Compare(Comparison::Less) && test.arguments[..] == sides)?,
+                )
             }
             _ => return None,
         };

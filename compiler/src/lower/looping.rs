@@ -146,6 +146,7 @@ impl Lowering<'_> {
             skipped: self.skipped,
             partition: Some(partition),
             destinations,
+            is_terse: self.is_terse,
             ..Lowering::empty(graph, machine, blocks, layout::choose(graph, blocks, self.skipped))
         };
         blocks.nodes[0].iter().rev().for_each(|node| inner.offer_destinations(node));

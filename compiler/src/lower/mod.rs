@@ -9,6 +9,8 @@ mod looping;
 mod product;
 mod task;
 
+use std::ops::Range;
+
 pub use buffer_view::BufferView;
 pub(crate) use buffer_view::row_major;
 use describe::Subject;
@@ -19,10 +21,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use task::{Life, Storage, Task, Work, read, write};
 use tilewright_runtime::{BufferId, DType, Result, Step};
 
-use crate::graph::{Graph, Node, Origin, Role, SourceLocation, Value};
+use crate::graph::{Graph, Move, Node, Origin, Role, SourceLocation, Value};
+use crate::machine::evenly;
 use crate::passes::prune::Blocks;
 use crate::plan::Planned;
-use crate::{Machine, Optimisation};
+use crate::{Machine, Optimisation, Settings};
 
 /// The tasks of a block.
 #[derive(Default)]
@@ -36,6 +39,8 @@ pub(crate) struct Lowering<'a> {
     pub graph: &'a Graph,
     pub machine: Machine,
     pub skipped: &'a [Optimisation],
+    /// As in [`Settings`].
+    is_terse: bool,
     blocks: &'a Blocks,
     orders: Vec<Option<Vec<usize>>>,
     pub views: Vec<Option<BufferView>>,
@@ -60,14 +65,9 @@ pub(crate) struct Lowering<'a> {
 
 impl<'a> Lowering<'a> {
     /// Allocates the inputs, the variables and the constants.
-    pub fn new(
-        graph: &'a Graph,
-        machine: Machine,
-        blocks: &'a Blocks,
-        orders: Vec<Option<Vec<usize>>>,
-        skipped: &'a [Optimisation],
-    ) -> Self {
-        let mut lowering = Self { skipped, ..Self::empty(graph, machine, blocks, orders) };
+    pub fn new(graph: &'a Graph, settings: &'a Settings, blocks: &'a Blocks, orders: Vec<Option<Vec<usize>>>) -> Self {
+        let Settings { machine, ref skipped, is_terse, .. } = *settings;
+        let mut lowering = Self { skipped, is_terse, ..Self::empty(graph, machine, blocks, orders) };
         for (value, info) in (0..).map(Value).zip(graph.values()) {
             let life = match info.origin {
                 Origin::Variable(_) => Life::Variable,
@@ -77,7 +77,6 @@ impl<'a> Lowering<'a> {
             };
             let buffer = lowering.output(value, &lowering.preferred_order(value, &[])).buffer;
             lowering.storage[buffer.0].life = life;
-            lowering.storage[buffer.0].is_remote = info.role == Role::Remote;
             if info.role == Role::Remote {
                 lowering.storage[buffer.0].name = graph.name(value).into();
             }
@@ -99,6 +98,7 @@ impl<'a> Lowering<'a> {
             source: graph.location,
             subject: Subject::default(),
             skipped: &[],
+            is_terse: false,
             tasks: Tasks::default(),
             invariant: FxHashSet::default(),
             copies: FxHashMap::default(),
@@ -122,7 +122,7 @@ impl<'a> Lowering<'a> {
                 results.iter().for_each(|&result| drop(self.output_row_major(result)));
                 continue;
             }
-            self.subject = Subject::of(node, self.graph);
+            self.subject = Subject::of(node, self.graph, self.is_terse);
             node.op.lower(node, self)?;
             results.iter().for_each(|&result| self.deliver(result));
             if node.op.is_view() {
@@ -165,7 +165,7 @@ impl<'a> Lowering<'a> {
         }
         self.step = if is_upload { "upload" } else { "download" };
         self.source = self.graph.values()[value.0].location;
-        let staged = self.temporary(&self.graph.describe(value), view.dtype, &view.shape);
+        let staged = self.temporary(&self.buffer_name(value), view.dtype, &view.shape);
         self.storage[staged.buffer.0].life = Life::Shared;
         let (from, to) = if is_upload { (&staged, &view) } else { (&view, &staged) };
         self.copy_into(from, to, &to.order(), describe::reason_for_transfer(&view, is_upload));
@@ -174,9 +174,8 @@ impl<'a> Lowering<'a> {
 
     /// Row-major memory like `value`, which the host reaches in the middle of a block.
     pub fn for_host(&mut self, value: Value) -> BufferView {
-        let graph = self.graph;
         let ty = self.graph.ty(value);
-        let view = self.temporary(&graph.describe(value), ty.dtype, &ty.shape);
+        let view = self.temporary(&self.buffer_name(value), ty.dtype, &ty.shape);
         self.storage[view.buffer.0].life = Life::Persistent;
         view
     }
@@ -222,7 +221,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn buffer(&mut self, name: &str, bytes: usize, life: Life) -> BufferId {
-        self.storage.push(Storage { name: name.into(), bytes, life, is_remote: false });
+        self.storage.push(Storage { name: name.into(), bytes, life });
         BufferId(self.storage.len() - 1)
     }
 
@@ -244,7 +243,7 @@ impl<'a> Lowering<'a> {
         }
         let ty = self.graph.ty(value);
         let life = if self.blocks.exported.contains(&value) { Life::Persistent } else { Life::Temporary };
-        let buffer = self.buffer(&self.graph.describe(value), ty.bytes(), life);
+        let buffer = self.buffer(&self.buffer_name(value), ty.bytes(), life);
         self.views[value.0].insert(BufferView::dense(buffer, ty.dtype, &ty.shape, order)).clone()
     }
 
@@ -294,6 +293,26 @@ impl<'a> Lowering<'a> {
         self.copy_into(source, &copy, order, reason);
         self.copies.insert(key, copy.clone());
         copy
+    }
+
+    /// Notes that `task` copies the bits of `source` to `target`. If those are weights, only one of the two need stay.
+    pub fn note_copy(&self, task: &mut Task, source: &BufferView, target: &BufferView) {
+        if self.is_invariant(source) && source.elements() > 0 {
+            task.copies.push((source.buffer, Move::between(source, target)));
+        }
+    }
+
+    /// Shares so many panels among the tiles, to pack `words` in all from `source`.
+    ///
+    /// For weights, nothing else decides the shares. So every plan has the same task, and finds the same packed copy.
+    pub fn packing_shares(&self, source: &BufferView, panels: usize, words: usize) -> Vec<(usize, Range<usize>)> {
+        const WORDS_PER_SHARE: usize = 128 << 10;
+        const MAX_SHARES: usize = 16;
+        if !self.is_invariant(source) {
+            return self.machine.partition(&[panels], words / 2);
+        }
+        let count = words.div_ceil(WORDS_PER_SHARE).min(MAX_SHARES).min(panels);
+        evenly(0..panels, count).enumerate().map(|(part, share)| (self.machine.tile(part, count), share)).collect()
     }
 
     /// Marks `task` as the work of the latest plan, and notes that plan's memory.

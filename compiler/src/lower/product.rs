@@ -28,6 +28,6 @@ impl Task {
     /// Adds a product of the words `a` and `b`. `rest` are the operands of its epilogue.
     pub fn multiply(&mut self, tile: usize, gemm: Gemm, scratch: BufferId, [a, b]: [Region; 2], rest: Vec<Operand>) {
         let sums = Region::contiguous(scratch, 0..gemm.scratch_bytes());
-        self.add(tile, gemm, [vec![write(sums), read(a), read(b)], rest].concat());
+        self.add(tile, gemm, [&[write(sums), read(a), read(b)], &rest[..]].concat());
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use tilewright_codelets::registry::StoredKernel;
 use tilewright_runtime::{BufferId, Kernel, Motion, Operand, Region, SetInfo, Step, Vertex};
 
+use crate::graph::Move;
+
 /// How long a buffer's contents matter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
@@ -28,8 +30,6 @@ pub struct Storage {
     pub name: String,
     pub bytes: usize,
     pub life: Life,
-    /// Whether it lies outside the tiles.
-    pub is_remote: bool,
 }
 
 /// Vertices that do not conflict, except with earlier ones on their own tile.
@@ -41,6 +41,8 @@ pub struct Task {
     pub is_fallible: bool,
     /// The number of the plan that it carries out.
     pub plan: Option<usize>,
+    /// The invariant buffers whose elements it copies unchanged, each with where they go.
+    pub copies: Vec<(BufferId, Move)>,
 }
 
 /// Part of a block.
@@ -70,7 +72,12 @@ impl Task {
     }
 
     pub fn add(&mut self, tile: usize, kernel: impl Kernel + StoredKernel + 'static, operands: Vec<Operand>) {
-        self.vertices.push((tile, Vertex { kernel: Arc::new(kernel), operands, set: 0 }));
+        self.add_shared(tile, Arc::new(kernel), operands);
+    }
+
+    /// As [`add`](Self::add), for a kernel that several vertices have.
+    pub fn add_shared(&mut self, tile: usize, kernel: Arc<dyn Kernel>, operands: Vec<Operand>) {
+        self.vertices.push((tile, Vertex { kernel, operands, set: 0 }));
     }
 
     /// Each operand of each vertex, with the tile.

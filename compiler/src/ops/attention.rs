@@ -1,10 +1,11 @@
 //! Scaled dot-product attention, over `[batch, heads, positions, width]`.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 pub use tilewright_codelets::attention::Undefined;
-use tilewright_codelets::attention::{self, RowStrides};
+use tilewright_codelets::attention::{self, Strides};
 use tilewright_codelets::expr::{Binary, Op};
 use tilewright_codelets::gemm::MicroKernel;
 use tilewright_runtime::{DType, Region, Result, SetKind, Target, fail};
@@ -12,7 +13,7 @@ use tilewright_runtime::{DType, Region, Result, SetKind, Target, fail};
 use super::{Operator, Primitive};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::{BufferView, Lowering, read, row_major, write};
+use crate::lower::{BufferView, Lowering, read, write};
 
 /// Heads lie side by side in memory, so that merging them is free.
 const ORDER: [usize; 4] = [0, 2, 1, 3];
@@ -146,6 +147,14 @@ impl Attention {
     }
 }
 
+/// Cuts a run of the batch's heads where samples meet. Gives each sample with those of its own `heads` that are in the run.
+fn by_sample(run: Range<usize>, heads: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (run.start / heads..run.end.div_ceil(heads)).map(move |sample| {
+        let first = sample * heads;
+        (sample, run.start.saturating_sub(first)..heads.min(run.end - first))
+    })
+}
+
 impl Operator for Attention {
     fn name(&self) -> String {
         if self.is_gradient { "attention gradient" } else { "attention" }.into()
@@ -201,14 +210,10 @@ impl Operator for Attention {
         let keys = v.shape[2];
         let key_width = q.shape[3];
         let value_width = v.shape[3];
-        let row_stride = |source: Option<&BufferView>| source.map_or(0, |source| source.strides[2]);
-        let row_strides = RowStrides {
-            queries: q.strides[2],
-            keys: k.strides[2],
-            values: v.strides[2],
-            mask: row_stride(mask),
-            condition: row_stride(condition),
-            seed: row_stride(seed),
+        let strides = |axis: usize| {
+            let [queries, keys, values, mask, condition, seed] =
+                sources.map(|source| source.map_or(0, |source| source.strides[axis]));
+            Strides { queries, keys, values, mask, condition, seed }
         };
         let kernel = attention::Attention {
             kernel: self.micro_kernel(lowering.machine.target, queries, key_width),
@@ -217,7 +222,9 @@ impl Operator for Attention {
             keys,
             key_width,
             value_width,
-            row_strides,
+            row_strides: strides(2),
+            heads: 1,
+            head_strides: strides(1),
             scale,
             is_causal,
             is_gradient,
@@ -230,26 +237,21 @@ impl Operator for Attention {
         let cycles = q.shape[0] * heads * queries * keys * (key_width + value_width + 20) / lowering.machine.lanes();
         let mut task = lowering.task(self.name(), SetKind::Compute);
         for (tile, share) in lowering.machine.partition(&q.shape[..2], cycles) {
-            for head in share {
+            for (sample, own) in by_sample(share, heads) {
                 let source = |source: Option<&BufferView>| match source {
-                    Some(source) => {
-                        let offset =
-                            source.offset + head / heads * source.strides[0] + head % heads * source.strides[1];
-                        read(BufferView { offset, ..source.permuted(&row_major(4)[2..]) }.whole())
-                    }
+                    Some(source) => read(source.at(sample).sliced(0, &own).whole()),
                     None => read(q.rows(&(0..0), 0)),
                 };
                 let target = |output: &BufferView| {
                     let rows = output.shape[2];
                     let width = output.shape[3];
-                    let image = head / heads * rows;
-                    let column = head % heads * width;
-                    write(output.block(&(image..image + rows), &(column..column + width), heads * width))
+                    let columns = own.start * width..own.end * width;
+                    write(output.block(&(sample * rows..(sample + 1) * rows), &columns, heads * width))
                 };
                 let sources = sources[..5 + usize::from(is_gradient)].iter().copied().map(source);
                 task.add(
                     tile,
-                    kernel.clone(),
+                    attention::Attention { heads: own.len(), ..kernel },
                     [write(scratch)].into_iter().chain(sources).chain(outputs.iter().map(target)).collect(),
                 );
             }

@@ -101,6 +101,12 @@ impl Operator for Concat {
         let row_bytes: Vec<usize> = inputs.iter().map(|input| width(input) * bytes).collect();
         let cycles = output.elements() * bytes / 16 + output.elements() / total * inputs.len() * 10;
         let mut task = lowering.task(self.name(), SetKind::Exchange);
+        let mut start = 0;
+        for input in &inputs {
+            let part = start..start + input.shape[self.axis];
+            lowering.note_copy(&mut task, input, &output.sliced(self.axis, &part));
+            start = part.end;
+        }
         for (tile, elements) in lowering.machine.partition(&output.permuted(&order).shape, cycles) {
             let rows = elements.start / total..elements.end.div_ceil(total);
             let mut operands = vec![write(output.rows(&elements, 1))];

@@ -4,12 +4,13 @@ use crate::ops::Primitive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use tilewright_codelets::expr::{self, Binary, Body, Builder, Expr, Id, IntegerOp, Op};
 use tilewright_runtime::{DType, Result, fail};
 
 use super::{Operator, Stacked};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Node, Type, Value, Values};
 use crate::lower::{BufferView, Lowering, row_major};
 use crate::passes::layout::Layouts;
 
@@ -46,7 +47,13 @@ impl Graph {
         dtype: DType,
         body: impl FnOnce(&mut Builder, &[Id]) -> Id,
     ) -> Result<Value> {
-        Ok(self.map(inputs, &[dtype], |builder, inputs| vec![body(builder, inputs)])?[0])
+        self.map_one_body(inputs, dtype, Box::new(|builder, inputs| vec![body(builder, inputs)]))
+    }
+
+    fn map_one_body(&mut self, inputs: &[Value], dtype: DType, body: Body<'_>) -> Result<Value> {
+        let shape = self.common_shape(inputs)?;
+        let (expr, inputs) = self.trace(inputs, &shape, body)?;
+        self.apply(Map(expr), &inputs, Type { dtype, shape })
     }
 
     /// As [`Self::map`], but the results replace the contents of the variables `targets`, which have one shape.
@@ -144,15 +151,19 @@ impl Graph {
     }
 
     /// The expression, and the inputs that it reads, broadcast to `shape`.
-    fn trace(&mut self, inputs: &[Value], shape: &[usize], body: Body<'_>) -> Result<(Expr, Vec<Value>)> {
-        let dtypes: Vec<DType> = inputs.iter().map(|&input| self.dtype(input)).collect();
-        let (expr, inputs) = compact(self, &Expr::of_body(&dtypes, body), inputs);
+    fn trace(&mut self, inputs: &[Value], shape: &[usize], body: Body<'_>) -> Result<(Expr, Values)> {
+        let dtypes: SmallVec<[DType; 16]> = inputs.iter().map(|&input| self.dtype(input)).collect();
+        let (expr, inputs) = compact(self, Expr::of_body(&dtypes, body), inputs);
         Ok((expr, inputs.into_iter().map(|input| self.broadcast(input, shape)).collect::<Result<_>>()?))
     }
 }
 
-pub(super) fn common_shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Vec<usize>> {
+/// The shape that all of `shapes` broadcast to, by NumPy's rule.
+pub fn common_shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Vec<usize>> {
     shapes.into_iter().try_fold(Vec::new(), |common: Vec<usize>, shape| {
+        if common == shape {
+            return Ok(common);
+        }
         let (long, short) = if common.len() >= shape.len() { (&common[..], shape) } else { (shape, &common[..]) };
         let mut joined = long.to_vec();
         for (size, &other) in joined.iter_mut().rev().zip(short.iter().rev()) {
@@ -166,10 +177,31 @@ pub(super) fn common_shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) ->
     })
 }
 
-/// The same expression over only the distinct inputs that it reads.
-pub(crate) fn compact(graph: &Graph, expr: &Expr, inputs: &[Value]) -> (Expr, Vec<Value>) {
+/// The same expression over only the distinct inputs that it reads, which are its first nodes and in their order.
+pub(crate) fn compact(graph: &Graph, mut expr: Expr, inputs: &[Value]) -> (Expr, Values) {
+    let read = || expr.nodes.iter().filter_map(|node| node.op.input());
+    let kept: Values = read().map(|index| inputs[index]).collect();
+    let are_first = expr.nodes[..kept.len()].iter().all(|node| node.op.input().is_some());
+    if !are_first || !read().is_sorted() || has_repeats(&kept) {
+        return rebuilt(graph, &expr, inputs);
+    }
+    for (position, node) in expr.nodes[..kept.len()].iter_mut().enumerate() {
+        if let Op::Input(index) | Op::Integer(IntegerOp::Input(index)) = &mut node.op {
+            *index = position;
+        }
+    }
+    (expr, kept)
+}
+
+/// Whether a value is listed twice.
+pub(crate) fn has_repeats(values: &[Value]) -> bool {
+    (1..values.len()).any(|position| values[..position].contains(&values[position]))
+}
+
+/// As [`compact`], where numbering the inputs anew is not enough.
+fn rebuilt(graph: &Graph, expr: &Expr, inputs: &[Value]) -> (Expr, Values) {
     let mut builder = Builder::default();
-    let mut kept = Vec::new();
+    let mut kept = Values::new();
     let mut input = |(index, &value): (usize, &Value)| {
         if !expr.reads(index) {
             return builder.constant(0.0);

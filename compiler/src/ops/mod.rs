@@ -28,6 +28,7 @@ pub(crate) mod view;
 use std::sync::Arc;
 
 pub use compute_set::{PlacedVertex, Span};
+pub use map::common_shape;
 pub use primitive::{Operation, Primitive};
 use tilewright_runtime::{DType, Result, fail};
 

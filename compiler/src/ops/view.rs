@@ -236,28 +236,21 @@ impl Operator for View {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let input = lowering.view_of(node.inputs[0]).clone();
-        let shape = lowering.graph.shape(node.outputs[0]).to_vec();
+        let input = lowering.view_of(node.inputs[0]);
+        let shape = lowering.graph.shape(node.outputs[0]);
         let view = match *self {
-            Self::Reshape => input.reshaped(&shape).unwrap_or_else(|| {
-                let dense = lowering.dense(node.inputs[0], &row_major(input.shape.len()));
+            Self::Reshape => input.reshaped(shape).unwrap_or_else(|| {
+                let dense = lowering.dense_row_major(node.inputs[0]);
                 BufferView {
                     offset: dense.offset,
-                    ..BufferView::dense(dense.buffer, dense.dtype, &shape, &row_major(shape.len()))
+                    ..BufferView::dense(dense.buffer, dense.dtype, shape, &row_major(shape.len()))
                 }
             }),
-            Self::Averaged(_) => input,
+            Self::Averaged(_) => input.clone(),
             Self::Permute(ref order) => input.permuted(order),
-            Self::Reinterpret => BufferView { dtype: lowering.graph.dtype(node.outputs[0]), ..input },
+            Self::Reinterpret => BufferView { dtype: lowering.graph.dtype(node.outputs[0]), ..input.clone() },
             Self::Slice { axis, start } => input.sliced(axis, &(start..start + shape[axis])),
-            Self::Broadcast => {
-                let added = shape.len() - input.shape.len();
-                let stride = |axis: usize| match axis.checked_sub(added) {
-                    Some(own) if input.shape[own] == shape[axis] => input.strides[own],
-                    _ => 0,
-                };
-                BufferView { strides: (0..shape.len()).map(stride).collect(), shape, ..input }
-            }
+            Self::Broadcast => input.broadcast(shape),
         };
         lowering.alias(node.outputs[0], view);
         Ok(())

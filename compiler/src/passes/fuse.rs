@@ -1,9 +1,9 @@
 //! Merges maps into the maps that use them, and maps into the products that feed them. No result changes.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 use tilewright_codelets::expr::{Builder, Id};
 
 use super::prune::Blocks;
@@ -34,7 +34,8 @@ struct Block<'a> {
     exported: &'a FxHashSet<Value>,
     nodes: Vec<Option<Node>>,
     producers: FxHashMap<Value, usize>,
-    users: FxHashMap<Value, BTreeSet<usize>>,
+    /// In rising order.
+    users: FxHashMap<Value, SmallVec<[usize; 2]>>,
     writers: FxHashMap<Value, Vec<usize>>,
 }
 
@@ -42,6 +43,8 @@ impl<'a> Block<'a> {
     fn new(graph: &'a Graph, nodes: Vec<Node>, exported: &'a FxHashSet<Value>) -> Self {
         let (producers, users, writers) = Default::default();
         let mut block = Self { graph, exported, nodes: vec![None; nodes.len()], producers, users, writers };
+        block.producers.reserve(nodes.len());
+        block.users.reserve(2 * nodes.len());
         for (position, node) in nodes.into_iter().enumerate() {
             node.writes.iter().for_each(|&target| block.writers.entry(target).or_default().push(position));
             block.put(position, node);
@@ -51,14 +54,24 @@ impl<'a> Block<'a> {
 
     fn put(&mut self, position: usize, node: Node) {
         self.producers.extend(node.outputs.iter().map(|&output| (output, position)));
-        node.reads().for_each(|input| _ = self.users.entry(input).or_default().insert(position));
+        for input in node.reads() {
+            let users = self.users.entry(input).or_default();
+            if let Err(index) = users.binary_search(&position) {
+                users.insert(index, position);
+            }
+        }
         self.nodes[position] = Some(node);
     }
 
     fn take(&mut self, position: usize) -> Node {
         let node = self.nodes[position].take().expect("only a node that is in place is moved");
         node.outputs.iter().for_each(|output| _ = self.producers.remove(output));
-        node.inputs.iter().for_each(|&input| _ = self.users.entry(input).or_default().remove(&position));
+        for &input in &node.inputs {
+            let users = self.users.entry(input).or_default();
+            if let Ok(index) = users.binary_search(&position) {
+                users.remove(index);
+            }
+        }
         node
     }
 
@@ -93,14 +106,13 @@ impl<'a> Block<'a> {
                         && (user.writes.is_empty() || is_consumed() && !own.is_fallible())
                 })
             };
-            // A map is the epilogue of one product at most, and the bias of another costs nothing where it is.
-            let is_bias =
-                |from: usize, producer: &Node| expression(producer).nodes.len() == 3 && self.product(from).is_some();
+            // A map is the epilogue of one product at most, so another product keeps its own. Of two, the later moves,
+            // which keeps fewer tensors alive.
             let has_product = self.product(position).is_some();
-            let mut candidates = user.inputs.iter().filter_map(|&input| self.movable(input, position));
-            let Some((from, _)) =
-                candidates.find(|&(from, producer)| fits(producer) && !(has_product && is_bias(from, producer)))
-            else {
+            let candidates = user.inputs.iter().filter_map(|&input| self.movable(input, position));
+            let candidates =
+                candidates.filter(|&(from, producer)| fits(producer) && !(has_product && self.product(from).is_some()));
+            let Some(from) = candidates.map(|(from, _)| from).max() else {
                 return;
             };
             let producer = self.take(from);
@@ -137,7 +149,7 @@ impl<'a> Block<'a> {
             outputs.push(output);
             ids.push(id);
         }
-        let (expr, inputs) = compact(graph, &builder.finish(&ids), &inputs);
+        let (expr, inputs) = compact(graph, builder.finish(&ids), &inputs);
         Node { op: Arc::new(Map(expr)), inputs, outputs, ..user }
     }
 

@@ -78,7 +78,7 @@ impl<'a> State<'a> {
 fn prune_and_analyse(state: &mut State<'_>, _: &Settings) -> Result {
     state.prune()?;
     let State { graph, blocks, programs, .. } = state;
-    *programs = graph.programs.iter().map(|(_, body)| analyse_uses(graph, &blocks.nodes, body)).collect();
+    *programs = graph.programs.iter().map(|(_, body)| analyse_uses(graph, blocks, body)).collect();
     // A program need only say that it leaves a tensor behind if some program asks for that.
     let needed: FxHashSet<Value> = programs.iter().flat_map(|program| &program.needs).copied().collect();
     programs.iter_mut().for_each(|program| program.leaves.retain(|value| needed.contains(value)));

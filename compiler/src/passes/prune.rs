@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use tilewright_codelets::expr::{Builder, Id};
 use tilewright_runtime::{Result, fail};
 
-use crate::graph::{Contents, Graph, Node, Origin, Step, Value};
+use crate::graph::{Contents, Graph, Node, Origin, Step, Value, Values};
 use crate::ops::map::{Map, compact};
 
 /// The live nodes of each block.
@@ -54,6 +54,7 @@ pub fn prune_body(graph: &Graph, results: FxHashSet<Value>) -> Result<Blocks> {
 
 fn keep(graph: &Graph, is_run: &[bool], mut live: FxHashSet<Value>) -> Result<Blocks> {
     let mut exported = live.clone();
+    live.reserve(graph.values().len());
     let mut nodes = vec![Vec::new(); graph.blocks];
     for node in graph.nodes.iter().rev() {
         let Some(block) = node.block else { continue };
@@ -65,7 +66,7 @@ fn keep(graph: &Graph, is_run: &[bool], mut live: FxHashSet<Value>) -> Result<Bl
             continue;
         }
         let node = without_dead_outputs(graph, node, &live);
-        live.extend(&node.inputs);
+        node.inputs.iter().for_each(|&input| _ = live.insert(input));
         let is_foreign = |input: &&Value| graph.producer(**input).is_some_and(|producer| producer.block != node.block);
         exported.extend(node.inputs.iter().filter(is_foreign));
         nodes[block].push(node);
@@ -85,8 +86,8 @@ fn without_dead_outputs(graph: &Graph, node: &Node, live: &FxHashSet<Value>) -> 
     let mut builder = Builder::default();
     let inputs: Vec<Id> =
         node.inputs.iter().enumerate().map(|(index, &input)| builder.input(index, graph.dtype(input))).collect();
-    let results = node.outputs.iter().zip(builder.inline(expr, &inputs));
-    let (outputs, ids): (Vec<Value>, Vec<Id>) = results.filter(|(output, _)| live.contains(output)).unzip();
-    let (expr, inputs) = compact(graph, &builder.finish(&ids), &node.inputs);
+    let results = node.outputs.iter().copied().zip(builder.inline(expr, &inputs));
+    let (outputs, ids): (Values, Vec<Id>) = results.filter(|(output, _)| live.contains(output)).unzip();
+    let (expr, inputs) = compact(graph, builder.finish(&ids), &node.inputs);
     Node { op: Arc::new(Map(expr)), inputs, outputs, ..node.clone() }
 }

@@ -1,5 +1,6 @@
 //! Replacing nodes, while the tensors that they gave keep their numbers. Hosts and other blocks know them by those.
 
+use smallvec::smallvec;
 use tilewright_runtime::Result;
 
 use crate::graph::{Graph, Node, Value};
@@ -31,6 +32,6 @@ impl Graph {
     /// Makes `result` a view of `value`.
     pub(crate) fn redefine(&mut self, result: Value, value: Value) {
         self.disown(result);
-        self.push_as_it_is(Node { outputs: vec![result], ..self.new_node(identity(), vec![value]) });
+        self.push_as_it_is(Node { outputs: smallvec![result], ..self.new_node(identity(), smallvec![value]) });
     }
 }

@@ -22,7 +22,7 @@ fn traced(build: impl FnOnce(&mut Graph) -> Result<Vec<Value>>) -> Graph {
 
 fn settings() -> Settings {
     let machine = Machine::new(Cpu::new(Isa::Portable).unwrap().target(), 1, 1, false);
-    Settings { machine, bytes_per_tile: None, skipped: Vec::new(), replication: Replication::ALONE }
+    Settings { machine, bytes_per_tile: None, skipped: Vec::new(), replication: Replication::ALONE, is_terse: false }
 }
 
 fn after<'a>(graph: &'a Graph, last: &str) -> State<'a> {

@@ -14,8 +14,8 @@ use super::{Limits, Tiling};
 use crate::Machine;
 use crate::ops::conv::{ConvShape, Geometry, Pass, direct, weights, winograd};
 
-/// With so many plans in the cache, those that nothing uses are dropped.
-const MAX_CACHED: usize = 1024;
+/// After so many new plans, the cache drops those that nothing uses.
+const PLANS_BETWEEN_SWEEPS: usize = 1024;
 /// The planner takes [`Method::FewChannels`] only below this.
 const FEW_CHANNELS: usize = 16;
 
@@ -136,22 +136,36 @@ pub(crate) trait Model {
     fn footprint(&self, machine: &Machine, tiling: &Tiling) -> Footprint;
 }
 
+/// The plans that executables use, and a bounded number of others.
+#[derive(Default)]
+struct Cache {
+    plans: FxHashMap<(Request, Machine), Arc<Plan>>,
+    added_since_sweep: usize,
+}
+
+impl Cache {
+    /// Gives `plan`, or the equal one that another thread has added meanwhile.
+    fn insert(&mut self, key: (Request, Machine), plan: Arc<Plan>) -> Arc<Plan> {
+        if self.added_since_sweep == PLANS_BETWEEN_SWEEPS {
+            self.plans.retain(|_, plan| Arc::strong_count(plan) > 1);
+            self.added_since_sweep = 0;
+        }
+        self.added_since_sweep += 1;
+        self.plans.entry(key).or_insert(plan).clone()
+    }
+}
+
 impl Request {
     /// The plan, which equal requests share.
     pub fn plan(&self, machine: Machine) -> Result<Arc<Plan>> {
-        type Cache = FxHashMap<(Request, Machine), Arc<Plan>>;
         static CACHE: Lazy<Mutex<Cache>> = Lazy::new(Mutex::default);
         let key = (self.clone(), machine);
         let cache = || CACHE.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(plan) = cache().get(&key) {
+        if let Some(plan) = cache().plans.get(&key) {
             return Ok(plan.clone());
         }
         let plan = Arc::new(self.search(machine)?);
-        let mut cache = cache();
-        if cache.len() >= MAX_CACHED {
-            cache.retain(|_, plan| Arc::strong_count(plan) > 1);
-        }
-        Ok(cache.entry(key).or_insert(plan).clone())
+        Ok(cache().insert(key, plan))
     }
 
     /// Whether an operand or the result has no elements, so that there is nothing to plan.
@@ -214,7 +228,8 @@ impl Request {
         let allowed = models
             .iter()
             .filter(|(method, _)| constraints.method.map_or_else(|| is_suitable(*method), |fixed| fixed == *method));
-        let Some(&(method, ref model)) = allowed.min_by(|a, b| cost(&*a.1).total_cmp(&cost(&*b.1))) else {
+        let cheapest = allowed.map(|own| (cost(&*own.1), own)).min_by(|(a, _), (b, _)| a.total_cmp(b));
+        let Some((_, &(method, ref model))) = cheapest else {
             let names: Vec<String> = models.iter().map(|(method, _)| method.to_string()).collect();
             let fixed = constraints.method.unwrap_or(Method::Direct);
             fail!(

@@ -14,35 +14,52 @@ pub struct Columns {
     pub width: usize,
     /// The words of one step of a panel, in whole vectors.
     pub words: usize,
+    /// How many [packed](Self::packed) panels a panel is made of. With few rows, a kernel reads several side by side.
+    pub joined: usize,
 }
 
 impl Columns {
     /// Panels as wide as the registers allow, and as even as can be.
     pub fn new(kernel: &MicroKernel, axis: VectorAxis, groups: usize, per_group: usize) -> Self {
-        Self::within(kernel.tile.vectors, kernel, axis, groups, per_group)
+        let in_vector = if axis == VectorAxis::Terms { 1 } else { kernel.lanes };
+        let vectors = per_group.div_ceil(in_vector).max(1);
+        let vectors = vectors.div_ceil(vectors.div_ceil(kernel.tile.vectors));
+        Self { groups, per_group, axis, width: vectors * in_vector, words: vectors * kernel.lanes, joined: 1 }
     }
 
     /// The panels of a matrix product of which each tile takes so many rows.
     pub fn for_rows(kernel: &MicroKernel, rows: usize, columns: usize) -> Self {
         let tile = if rows <= kernel.flat_tile.rows { kernel.flat_tile } else { kernel.tile };
-        Self::within(tile.vectors, kernel, VectorAxis::Columns, 1, columns)
+        Self::new(kernel, VectorAxis::Columns, 1, columns).join(tile.vectors / kernel.tile.vectors)
     }
 
     /// The panels of the kernel's routine for one row, if it has one.
     pub fn for_one_row(kernel: &MicroKernel, columns: usize) -> Option<Self> {
-        Some(Self::within(kernel.row_vectors?, kernel, VectorAxis::Columns, 1, columns))
+        let packed = Self::new(kernel, VectorAxis::Columns, 1, columns);
+        Some(packed.join(kernel.row_vectors?.div_ceil(packed.words / kernel.lanes)))
+    }
+
+    fn join(self, most: usize) -> Self {
+        let joined = most.min(self.panels_per_group()).max(1);
+        Self { width: self.width * joined, words: self.words * joined, joined, ..self }
+    }
+
+    /// The panels in which the matrix is packed. They do not depend on the number of rows.
+    pub fn packed(self) -> Self {
+        Self { width: self.width / self.joined, words: self.words / self.joined, joined: 1, ..self }
+    }
+
+    /// The panels that cover some columns, of which the first must start one.
+    pub fn covering(self, columns: &Range<usize>) -> Range<usize> {
+        let per_group = self.per_group.max(1);
+        let panel =
+            |column: usize| column / per_group * self.panels_per_group() + (column % per_group).div_ceil(self.width);
+        panel(columns.start)..panel(columns.end)
     }
 
     /// The cycles that `kernel` takes over one panel, for `rows` sums of `steps` each.
     pub fn panel_cycles(self, kernel: &MicroKernel, rows: f64, steps: f64) -> f64 {
         kernel.panel_cycles(self.axis, self.words / kernel.lanes, rows, steps)
-    }
-
-    fn within(widest: usize, kernel: &MicroKernel, axis: VectorAxis, groups: usize, per_group: usize) -> Self {
-        let in_vector = if axis == VectorAxis::Terms { 1 } else { kernel.lanes };
-        let vectors = per_group.div_ceil(in_vector).max(1);
-        let vectors = vectors.div_ceil(vectors.div_ceil(widest));
-        Self { groups, per_group, axis, width: vectors * in_vector, words: vectors * kernel.lanes }
     }
 
     /// Whether the sums of neighbouring panels make one row without gaps.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use tilewright_codelets::gemm::{Epilogue, Gemm, Job, MAX_BLOCK_ROWS, MicroKernel};
 use tilewright_codelets::strip::STRIP;
 
@@ -62,13 +63,16 @@ impl Limits {
         [rows, panels]: [usize; 2],
         cycles: impl Fn(usize, usize) -> f64,
     ) -> [usize; 2] {
-        let counts = |fixed: Option<usize>, limit: usize| -> Vec<usize> {
+        let counts = |fixed: Option<usize>, limit: usize| {
             let limit = limit.min(machine.tiles).max(1);
             let multiples = (0..=limit.ilog2()).flat_map(|power| [1 << power, machine.threads << power]);
-            match fixed {
-                Some(count) => vec![count.clamp(1, limit)],
-                None => multiples.filter(|&count| count <= limit).chain([limit]).collect(),
+            let mut counts = SmallVec::<[usize; 16]>::from_iter(fixed.map(|count| count.clamp(1, limit)));
+            for count in multiples.chain([limit]).filter(|_| fixed.is_none()) {
+                if count <= limit && !counts.contains(&count) {
+                    counts.push(count);
+                }
             }
+            counts
         };
         let reserved = self.column_parts.unwrap_or(1).clamp(1, panels.max(1));
         let with_columns = |rows: usize| {
@@ -78,7 +82,8 @@ impl Limits {
         let cost =
             |&[rows, columns]: &[usize; 2]| cycles(rows, columns) * if rows == machine.tiles { 0.96 } else { 1.0 };
         let splits = counts(self.row_parts, rows.min(machine.tiles / reserved)).into_iter().flat_map(with_columns);
-        splits.min_by(|a, b| cost(a).total_cmp(&cost(b))).unwrap_or([1, 1])
+        let costed = splits.map(|split| (cost(&split), split));
+        costed.min_by(|(a, _), (b, _)| a.total_cmp(b)).map_or([1, 1], |(_, split)| split)
     }
 }
 

@@ -26,9 +26,14 @@ impl Compiled {
         Self { id: GraphId::new(), untyped }
     }
 
-    /// Starts a session. Each has its own variables and threads.
+    /// Starts a session. Each has its own variables, and shares the weights that it does not change.
     pub fn start(&self) -> Result<Session> {
         Session::new(self.clone())
+    }
+
+    /// The program of this name, for any number of threads. Each call starts from the variables' first contents.
+    pub fn predictor(&self, program: &str) -> Result<untyped::serving::Predictor> {
+        self.untyped.predictor(program)
     }
 
     /// The passes of the compiler, with their times. There are none if the executable came from a file or the cache.

@@ -18,6 +18,8 @@ use crate::{Compiled, DefaultModule, Init, Module, Options, Session, Tensor};
 pub struct Graph {
     pub(crate) id: GraphId,
     state: Arc<Mutex<State>>,
+    /// Whether it only stands for the graph of this id, which outlives it or is gone.
+    is_stand_in: bool,
 }
 
 impl Default for Graph {
@@ -28,7 +30,9 @@ impl Default for Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        self.id.unregister();
+        if !self.is_stand_in {
+            self.id.unregister();
+        }
     }
 }
 
@@ -36,12 +40,17 @@ impl Graph {
     /// An empty graph.
     pub fn new() -> Self {
         let state = Arc::default();
-        Self { id: GraphId::register(&state), state }
+        Self { id: GraphId::register(&state), state, is_stand_in: false }
+    }
+
+    /// The graph for the time of [`GraphId::with_stand_in`].
+    pub(crate) fn stand_in(id: GraphId, copy: &Arc<Mutex<State>>) -> Self {
+        Self { id, state: copy.clone(), is_stand_in: true }
     }
 
     /// Gives a dimension that `dim!` declared its size, for the tensors and layers that are made from now on.
     pub fn bind<D: NamedDim>(&self, dim: D) {
-        lock(&self.state).sizes.bind(dim);
+        self.id.with(|state| state.sizes.bind(dim));
     }
 
     /// Makes the variables of `module`, with names that start with `name` and a dot. An empty name adds no prefix.

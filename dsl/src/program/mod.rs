@@ -1,6 +1,7 @@
 //! From a graph to a running program: a [`Graph`] collects steps into programs, builds them into a [`Compiled`], and
 //! that starts a [`Session`].
 
+mod any_size;
 mod compiled;
 mod function;
 mod graph;
@@ -11,6 +12,7 @@ mod sizes;
 pub(crate) mod step;
 pub(crate) mod vertex;
 
+pub use any_size::AnySize;
 pub use compiled::Compiled;
 pub use function::{Function, HostFunction};
 pub use graph::Graph;

@@ -3,15 +3,15 @@
 use std::{fmt, slice};
 
 use tilewright_runtime::fail;
-use tilewright_session as untyped;
+use tilewright_session::{self as untyped, Resizable};
 
 use crate::{Graph, Program};
 
-mod sealed {
+pub(super) mod sealed {
     pub trait Sealed {}
 }
 
-/// What a session can run: a [`Program`], or [`Programs`].
+/// What a session can run: a [`Program`], [`Programs`], or an [`AnySize`](crate::AnySize).
 #[diagnostic::on_unimplemented(
     message = "a session cannot run `{Self}`",
     note = "call the `#[program]` function with the graph before compiling, and pass a reference to its result"
@@ -22,6 +22,19 @@ pub trait Runnable<In, Out>: sealed::Sealed {
 
     #[doc(hidden)]
     fn __untyped(&self) -> &[untyped::Program];
+
+    #[doc(hidden)]
+    fn __resizable(&self) -> Option<&dyn Resizable> {
+        None
+    }
+
+    #[doc(hidden)]
+    fn __owned_resizable(&self) -> Option<Box<dyn Resizable + Send + Sync>>
+    where
+        Self: 'static,
+    {
+        None
+    }
 }
 
 /// Programs that differ in their sizes, from [`Graph::for_sizes`]. A run takes the one that its data fits.
@@ -126,5 +139,16 @@ impl<In, Out, P: Runnable<In, Out>> Runnable<In, Out> for &P {
 
     fn __untyped(&self) -> &[untyped::Program] {
         P::__untyped(self)
+    }
+
+    fn __resizable(&self) -> Option<&dyn Resizable> {
+        P::__resizable(self)
+    }
+
+    fn __owned_resizable(&self) -> Option<Box<dyn Resizable + Send + Sync>>
+    where
+        Self: 'static,
+    {
+        P::__owned_resizable(self)
     }
 }

@@ -3,6 +3,7 @@
 use std::{any::TypeId, collections::HashMap, marker::PhantomData};
 
 use tilewright_runtime::{Error, ErrorKind, Result, fail};
+use tilewright_session::DimSizes;
 
 use super::Shape;
 
@@ -28,7 +29,64 @@ pub trait Dim: SealedDim + 'static {
 pub trait NamedDim: Dim + Copy {
     /// The size that this value carries.
     fn value(self) -> usize;
+
+    #[doc(hidden)]
+    fn __with_value(size: usize) -> Self;
 }
+
+mod sealed {
+    pub trait NamedDims {}
+}
+
+/// A [`NamedDim`], or a tuple of up to six.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is neither a dimension that `dim!` declares nor a tuple of them",
+    note = "write the first sizes as `Batch(1)`, or as `(Batch(1), Time(1))`"
+)]
+pub trait NamedDims: sealed::NamedDims + Copy + 'static {
+    #[doc(hidden)]
+    const __TERMS: &'static [Term];
+    #[doc(hidden)]
+    fn __sizes(self) -> DimSizes;
+    #[doc(hidden)]
+    fn __with_sizes(sizes: DimSizes) -> Self;
+}
+
+impl<D: NamedDim> sealed::NamedDims for D {}
+
+#[diagnostic::do_not_recommend]
+impl<D: NamedDim> NamedDims for D {
+    const __TERMS: &'static [Term] = &[D::TERM];
+
+    fn __sizes(self) -> DimSizes {
+        (self,).__sizes()
+    }
+
+    fn __with_sizes(sizes: DimSizes) -> Self {
+        D::__with_value(sizes[0])
+    }
+}
+
+macro_rules! named_dims {
+    ($([$($dim:ident $index:tt)*])*) => {$(
+        impl<$($dim: NamedDim),*> sealed::NamedDims for ($($dim,)*) {}
+
+        impl<$($dim: NamedDim),*> NamedDims for ($($dim,)*) {
+            const __TERMS: &'static [Term] = &[$($dim::TERM),*];
+
+            fn __sizes(self) -> DimSizes {
+                let mut sizes = DimSizes::default();
+                $(sizes[$index] = self.$index.value();)*
+                sizes
+            }
+
+            fn __with_sizes(sizes: DimSizes) -> Self {
+                ($($dim::__with_value(sizes[$index]),)*)
+            }
+        }
+    )*};
+}
+named_dims!([A 0] [A 0 B 1] [A 0 B 1 C 2] [A 0 B 1 C 2 D 3] [A 0 B 1 C 2 D 3 E 4] [A 0 B 1 C 2 D 3 E 4 F 5]);
 
 /// The sizes that named dimensions have.
 #[derive(Clone, Debug, Default)]
@@ -110,6 +168,21 @@ impl Term {
     /// The size, if it is a constant.
     pub(crate) fn known(self) -> Option<usize> {
         (self.unknowns == 1).then_some(self.factor)
+    }
+
+    /// The name of a named dimension.
+    pub(crate) fn name(self) -> &'static str {
+        self.name
+    }
+
+    /// Its factor, if it is a multiple of a named dimension.
+    pub(crate) fn multiple_of(self, named: Self) -> Option<usize> {
+        self.is_like(named).then_some(self.factor)
+    }
+
+    /// Whether it is a product of constants and named dimensions.
+    pub(crate) fn is_comparable(self) -> bool {
+        self.unknowns != 0
     }
 
     /// Whether the two can be compared by their factors alone.

@@ -4,7 +4,7 @@ pub(crate) mod check;
 pub(crate) mod dim;
 mod rules;
 
-pub use dim::{AnyDim, Const, Dim, NamedDim, Padded, Pooled, Spread, Strided, Times, Trimmed};
+pub use dim::{AnyDim, Const, Dim, NamedDim, NamedDims, Padded, Pooled, Spread, Strided, Times, Trimmed};
 pub use rules::{Append, Broadcast, EndsWith, HasAxis, Image, Insert, Matmul, Matrices, Rows, Steps};
 use tilewright_runtime::Element;
 

@@ -1,6 +1,6 @@
 //! How a `Copy` handle finds its graph, and how a graph keeps its first error.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -12,7 +12,7 @@ use tilewright_runtime::{DefaultFloatMode, Error, Result, fail};
 use crate::shape::dim::Sizes;
 
 /// What a [`Graph`](crate::Graph) owns.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct State {
     pub graph: compiler::Graph,
     pub error: Option<Error>,
@@ -27,6 +27,8 @@ static GRAPHS: Lazy<Mutex<HashMap<GraphId, Weak<Mutex<State>>>>> = Lazy::new(Mut
 thread_local! {
     /// The graph whose step this thread is building.
     static SCOPE: Cell<GraphId> = const { Cell::new(GraphId::NONE) };
+    /// The copies that stand for graphs on this thread, while their programs are traced at other sizes.
+    static STAND_INS: RefCell<Vec<(GraphId, Arc<Mutex<State>>)>> = const { RefCell::new(Vec::new()) };
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -55,6 +57,20 @@ impl GraphId {
         lock(&GRAPHS).remove(&self);
     }
 
+    /// Calls `work`, during which this thread's operations on the graph go to `copy`.
+    pub fn with_stand_in<R>(self, copy: &Arc<Mutex<State>>, work: impl FnOnce() -> R) -> R {
+        /// Ends the replacement, even if the user's closure panics.
+        struct End;
+        impl Drop for End {
+            fn drop(&mut self) {
+                STAND_INS.with_borrow_mut(Vec::pop);
+            }
+        }
+        STAND_INS.with_borrow_mut(|copies| copies.push((self, copy.clone())));
+        let _end = End;
+        work()
+    }
+
     /// The graph of the step that is being built, or else the first that `handles` have.
     pub fn of(handles: &[Handle]) -> Self {
         let mut candidates = [SCOPE.get()].into_iter().chain(handles.iter().map(|handle| handle.graph));
@@ -72,7 +88,9 @@ impl GraphId {
     }
 
     fn state(self) -> Option<Arc<Mutex<State>>> {
-        lock(&GRAPHS).get(&self)?.upgrade()
+        let copy =
+            STAND_INS.with_borrow(|copies| copies.iter().rfind(|(id, _)| *id == self).map(|(_, copy)| copy.clone()));
+        copy.or_else(|| lock(&GRAPHS).get(&self)?.upgrade())
     }
 
     /// Runs one operation on `handles`, unless the graph has failed. The graph keeps the error, with the caller's line.

@@ -26,6 +26,11 @@ impl Declared {
         Self { dtype: T::DTYPE, terms: S::TERMS, sizes: Sizes::required::<S> }
     }
 
+    /// What the type says of each axis, unless it is `AnyShape`.
+    pub(crate) fn terms(&self) -> Option<&'static [Term]> {
+        self.terms
+    }
+
     /// The type in a graph whose named dimensions have these sizes.
     pub(crate) fn ty(&self, sizes: &Sizes) -> Result<Type> {
         Ok(Type { dtype: self.dtype, shape: (self.sizes)(sizes)? })

@@ -9,7 +9,7 @@ mod writer;
 
 use std::collections::HashMap;
 
-use tilewright_compiler::{Initial, Origin, Step, Value};
+use tilewright_compiler::{Contents, Initial, Origin, Step, Value};
 use tilewright_dsl::{Program, Session, interop};
 use tilewright_runtime::{Result, fail};
 use tilewright_session::{self as untyped, Port, Signature};
@@ -62,11 +62,11 @@ fn check_is_inference(compiled: &untyped::Compiled, program: usize) -> Result {
 }
 
 /// The present elements of a variable or a constant.
-fn contents(session: &mut untyped::Session, leaf: Value) -> Result<Vec<u8>> {
+fn contents(session: &mut untyped::Session, leaf: Value) -> Result<Contents> {
     match &session.compiled().graph().values()[leaf.0].origin {
         // The executable may have no buffer for a constant, but the graph still has its bytes.
-        Origin::Constant(Initial::Bytes(bytes)) => Ok(bytes.to_vec()),
-        _ => session.contents(leaf).map(Vec::from),
+        Origin::Constant(Initial::Bytes(contents)) => Ok(contents.clone()),
+        _ => session.snapshot_of(leaf),
     }
 }
 
@@ -87,7 +87,7 @@ fn translate(session: &mut untyped::Session, name: &str, signature: &Signature) 
             Origin::Node(_) => {}
             Origin::Input | Origin::Step => fail!(Graph, "it needs {}, which it does not upload", graph.describe(leaf)),
             _ => {
-                let data = Data { ty: graph.ty(leaf).clone(), bytes: contents(session, leaf)?.into() };
+                let data = Data { ty: graph.ty(leaf).clone(), contents: contents(session, leaf)? };
                 let name = Some(graph.name(leaf)).filter(|name| !name.is_empty()).unwrap_or("constant");
                 wires.insert(
                     leaf,

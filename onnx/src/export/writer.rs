@@ -94,7 +94,7 @@ impl Writer {
     pub fn constant<T: Element>(&self, shape: &[usize], elements: &[T]) -> Wire {
         self.initializer(
             "constant",
-            Data { ty: Type::new(T::DTYPE, shape), bytes: bytemuck::cast_slice(elements).to_vec().into() },
+            Data { ty: Type::new(T::DTYPE, shape), contents: bytemuck::cast_slice::<T, u8>(elements).into() },
         )
     }
 

@@ -47,8 +47,9 @@ impl Tensor<'_> {
     }
 
     /// Computes its elements at compile time. The inputs and weights that they depend on become constants.
-    fn contents(self) -> Result<Contents> {
-        let is_constant = self.is_constant();
+    pub fn contents(self) -> Result<Contents> {
+        self.fix_deciding_inputs()?;
+        let is_constant = self.is_at_hand() || self.is_constant();
         let Importer { graph, folder, settings, .. } = self.importer;
         let graph = &mut *graph.borrow_mut();
         let mut folder = folder.borrow_mut();
@@ -57,16 +58,19 @@ impl Tensor<'_> {
             unknowns.iter().copied().filter(|leaf| !settings.offered.contains_key(leaf)).collect();
         self.importer.lacks_elements.set(!lacking.is_empty());
         if lacking.iter().any(|leaf| !matches!(graph.values()[leaf.0].origin, Origin::Input)) {
-            fail!(Graph, "a shape or a setting depends on data that change as the program runs");
+            fail!(
+                Graph,
+                "a shape or a setting depends on data that change as the program runs, which needs a predictor"
+            );
         }
         if !lacking.is_empty() {
             let names = listed(lacking.into_iter().map(|leaf| graph.name(leaf)));
             fail!(
                 Input,
-                "a shape or a setting depends on the elements of {names}, so those must be given at compile time"
+                "a shape or a setting depends on the elements of {names}, so those must be given at compile time, or to a predictor"
             );
         }
-        unknowns.into_iter().try_for_each(|leaf| folder.fix(graph, leaf, settings.offered[&leaf].to_vec().into()))?;
+        unknowns.into_iter().try_for_each(|leaf| folder.fix(graph, leaf, settings.offered[&leaf].clone()))?;
         folder.fold(graph, self.value)
     }
 
@@ -77,6 +81,12 @@ impl Tensor<'_> {
 
     /// As [`Self::integers`], for floats.
     pub fn numbers(self) -> Result<Vec<f64>> {
+        if self.dtype() == DType::I64 {
+            return Ok(self.integers()?.into_iter().map(|integer| integer as f64).collect());
+        }
+        if let Some(number) = self.literal() {
+            return Ok(vec![number]);
+        }
         Ok(tensor::integers(&self.cast(DType::F64)?.contents()?)
             .into_iter()
             .map(|bits| f64::from_bits(bits as u64))
@@ -106,7 +116,8 @@ impl Tensor<'_> {
     pub fn literal(self) -> Option<f64> {
         let graph = self.importer.graph.borrow();
         let folder = self.importer.folder.borrow();
-        let bytes = folder.peek(&graph, self.value).filter(|_| graph.dtype(self.value) == DType::F32)?;
+        let ty = graph.ty(self.value);
+        let bytes = folder.peek(&graph, self.value).filter(|_| ty.dtype == DType::F32 && ty.elements() == 1)?;
         Some(f32::from_ne_bytes(bytes[..].try_into().ok()?).into())
     }
 }

@@ -1,11 +1,12 @@
 //! Turns nodes into the graph's primitives. Shapes and settings are folded only when an operator asks for them.
 
 mod constant;
-mod data_sizes;
+mod deciding;
 mod narrow;
 mod node;
 mod ops;
 mod signature;
+pub mod stage;
 mod support;
 mod tensor;
 mod term;
@@ -16,7 +17,7 @@ use std::rc::Rc;
 
 pub use support::{check_supported, unsupported};
 use tilewright_compiler::simplify::Rule;
-use tilewright_compiler::{Contents, Folder, Graph, SourceLocation, Value};
+use tilewright_compiler::{Contents, Folder, Graph, Initial, Origin, SourceLocation, Value};
 use tilewright_runtime::{DType, Result, fail};
 
 use self::{node::Node, tensor::Tensor};
@@ -55,16 +56,7 @@ pub fn import(
 ) -> Result<Vec<Value>> {
     support::check_nodes(model, &needed(&model.graph().nodes, wanted, |name| known.contains_key(name))?)?;
     let location = graph.location;
-    let importer = Importer {
-        last_value: graph.values().len() + limits::VALUES,
-        graph: RefCell::new(std::mem::take(graph)),
-        settings,
-        folder: RefCell::default(),
-        narrow_bits: RefCell::default(),
-        lacks_elements: Cell::new(false),
-        depth: Cell::new(0),
-        nodes: Cell::new(0),
-    };
+    let importer = Importer::new(std::mem::take(graph), settings);
     let frame = Frame { opset: model.opset(), functions: Rc::new(Functions::new(model)), attributes: HashMap::new() };
     let mut scope = Scope::new(model.graph(), None, std::mem::take(known));
     let results = importer.run(&model.graph().nodes, &mut scope, &frame, wanted);
@@ -86,6 +78,21 @@ pub fn import(
 pub fn listed<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let names: Vec<String> = names.into_iter().map(|name| format!("`{}`", name.escape_debug())).collect();
     if names.is_empty() { "none".into() } else { names.join(", ") }
+}
+
+/// How a node is imported, once its inputs and attributes have been checked.
+#[derive(Clone, Copy)]
+pub struct Operator {
+    lowering: ops::Lowering,
+    pub opset: i64,
+}
+
+impl Operator {
+    fn of(node: &proto::Node, default_opset: Option<i64>) -> Result<Self> {
+        let Some(lowering) = ops::lowering(node) else { fail!(Graph, "the operator is not supported") };
+        let opset = ops::opset(node, default_opset)?;
+        signature::check_operator(node, opset).map(|()| Self { lowering, opset })
+    }
 }
 
 /// A model's own functions, by domain, name and overload.
@@ -166,21 +173,39 @@ struct Importer {
     depth: Cell<usize>,
     nodes: Cell<usize>,
     last_value: usize,
+    /// The inputs that may decide a shape, if this imports a stage of a predictor.
+    deciding: Option<deciding::Deciding>,
 }
 
 impl Importer {
+    fn new(graph: Graph, settings: Settings) -> Self {
+        Self {
+            last_value: graph.values().len() + limits::VALUES,
+            graph: RefCell::new(graph),
+            settings,
+            folder: RefCell::default(),
+            narrow_bits: RefCell::default(),
+            lacks_elements: Cell::new(false),
+            depth: Cell::new(0),
+            nodes: Cell::new(0),
+            deciding: None,
+        }
+    }
+
     fn initializer(&self, initializer: Initializer<'_>) -> Result<Tensor<'_>> {
-        let (Data { ty, bytes }, packed) = match initializer {
+        let (Data { ty, contents }, packed) = match initializer {
             Initializer::Dense(tensor) => (Data::of(tensor)?, crate::tensor::packed(tensor.data_type.into())),
             Initializer::Sparse(tensor) => (Data::of_sparse(tensor)?, None),
         };
-        // A copy does not keep the whole file in memory.
-        Ok(self.constant(ty, bytes.to_vec())?.with_bits(packed.map(|(bits, _)| bits)))
+        let constant = self.build(|graph| graph.leaf(None, ty, Origin::Constant(Initial::Bytes(contents))))?;
+        Ok(constant.with_bits(packed.map(|(bits, _)| bits)))
     }
 
     /// Gradients are taken before the compiler's passes run, so the rules that change them are applied here.
     fn prepare_for_gradients(&self, results: &mut [Item]) {
-        if let [Item::Tensor(value), ..] = results {
+        if let [Item::Tensor(value), ..] = results
+            && !self.settings.rules.is_empty()
+        {
             *value = self.graph.borrow_mut().simplify_now(*value, &self.settings.rules, &self.folder);
         }
     }
@@ -228,18 +253,29 @@ impl Importer {
 
     fn apply<'a>(&self, proto: &'a proto::Node, scope: &Scope<'_>, frame: &Frame<'a>) -> Result<Vec<Item>> {
         let inputs: Vec<Item> = proto.inputs.iter().map(|name| scope.get(self, name)).collect::<Result<_>>()?;
-        let mut results = match (ops::lowering(proto), frame.functions.of(proto)) {
-            (Some(lower), _) => {
-                let node = Node { importer: self, proto, inputs, scope, frame, opset: ops::opset(proto, frame.opset)? };
-                signature::check_operator(proto, node.opset)?;
-                let mut results = lower(&node)?;
-                narrow::follow(&node, &results);
-                self.prepare_for_gradients(&mut results);
-                results
-            }
-            (_, Some(function)) => self.call(function, proto, inputs, frame)?,
-            _ => fail!(Graph, "the operator is not supported"),
-        };
+        match (ops::lowering(proto), frame.functions.of(proto)) {
+            (None, Some(function)) => self.checked_results(proto, self.call(function, proto, inputs, frame)?),
+            _ => self.lower(proto, Operator::of(proto, frame.opset)?, inputs, scope, frame),
+        }
+    }
+
+    fn lower<'a>(
+        &self,
+        proto: &'a proto::Node,
+        Operator { lowering, opset }: Operator,
+        inputs: Vec<Item>,
+        scope: &Scope<'_>,
+        frame: &Frame<'a>,
+    ) -> Result<Vec<Item>> {
+        let node = Node { importer: self, proto, inputs, scope, frame, opset };
+        let mut results = lowering(&node)?;
+        narrow::follow(&node, &results);
+        self.prepare_for_gradients(&mut results);
+        self.checked_results(proto, results)
+    }
+
+    /// As many results as the node names.
+    fn checked_results(&self, proto: &proto::Node, mut results: Vec<Item>) -> Result<Vec<Item>> {
         if proto.outputs.iter().skip(results.len()).any(|name| !name.is_empty()) {
             fail!(Graph, "it has {} outputs, but can have only {}", proto.outputs.len(), results.len());
         }

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashSet};
 
 use tilewright_runtime::{Result, fail};
 
-use super::data_sizes::sized_by_data;
 use super::{Functions, ops, signature};
 use crate::order::needed;
 use crate::{Model, proto};
@@ -33,10 +32,10 @@ fn lacking<'a>(model: &'a Model, mut pending: Vec<&'a proto::Node>) -> BTreeMap<
     counts
 }
 
+/// What even a predictor refuses.
 pub fn unsupported(model: &Model, wanted: &[&str]) -> Result<BTreeMap<String, usize>> {
     let nodes = needed(&model.graph().nodes, wanted, |_| false)?;
     let mut counts = lacking(model, nodes.clone());
-    count(&mut counts, sized_by_data(model, &nodes));
     for node in nodes.into_iter().filter(|node| ops::lowering(node).is_some()) {
         let problem = match ops::opset(node, model.opset()) {
             Err(_) => "of this opset",
@@ -48,32 +47,19 @@ pub fn unsupported(model: &Model, wanted: &[&str]) -> Result<BTreeMap<String, us
     Ok(counts)
 }
 
-fn count(counts: &mut BTreeMap<String, usize>, nodes: Vec<&proto::Node>) {
-    for node in nodes {
-        *counts.entry(node.op.clone()).or_default() += 1;
-    }
-}
-
+/// Fails unless every operator that `wanted` need can be imported.
 pub fn check_supported(model: &Model, wanted: &[&str]) -> Result {
     check_nodes(model, &needed(&model.graph().nodes, wanted, |_| false)?)
 }
 
-/// The error lists every unsupported operator.
+/// The error lists every operator that is lacking.
 pub fn check_nodes(model: &Model, nodes: &[&proto::Node]) -> Result {
-    let describe = |(name, count): (String, usize)| {
-        let is_sized_by_data = matches!(&*name, "Compress" | "NonMaxSuppression" | "NonZero" | "Unique");
-        let reason = if is_sized_by_data { ", its output size depends on the data" } else { "" };
-        format!("{} ({count} node{}{reason})", name.escape_debug(), if count == 1 { "" } else { "s" })
-    };
-    let mut counts = lacking(model, nodes.into());
+    let counts = lacking(model, nodes.into());
     if counts.is_empty() {
         return Ok(());
     }
-    // Alone, these are left for the import to refuse, which knows exactly what is constant.
-    count(&mut counts, sized_by_data(model, nodes));
-    fail!(
-        Graph,
-        "these operators are not supported: {}",
-        counts.into_iter().map(describe).collect::<Vec<_>>().join(", ")
-    );
+    let describe = |(name, count): (String, usize)| {
+        format!("{} ({count} node{})", name.escape_debug(), if count == 1 { "" } else { "s" })
+    };
+    fail!(Graph, "these operators are not supported: {}", Vec::from_iter(counts.into_iter().map(describe)).join(", "));
 }

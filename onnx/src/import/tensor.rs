@@ -84,16 +84,16 @@ impl Tensor<'_> {
     }
 
     pub fn rank(self) -> usize {
-        self.shape().len()
+        self.importer.graph.borrow().shape(self.value).len()
     }
 
     pub fn elements(self) -> usize {
-        self.ty().elements()
+        self.importer.graph.borrow().ty(self.value).elements()
     }
 
     /// The size of an axis that exists.
     pub fn size(self, axis: usize) -> usize {
-        self.shape()[axis]
+        self.importer.graph.borrow().shape(self.value)[axis]
     }
 
     pub fn dims<const N: usize>(self) -> Result<[usize; N]> {
@@ -176,8 +176,10 @@ impl<'a> Tensor<'a> {
 
     /// Reshapes, replacing `axes` by new axes of `sizes`.
     pub fn regroup(self, axes: Range<usize>, sizes: &[usize]) -> Result<Self> {
-        let shape = self.at_least(axes.end)?.shape();
-        self.reshape(&[&shape[..axes.start], sizes, &shape[axes.end..]].concat())
+        self.at_least(axes.end)?.then(|graph, x| {
+            let shape = graph.shape(x);
+            graph.reshape(x, &[&shape[..axes.start], sizes, &shape[axes.end..]].concat())
+        })
     }
 
     /// Reshapes, merging `axes` into one.

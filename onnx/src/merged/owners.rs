@@ -62,7 +62,8 @@ pub struct Owners<'a> {
 }
 
 fn is_filled(tensor: &proto::Tensor) -> bool {
-    Data::of(tensor).is_ok_and(|Data { ty, bytes }| {
+    Data::of(tensor).is_ok_and(|Data { ty, contents }| {
+        let Ok(bytes) = contents.bytes() else { return false };
         let mut elements = bytes.chunks(ty.dtype.bytes());
         let first = elements.next();
         elements.all(|element| Some(element) == first)

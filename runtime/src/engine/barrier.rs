@@ -64,12 +64,19 @@ impl Barrier {
     pub(super) fn arrive(&self, arrivals: u64) -> u64 {
         let earlier = self.counter.fetch_add(arrivals, SeqCst) & (self.arrivals_per_epoch() - 1);
         let missing = self.arrivals_per_epoch() - earlier - arrivals;
-        if missing == 0 && self.sleepers.load(SeqCst) > 0 {
-            // A sleeper holds the lock from its last look at the epoch until it waits, so it cannot miss this call.
+        if missing == 0 {
+            self.wake_sleepers();
+        }
+        missing
+    }
+
+    /// Makes the sleeping threads look again at the epoch, and at whether they should give up.
+    pub(super) fn wake_sleepers(&self) {
+        if self.sleepers.load(SeqCst) > 0 {
+            // A sleeper holds the lock from its last look until it waits, so it cannot miss this call.
             drop(self.lock.lock().unwrap_or_else(PoisonError::into_inner));
             self.wake.notify_all();
         }
-        missing
     }
 
     /// Ends an epoch that has no tiles.
@@ -92,11 +99,11 @@ impl Barrier {
         })
     }
 
-    /// Waits until `epoch` is over.
-    pub(super) fn wait_past(&self, epoch: u64) {
+    /// Waits until `epoch` is over, or until it `gives_up`.
+    pub(super) fn wait_past(&self, epoch: u64, gives_up: impl Fn() -> bool) {
         let mut spinning_since = None;
         loop {
-            if self.ends_soon(epoch) {
+            if self.ends_soon(epoch) || gives_up() {
                 return;
             }
             if spinning_since.get_or_insert_with(Instant::now).elapsed() > SPIN {
@@ -106,7 +113,7 @@ impl Barrier {
         }
         let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
         self.sleepers.fetch_add(1, SeqCst);
-        let _guard = self.wake.wait_while(guard, |()| self.epoch() == epoch);
+        let _guard = self.wake.wait_while(guard, |()| self.epoch() == epoch && !gives_up());
         self.sleepers.fetch_sub(1, SeqCst);
     }
 }

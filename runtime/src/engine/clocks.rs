@@ -9,7 +9,7 @@ use crate::Executable;
 /// A thread keeps so many events, and counts the time of later ones without keeping them.
 const MAX_EVENTS: usize = 1 << 16;
 
-/// Something that took time, counted from the start of the engine.
+/// Something that took time, counted from the start of the clocks.
 #[derive(Clone, Copy, Debug)]
 pub struct Event {
     /// The index of the set, the phase, the label or the program.
@@ -43,8 +43,8 @@ const LABELS: usize = 1;
 const PHASES: usize = 2;
 const THREADS: usize = 3;
 
-/// Nanoseconds.
-pub(super) struct Clocks {
+/// The times of one executable's runs, in nanoseconds.
+pub struct Clocks {
     origin: Instant,
     phase_start: AtomicU64,
     phases: Vec<AtomicU64>,
@@ -59,7 +59,7 @@ pub(super) fn defaults<T: Default>(count: usize) -> Vec<T> {
 }
 
 impl Clocks {
-    pub fn new(executable: &Executable, threads: usize) -> Self {
+    pub(super) fn new(executable: &Executable, threads: usize) -> Self {
         Self {
             origin: Instant::now(),
             phase_start: AtomicU64::new(0),
@@ -71,7 +71,16 @@ impl Clocks {
         }
     }
 
-    pub fn now(&self) -> u64 {
+    /// Whether it has a clock for all that so many threads could time in `executable`.
+    pub(super) fn suit(&self, executable: &Executable, threads: usize) -> bool {
+        self.phases.len() == executable.phases.len()
+            && self.labels.len() == executable.labels.len()
+            && self.sets.len() == executable.sets.len()
+            && self.sets.first().is_none_or(|tiles| tiles.len() == executable.tiles)
+            && self.events.len() >= THREADS + threads
+    }
+
+    pub(super) fn now(&self) -> u64 {
         self.origin.elapsed().as_nanos() as u64
     }
 
@@ -80,7 +89,7 @@ impl Clocks {
     }
 
     /// Notes an event that ends now, and gives its end.
-    pub fn note(&self, list: usize, index: usize, tile: usize, start: u64) -> u64 {
+    pub(super) fn note(&self, list: usize, index: usize, tile: usize, start: u64) -> u64 {
         let end = self.now();
         let mut events = self.list(list);
         let times = [start, end].map(Duration::from_nanos);
@@ -89,7 +98,7 @@ impl Clocks {
             Some(last)
                 if list >= THREADS
                     && (last.index, last.tile) == (index, tile)
-                    && times[0] - last.times[1] < Duration::from_nanos(200) =>
+                    && times[0].saturating_sub(last.times[1]) < Duration::from_nanos(200) =>
             {
                 last.times[1] = times[1]
             }
@@ -100,17 +109,17 @@ impl Clocks {
     }
 
     /// Drops the events so far if the next run's might not fit.
-    pub fn make_room(&self) {
+    pub(super) fn make_room(&self) {
         if (0..self.events.len()).any(|list| self.list(list).len() > MAX_EVENTS / 2) {
             (0..self.events.len()).for_each(|list| self.list(list).clear());
         }
     }
 
-    pub fn start_phase(&self) {
+    pub(super) fn start_phase(&self) {
         self.phase_start.store(self.now(), Relaxed);
     }
 
-    pub fn end_phase(&self, phase: usize) {
+    pub(super) fn end_phase(&self, phase: usize) {
         let start = self.phase_start.load(Relaxed);
         let end = self.note(PHASES, phase, 0, start);
         self.phase_start.store(end, Relaxed);
@@ -118,15 +127,16 @@ impl Clocks {
         self.phase_runs[phase].fetch_add(1, Relaxed);
     }
 
-    pub fn end_vertex(&self, set: usize, tile: usize, thread: usize, start: u64) {
+    pub(super) fn end_vertex(&self, set: usize, tile: usize, thread: usize, start: u64) {
         self.sets[set][tile].fetch_add(self.note(THREADS + thread, set, tile, start) - start, Relaxed);
     }
 
-    pub fn end_label(&self, label: usize, start: u64) {
+    pub(super) fn end_label(&self, label: usize, start: u64) {
         self.labels[label][0].fetch_add(1, Relaxed);
         self.labels[label][1].fetch_add(self.note(LABELS, label, 0, start) - start, Relaxed);
     }
 
+    /// The times since the last reset.
     pub fn timings(&self) -> Timings {
         let time = |clock: &AtomicU64| Duration::from_nanos(clock.load(Relaxed));
         Timings {
@@ -139,6 +149,7 @@ impl Clocks {
         }
     }
 
+    /// Forgets the times so far.
     pub fn reset(&self) {
         let clocks = self.sets.iter().flatten().chain(&self.phases).chain(self.labels.iter().flatten());
         clocks.chain(&self.phase_runs).for_each(|clock| clock.store(0, Relaxed));

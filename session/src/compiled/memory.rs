@@ -6,7 +6,7 @@ use std::fmt;
 ///
 /// A tile's memory is an equal share of the tensors, and the scratch memory of its own vertices.
 #[derive(Clone, Debug)]
-pub struct Memory(pub(super) tilewright_compiler::Memory);
+pub struct Memory(pub(crate) tilewright_compiler::Memory);
 
 impl Memory {
     /// The bytes of all tensors, where those whose lifetimes do not overlap share memory.

@@ -11,7 +11,7 @@ pub use listing::{ProgramInfo, TensorInfo};
 pub use memory::Memory;
 pub use program::{Port, Program, Signature};
 use tilewright_compiler::{self as compiler, Graph, Initial, Role, Value, report};
-use tilewright_runtime::{Isa, Result};
+use tilewright_runtime::{Isa, Result, fail};
 
 use crate::plan::Plan;
 use crate::{Options, Progress, Session};
@@ -45,6 +45,31 @@ impl Compiled {
             None => compile()?,
         };
         Ok(Self { passes, ..Self::with_code(graph, code, options) })
+    }
+
+    /// Each variable of a program that was traced again, with the one of this graph that it stands for.
+    pub(crate) fn pair_variables(&self, graph: &Graph) -> Result<Vec<[Value; 2]>> {
+        let pair = |variable: Value| {
+            let (name, ty) = (graph.name(variable), graph.ty(variable));
+            match self.graph.variable_named(name).filter(|&known| self.graph.ty(known) == ty) {
+                Some(known) => Ok([variable, known]),
+                None => fail!(
+                    Graph,
+                    "at other sizes the program needs a variable `{name}` of {ty}, which it lacks at its first"
+                ),
+            }
+        };
+        graph.variables(|_| true).map(pair).collect()
+    }
+
+    /// Compiles such a program for the same machine. Its `variables` keep the layouts that they have here.
+    pub(crate) fn at_another_size(&self, graph: Graph, variables: &[[Value; 2]]) -> Result<Self> {
+        let layout = |&[own, known]: &[Value; 2]| Some((own, self.code.views[known.0].as_ref()?));
+        let layouts = &Vec::from_iter(variables.iter().filter_map(layout));
+        let code = compiler::compile_with_layouts(&graph, &self.code.settings, layouts, &mut |index, time| {
+            self.options.observer.iter().for_each(|observer| observer.0(Progress { index, time }));
+        })?;
+        Ok(Self::with_code(graph, code, self.options.clone()))
     }
 
     /// Pairs a graph with the executable that was compiled from it earlier.
@@ -86,7 +111,7 @@ impl Compiled {
         self
     }
 
-    /// Starts a session. Each has its own variables and threads.
+    /// Starts a session. Each has its own variables, and shares the weights that it does not change.
     pub fn start(&self) -> Result<Session> {
         Session::new(self.clone())
     }

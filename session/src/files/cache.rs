@@ -49,7 +49,9 @@ fn fetch(cache: &Cache, graph: &Graph, settings: &Settings, compile: Compile<'_>
     // Rules read constants, so an executable depends on those. It never depends on the contents of a variable.
     let constants = contents.iter().filter(|(value, _)| !graph.is_variable(**value));
     let key = match serde_json::to_vec(&(BUILD, settings, portable)) {
-        Ok(text) => constants.fold(blake3::Hasher::new().update(&text), |key, (_, bytes)| key.update(bytes)).finalize(),
+        Ok(text) => {
+            constants.fold(blake3::Hasher::new().update(&text), |key, (_, bytes)| key.update(&bytes.key())).finalize()
+        }
         Err(error) => {
             warn(Error::new(ErrorKind::Graph, format!("the graph is not cached, since {error}")));
             return compile();
@@ -57,9 +59,9 @@ fn fetch(cache: &Cache, graph: &Graph, settings: &Settings, compile: Compile<'_>
     };
     let path = folder.join(format!("{key}{EXTENSION}"));
     if let Ok(file) = File::open(&path) {
-        let decoded = container::read(&file).and_then(|body| {
-            let code = match container::sections(&body)?[..] {
-                [stored_key, code] if key == *stored_key => compiler::Compiled::decode(code, graph),
+        let decoded = container::read(&mut &file).and_then(|sections| {
+            let code = match &sections[..] {
+                [stored_key, code] if key == stored_key[..] => compiler::Compiled::decode(code, graph),
                 _ => None,
             };
             code.ok_or_else(|| Error::new(ErrorKind::File, "it is not this graph's executable"))
@@ -77,7 +79,8 @@ fn fetch(cache: &Cache, graph: &Graph, settings: &Settings, compile: Compile<'_>
     }
     let code = compile()?;
     if let Some(bytes) = code.encode() {
-        files::replace_file(&path, |writer| container::write(writer, &[key.as_bytes(), &bytes])).unwrap_or_else(warn);
+        let sections = [key.as_slice().into(), bytes.into()];
+        files::replace_file(&path, |writer| container::write(writer, &sections)).unwrap_or_else(warn);
         evict(folder, *max_bytes);
     }
     Ok(code)

@@ -1,12 +1,12 @@
 //! Checkpoints: safetensors that hold every variable, with the seed and a checksum in their metadata.
 
-use std::path::Path;
+use std::{io::Read, path::Path};
 
 use tilewright_compiler::{Role, Value};
 use tilewright_runtime::{Result, fail};
 
 use super::matching::match_variables;
-use super::tensor_file::TensorFile;
+use super::tensor_file::{Source, TensorFile};
 use crate::replica::Channel;
 use crate::{Replica, Session, files};
 
@@ -36,7 +36,7 @@ impl Checksum {
 }
 
 /// If the file is a checkpoint, checks its version and its checksum, and returns its seed.
-pub(super) fn verify(file: &TensorFile<'_>) -> Result<Option<u64>> {
+pub(super) fn verify(file: &TensorFile) -> Result<Option<u64>> {
     let Some(version) = file.metadata.get(VERSION_KEY) else { return Ok(None) };
     if version != VERSION {
         fail!(
@@ -48,7 +48,7 @@ pub(super) fn verify(file: &TensorFile<'_>) -> Result<Option<u64>> {
     let mut checksum = Checksum::new(seed);
     for (name, tensor) in &file.tensors {
         checksum.add(name.as_bytes());
-        checksum.add(tensor.data());
+        checksum.add(&tensor.bytes);
     }
     if file.metadata.get("checksum") != Some(&checksum.text()) {
         fail!(File, "it is damaged: its checksum does not match");
@@ -89,10 +89,15 @@ impl Session {
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result {
         const PURPOSE: &str = "the loading of a checkpoint";
         let path = path.as_ref();
-        let Some(root) = self.root() else { return files::read(path, |bytes| self.restore(bytes)) };
+        let Some(root) = self.root() else { return files::read(path, |file| self.restore(Source::of_file(file)?)) };
         // The root broadcasts the file, or nothing if it cannot load it.
         if root == Replica::current().index() {
-            let loaded = files::read(path, |bytes| self.restore(bytes).map(|()| bytes.to_vec()));
+            let loaded = files::read(path, |mut file| {
+                let mut bytes = Vec::new();
+                file.read_to_end(&mut bytes)?;
+                self.restore(Source::of_bytes(&bytes)?)?;
+                Ok(bytes)
+            });
             Channel::broadcast(root, loaded.as_deref().unwrap_or_default(), PURPOSE)?;
             return loaded.map(drop);
         }
@@ -100,16 +105,18 @@ impl Session {
         if bytes.is_empty() {
             fail!(Replica, "replica {root} cannot load {}", path.display());
         }
-        self.restore(&bytes)
+        self.restore(Source::of_bytes(&bytes)?)
     }
 
-    fn restore(&mut self, bytes: &[u8]) -> Result {
-        let file = TensorFile::parse(bytes)?;
+    fn restore(&mut self, source: Source<'_>) -> Result {
+        let file = TensorFile::read(source)?;
         let Some(seed) = verify(&file)? else {
             fail!(File, "it is not a checkpoint: for weights alone, use `load_weights`")
         };
         let (matched, mismatch) = match_variables(self.compiled().graph(), &file, is_saved);
         mismatch.require_empty()?;
+        // It would keep the bytes of weights that have been packed.
+        drop(file);
         self.write_all(matched)?;
         self.restore_seed(seed);
         Ok(())

@@ -1,8 +1,9 @@
 //! The frame of a saved program or a cache entry: a header, and sections of bytes. `docs/files.md` has the layout.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Take, Write};
 
-use tilewright_runtime::{Result, fail};
+use tilewright_compiler::Contents;
+use tilewright_runtime::{Blob, Result, fail};
 
 use crate::FileKind;
 
@@ -11,22 +12,29 @@ const VERSION: u32 = 1;
 /// The magic, the version, the body's length and the body's hash.
 const HEADER_BYTES: usize = 52;
 
-pub(super) fn write(writer: &mut dyn Write, sections: &[&[u8]]) -> Result {
-    let lengths: Vec<[u8; 8]> = sections.iter().map(|section| (section.len() as u64).to_le_bytes()).collect();
-    let parts = || lengths.iter().zip(sections).flat_map(|(length, section)| [&length[..], section]);
+/// The checksum comes first, so each section is visited twice. Only one is unpacked at a time.
+pub(super) fn write(writer: &mut dyn Write, sections: &[Contents]) -> Result {
+    let write_body = |writer: &mut dyn Write| -> Result {
+        for section in sections {
+            writer.write_all(&(section.len() as u64).to_le_bytes())?;
+            writer.write_all(&section.bytes()?)?;
+        }
+        Ok(())
+    };
     let mut hasher = blake3::Hasher::new();
-    parts().for_each(|part| _ = hasher.update(part));
+    write_body(&mut hasher)?;
     let header =
         [&MAGIC[..], &VERSION.to_le_bytes(), &hasher.count().to_le_bytes(), hasher.finalize().as_bytes()].concat();
-    [&header[..]].into_iter().chain(parts()).try_for_each(|part| writer.write_all(part))?;
+    writer.write_all(&header)?;
+    write_body(writer)?;
     Ok(writer.flush()?)
 }
 
-/// Reads the body that follows the header, and verifies its checksum. It reads nothing beyond the body.
-pub(super) fn read(mut reader: impl Read) -> Result<Vec<u8>> {
+/// Reads each section into memory of its own, and verifies the checksum. It reads nothing beyond the body.
+pub(super) fn read(mut reader: &mut dyn Read) -> Result<Vec<Blob>> {
     let mut take = |count: u64| {
         let mut bytes = Vec::new();
-        reader.by_ref().take(count).read_to_end(&mut bytes).map(|_| bytes)
+        (&mut reader).take(count).read_to_end(&mut bytes).map(|_| bytes)
     };
     let header = take(HEADER_BYTES as u64)?;
     if header.is_empty() || !MAGIC.starts_with(&header[..header.len().min(MAGIC.len())]) {
@@ -48,26 +56,55 @@ pub(super) fn read(mut reader: impl Read) -> Result<Vec<u8>> {
             "its format version is {version}, but this release reads version {VERSION}: it needs a newer Tilewright"
         );
     }
-    let body = take(length)?;
-    if (body.len() as u64) < length {
-        fail!(File, "it is truncated: {} of {length} bytes follow its header", body.len());
+    let mut body = Body { reader: reader.take(length), hasher: blake3::Hasher::new(), has_failed: false };
+    let sections = body.sections();
+    if body.has_failed {
+        return sections;
     }
-    if blake3::hash(&body) != header[20..] {
+    // Damage can make a section's length absurd, so the checksum is the first to judge.
+    io::copy(&mut body, &mut io::sink())?;
+    if body.hasher.count() < length {
+        fail!(File, "it is truncated: {} of {length} bytes follow its header", body.hasher.count());
+    }
+    if body.hasher.finalize() != header[20..] {
         fail!(File, "it is damaged: its checksum does not match");
     }
-    Ok(body)
+    sections
 }
 
-/// Splits a body into its sections, each of which follows its length.
-pub(super) fn sections(mut body: &[u8]) -> Result<Vec<&[u8]>> {
-    let mut sections = Vec::new();
-    while !body.is_empty() {
-        let split = body
-            .split_first_chunk()
-            .and_then(|(length, rest)| rest.split_at_checked(u64::from_le_bytes(*length).try_into().ok()?));
-        let Some((section, rest)) = split else { fail!(File, "it is damaged: a section runs past its end") };
-        sections.push(section);
-        body = rest;
+/// Hashes what is read from it.
+struct Body<'a> {
+    reader: Take<&'a mut dyn Read>,
+    hasher: blake3::Hasher,
+    /// Whether the reader has given an error, which then is the one to report.
+    has_failed: bool,
+}
+
+impl Read for Body<'_> {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        let count = self.reader.read(target);
+        self.has_failed = count.is_err();
+        count.inspect(|&count| _ = self.hasher.update(&target[..count]))
     }
-    Ok(sections)
+}
+
+impl Body<'_> {
+    /// Each section follows its length.
+    fn sections(&mut self) -> Result<Vec<Blob>> {
+        let mut sections = Vec::new();
+        while self.reader.limit() > 0 {
+            let length = self.next(size_of::<u64>() as u64)?;
+            sections.push(self.next(bytemuck::pod_read_unaligned::<u64>(&length).to_le())?);
+        }
+        Ok(sections)
+    }
+
+    fn next(&mut self, count: u64) -> Result<Blob> {
+        let Some(count) = usize::try_from(count).ok().filter(|_| count <= self.reader.limit()) else {
+            fail!(File, "it is damaged: a section runs past its end");
+        };
+        let mut bytes = Blob::zeroed(count)?;
+        self.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
 }

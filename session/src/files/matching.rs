@@ -6,23 +6,22 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use safetensors::tensor::TensorView;
-use tilewright_compiler::{Graph, Role, Value};
+use tilewright_compiler::{Contents, Graph, Role, Value};
 use tilewright_runtime::DType;
 
 use super::conversion::{converted, floats};
-use super::tensor_file::TensorFile;
+use super::tensor_file::{StoredTensor, TensorFile};
 use super::{BATCH_COUNT, Mismatch};
 
 /// The new contents of variables.
-type Matched<'a> = Vec<(Value, Cow<'a, [u8]>)>;
+pub type Matched = Vec<(Value, Contents)>;
 
 /// Finds the contents of the variables whose role passes `has_role`, and all that differs between them and the file.
-pub(super) fn match_variables<'a>(
+pub(super) fn match_variables(
     graph: &Graph,
-    file: &TensorFile<'a>,
+    file: &TensorFile,
     has_role: impl Fn(Role) -> bool,
-) -> (Matched<'a>, Mismatch) {
+) -> (Matched, Mismatch) {
     let is_merged = !graph.stored_names.split_from.keys().any(|name| file.resolve(name).is_some());
     let matcher = Matcher { graph, file, is_merged };
     let mut matched = Vec::new();
@@ -59,9 +58,9 @@ pub(super) fn match_variables<'a>(
     (matched, mismatch)
 }
 
-struct Matcher<'m, 'a> {
+struct Matcher<'m> {
     graph: &'m Graph,
-    file: &'m TensorFile<'a>,
+    file: &'m TensorFile,
     /// Whether the file is one of the older ones, which lack every weight that the importer separated from another.
     is_merged: bool,
 }
@@ -73,7 +72,7 @@ struct StateName<'n> {
     field: &'n str,
 }
 
-impl<'m> Matcher<'m, '_> {
+impl<'m> Matcher<'m> {
     /// The names of the file's tensors that stand for a variable, its own first.
     fn sources(&self, name: &str) -> Vec<&'m str> {
         let aliases = self.graph.stored_names.aliases.iter().filter(|(alias, target)| {
@@ -133,25 +132,28 @@ impl<'m> Matcher<'m, '_> {
         if self.file.metadata.get(name).is_some_and(|other| used.contains(other.as_str()) && is_same(other)) {
             return true;
         }
-        let mut elements = tensor.data().chunks(tensor.dtype().bitsize().div_ceil(8));
+        let mut elements = tensor.bytes.chunks(tensor.dtype.bitsize().div_ceil(8));
         let first = elements.next();
-        tensor.shape().len() >= 2 && elements.any(|element| Some(element) != first) && used.iter().copied().any(is_same)
+        tensor.shape.len() >= 2 && elements.any(|element| Some(element) != first) && used.iter().copied().any(is_same)
     }
 }
 
 /// What `tensor` holds, as the variable would store it.
-fn fitted<'a>(graph: &Graph, value: Value, tensor: &TensorView<'a>) -> Result<Cow<'a, [u8]>, String> {
+fn fitted(graph: &Graph, value: Value, tensor: &StoredTensor) -> Result<Contents, String> {
     let ty = graph.ty(value);
-    if tensor.shape() != ty.shape {
-        return Err(format!("is {:?} in the file, but {:?} here", tensor.shape(), ty.shape));
+    if tensor.shape != ty.shape {
+        return Err(format!("is {:?} in the file, but {:?} here", tensor.shape, ty.shape));
     }
     if graph.name(value).ends_with(BATCH_COUNT)
         && ty.dtype == DType::I64
-        && let Some(counts) = floats(tensor.data(), tensor.dtype())
+        && let Some(counts) = floats(&tensor.bytes, tensor.dtype)
     {
         // Nothing is computed from these counts, so one that `.half()` has rounded or overflowed will do.
         let restored = |count: f64| if count.is_finite() { count as i64 } else { 0 };
-        return Ok(counts.into_iter().flat_map(|count| restored(count).to_le_bytes()).collect());
+        return Ok(Vec::from_iter(counts.into_iter().flat_map(|count| restored(count).to_le_bytes())).into());
     }
-    converted(tensor.data(), tensor.dtype(), ty.dtype)
+    Ok(match converted(&tensor.bytes, tensor.dtype, ty.dtype)? {
+        Cow::Borrowed(_) => tensor.contents.clone(),
+        Cow::Owned(bytes) => bytes.into(),
+    })
 }

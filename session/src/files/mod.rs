@@ -22,17 +22,17 @@ mod shards;
 mod tensor_file;
 mod weights;
 
-use std::{fs, path::Path};
+use std::{fs::File, path::Path};
 
 pub(crate) use cache::Cache;
 pub use identify::FileKind;
 pub use mismatch::Mismatch;
 pub use replace::replace_file;
 use tilewright_runtime::{Error, Result};
-pub use weights::BATCH_COUNT;
+pub use weights::{BATCH_COUNT, read_weights};
 
-/// Gives the file's bytes to `parse`, and names the file in any error.
-fn read<R>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
-    let parsed = fs::read(path).map_err(Error::from).and_then(|bytes| parse(&bytes));
-    parsed.map_err(|error| error.about(format_args!("cannot load {}", path.display())))
+/// Gives the open file to `load`, and names it in any error.
+fn read<R>(path: &Path, load: impl FnOnce(File) -> Result<R>) -> Result<R> {
+    let loaded = File::open(path).map_err(Error::from).and_then(load);
+    loaded.map_err(|error| error.about(format_args!("cannot load {}", path.display())))
 }

@@ -5,7 +5,8 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use tempfile::{Builder, NamedTempFile};
 use tilewright_runtime::{Error, Result};
@@ -14,6 +15,8 @@ use tilewright_runtime::{Error, Result};
 const TEMPORARY_PREFIX: &str = ".tilewright-";
 const TEMPORARY_SUFFIX: &str = ".tmp";
 const RANDOM_CHARACTERS: usize = 12;
+/// A save looks at so many of a folder's entries on average, or filling a large folder would take quadratic time.
+const ENTRIES_PER_SAVE: usize = 256;
 
 /// Replaces the file at `path` with what `fill` writes, in one step: after a failure or a crash the old file is whole.
 ///
@@ -87,8 +90,17 @@ fn is_temporary_name(name: &str) -> bool {
 
 /// A file that cannot be removed, such as another user's, is no reason for a save to fail.
 fn remove_abandoned(folder: &Path) {
+    /// The folder that was searched last, and how many more saves to it need not search it.
+    static RESPITE: Mutex<Option<(PathBuf, usize)>> = Mutex::new(None);
+    let mut respite = RESPITE.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((_, saves @ 1..)) = respite.as_mut().filter(|(last, _)| last == folder) {
+        *saves -= 1;
+        return;
+    }
     let Ok(entries) = folder.read_dir() else { return };
-    for entry in entries.flatten() {
+    let entries = Vec::from_iter(entries.flatten());
+    *respite = Some((folder.into(), entries.len() / ENTRIES_PER_SAVE));
+    for entry in entries {
         let is_temporary = entry.file_name().to_str().is_some_and(is_temporary_name);
         if is_temporary
             && entry.file_type().is_ok_and(|kind| kind.is_file())

@@ -3,12 +3,12 @@
 //! Saving and loading are generic over the writer and the reader, so only programs that use them compile the code that
 //! serialises executables.
 
-use std::io::{Read, Write};
+use std::io::{BufReader, Read, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::{fs::File, path::Path};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tilewright_compiler::{self as compiler, Initial, Origin, Value};
+use tilewright_compiler::{self as compiler, Contents, Initial, Origin, Value};
 use tilewright_runtime::{Error, ErrorKind, Result, fail};
 
 use super::checkpoint::is_saved;
@@ -51,8 +51,7 @@ impl Compiled {
         let manifest =
             serde_json::to_vec(&manifest).map_err(|error| Error::new(ErrorKind::Graph, error.to_string()))?;
         let code = self.code().encode().unwrap_or_default();
-        let sections: Vec<&[u8]> =
-            [&manifest[..], &code].into_iter().chain(contents.values().map(|bytes| &**bytes)).collect();
+        let sections = Vec::from_iter([manifest.into(), code.into()].into_iter().chain(contents.into_values()));
         container::write(&mut writer, &sections)
     }
 
@@ -60,25 +59,22 @@ impl Compiled {
     ///
     /// The tiles, the memory limit, the seed and the choice of Winograd are the saved ones, unless `options` set them.
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        let loaded = File::open(&path).map_err(Error::from).and_then(|file| Self::load_from(file, options));
-        loaded.map_err(|error| error.about(format_args!("cannot load {}", path.as_ref().display())))
+        files::read(path.as_ref(), |file| Self::load_from(BufReader::new(file), options))
     }
 
     /// As [`load`](Self::load), from a reader.
-    pub fn load_from(reader: impl Read, options: &Options) -> Result<Self> {
-        let body = container::read(reader)?;
-        let [manifest, code, sections @ ..] = &container::sections(&body)?[..] else {
-            fail!(File, "it holds no graph")
-        };
-        let Manifest { mut graph, options: saved, contents } = serde_json::from_slice(manifest).map_err(unreadable)?;
-        for (value, &bytes) in contents.into_iter().zip(sections) {
-            graph.set_initial(value, Initial::Bytes(bytes.into()))?;
+    pub fn load_from(mut reader: impl Read, options: &Options) -> Result<Self> {
+        let mut sections = container::read(&mut reader)?.into_iter();
+        let (Some(manifest), Some(code)) = (sections.next(), sections.next()) else { fail!(File, "it holds no graph") };
+        let Manifest { mut graph, options: saved, contents } = serde_json::from_slice(&manifest).map_err(unreadable)?;
+        for (value, bytes) in contents.into_iter().zip(sections) {
+            graph.set_initial(value, Initial::Bytes(Contents::from(bytes).shared()))?;
         }
         if graph.values().iter().any(|info| matches!(info.origin, Origin::Constant(Initial::Missing))) {
             fail!(File, "it lacks the contents of a constant");
         }
         let options = options.with_defaults(saved);
-        if let Some(code) = compiler::Compiled::decode(code, &graph)
+        if let Some(code) = compiler::Compiled::decode(&code, &graph)
             && options.accepts(&graph, &code.settings)?
         {
             return Ok(Self::with_code(graph, code, options));
@@ -96,11 +92,11 @@ impl Session {
         snapshot.set_seed(self.seed());
         let graph = self.compiled().graph().clone();
         for variable in graph.variables(is_saved) {
-            let bytes = self.contents(variable)?;
+            let contents = self.snapshot_of(variable)?;
             let starts_as_zeros = matches!(graph.values()[variable.0].origin, Origin::Variable(Initial::Zeros));
             // A variable that is still all zeros takes no room in a file.
-            if !starts_as_zeros || bytes.iter().any(|&byte| byte != 0) {
-                snapshot.set_initial(variable, Initial::Bytes(bytes.into_owned().into()))?;
+            if !starts_as_zeros || contents.bytes()?.iter().any(|&byte| byte != 0) {
+                snapshot.set_initial(variable, Initial::Bytes(contents))?;
             }
         }
         Ok(snapshot)

@@ -1,43 +1,128 @@
-//! Variables in safetensors files, which are written one tensor at a time so that none is held twice.
+//! Variables in safetensors files, which are read and written one tensor at a time so that none is held twice.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::{cmp::Reverse, io::Write};
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::sync::Arc;
 
-use safetensors::{SafeTensors, tensor::TensorView};
+use safetensors::{Dtype, SafeTensorError, SafeTensors, tensor::Metadata};
 use serde_json::{Map, json};
-use tilewright_compiler::Value;
-use tilewright_runtime::{DType, Error, ErrorKind, Result, fail};
+use tilewright_compiler::{Contents, Value};
+use tilewright_runtime::{Blob, DType, Error, ErrorKind, Result, fail};
 
 use super::conversion::{converted, stored_type};
 use super::{FileKind, checkpoint};
 use crate::Session;
 
+/// A file starts with the length of its header, in so many bytes.
+const LENGTH_BYTES: usize = 8;
+/// The format's limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
 /// The tensors of a file by name, and its metadata.
 #[derive(Default)]
-pub(super) struct TensorFile<'a> {
-    pub tensors: BTreeMap<String, TensorView<'a>>,
+pub(super) struct TensorFile {
+    pub tensors: BTreeMap<String, StoredTensor>,
     pub metadata: BTreeMap<String, String>,
 }
 
-/// Safetensors start with a length of 8 bytes, of which the last are zero.
-fn is_text(bytes: &[u8]) -> bool {
-    bytes.first_chunk::<8>().is_some_and(|start| !start.contains(&0)) && str::from_utf8(bytes).is_ok()
+/// A tensor of a file, in memory of its own that a variable can take over.
+pub(super) struct StoredTensor {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub contents: Contents,
+    /// Those of `contents`.
+    pub bytes: Arc<Blob>,
 }
 
-impl<'a> TensorFile<'a> {
-    pub fn parse(bytes: &'a [u8]) -> Result<Self> {
-        let refusal = |error| {
-            let message = match FileKind::of(bytes) {
-                None if is_text(bytes) => "it is text, and not safetensors".into(),
+impl PartialEq for StoredTensor {
+    fn eq(&self, other: &Self) -> bool {
+        self.dtype == other.dtype && self.shape == other.shape && self.bytes[..] == other.bytes[..]
+    }
+}
+
+/// A file whose first bytes have been read, to tell what it is.
+pub(super) struct Source<'a> {
+    pub start: Vec<u8>,
+    pub rest: Box<dyn Read + 'a>,
+    /// A pipe has none.
+    size: Option<u64>,
+}
+
+impl<'a> Source<'a> {
+    pub fn of_file(file: File) -> Result<Self> {
+        let metadata = file.metadata()?;
+        Self::new(Box::new(BufReader::new(file)), metadata.is_file().then_some(metadata.len()))
+    }
+
+    pub fn of_bytes(bytes: &'a [u8]) -> Result<Self> {
+        Self::new(Box::new(bytes), Some(bytes.len() as u64))
+    }
+
+    fn new(mut rest: Box<dyn Read + 'a>, size: Option<u64>) -> Result<Self> {
+        let mut start = Vec::new();
+        rest.by_ref().take(FileKind::PREFIX_BYTES as u64).read_to_end(&mut start)?;
+        Ok(Self { start, rest, size })
+    }
+}
+
+/// Safetensors start with a length of 8 bytes, of which the last are zero. `start` may end within a character.
+fn is_text(start: &[u8]) -> bool {
+    start.first_chunk::<LENGTH_BYTES>().is_some_and(|length| !length.contains(&0))
+        && str::from_utf8(start).err().is_none_or(|error| error.error_len().is_none())
+}
+
+/// Checks and parses the start of a file: the length of its header, and that header.
+fn parse_header(bytes: &[u8]) -> Result<Metadata, SafeTensorError> {
+    match SafeTensors::read_metadata(bytes) {
+        // All is well, except that the tensors have not been read yet.
+        Err(SafeTensorError::MetadataIncompleteBuffer) => {
+            serde_json::from_slice(&bytes[LENGTH_BYTES..]).map_err(SafeTensorError::InvalidHeaderDeserialization)
+        }
+        parsed => parsed.map(|(_, header)| header),
+    }
+}
+
+impl TensorFile {
+    pub fn read(Source { start, rest, size }: Source<'_>) -> Result<Self> {
+        let refusal = |error: SafeTensorError| {
+            let message = match FileKind::of(&start) {
+                None if is_text(&start) => "it is text, and not safetensors".into(),
                 None | Some(FileKind::Safetensors) => format!("it is truncated, damaged or not safetensors ({error})"),
                 Some(kind) => format!("it is {kind}"),
             };
             Error::new(ErrorKind::File, message)
         };
-        let (_, header) = SafeTensors::read_metadata(bytes).map_err(refusal)?;
+        let misfit = || refusal(SafeTensorError::MetadataIncompleteBuffer);
+        let mut reader = start.chain(rest);
+        let length = start.first_chunk().map(|&length| u64::from_le_bytes(length));
+        let header_bytes = LENGTH_BYTES as u64 + length.filter(|&length| length <= MAX_HEADER_BYTES).unwrap_or(0);
+        let mut header = Vec::new();
+        reader.by_ref().take(header_bytes).read_to_end(&mut header)?;
+        let header = parse_header(&header).map_err(refusal)?;
+        if size.is_some_and(|size| size.checked_sub(header_bytes) != Some(header.data_len() as u64)) {
+            return Err(misfit());
+        }
+
         let mut file = Self::default();
         file.metadata.extend(header.metadata().clone().unwrap_or_default());
-        file.tensors.extend(SafeTensors::deserialize(bytes).map_err(refusal)?.tensors());
+        let mut entries = Vec::from_iter(header.tensors());
+        // The header has been checked to leave no gaps between them.
+        entries.sort_by_key(|(_, entry)| entry.data_offsets);
+        for (name, entry) in entries {
+            let mut bytes = Blob::zeroed(entry.data_offsets.1 - entry.data_offsets.0)?;
+            match reader.read_exact(&mut bytes) {
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Err(misfit()),
+                filled => filled?,
+            }
+            let contents = Contents::from(bytes);
+            let bytes = contents.bytes()?;
+            file.tensors.insert(name, StoredTensor { dtype: entry.dtype, shape: entry.shape.clone(), contents, bytes });
+        }
+        if reader.take(1).read_to_end(&mut Vec::new())? > 0 {
+            return Err(misfit());
+        }
         Ok(file)
     }
 

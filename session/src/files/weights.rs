@@ -1,14 +1,13 @@
 //! Weights files.
 
-use std::path::Path;
+use std::{fs::File, path::Path};
 
-use tilewright_compiler::{Role, Value};
+use tilewright_compiler::{Graph, Role, Value};
 use tilewright_runtime::{DType, Result};
 
-use super::matching::match_variables;
-use super::shards::{self, Shards};
-use super::tensor_file::TensorFile;
-use super::{Mismatch, checkpoint, replace_file};
+use super::matching::{Matched, match_variables};
+use super::tensor_file::{Source, TensorFile};
+use super::{Mismatch, checkpoint, replace_file, shards};
 use crate::{Session, files};
 
 /// The last part of the name of a batch norm's count of batches, as in PyTorch. Nothing is computed from that count, so
@@ -48,27 +47,36 @@ impl Session {
     }
 
     fn read_weights(&mut self, path: &Path, accept: impl FnOnce(&Mismatch) -> Result) -> Result<Mismatch> {
-        files::read(path, |bytes| match shards::index_text(bytes) {
-            Some(index) => self.store_weights(&Shards::read(path, index)?.joined()?, accept),
-            None => self.store_weights(&TensorFile::parse(bytes)?, accept),
+        files::read(path, |file| {
+            let (matched, mismatch) = match_file(self.compiled().graph(), path, file)?;
+            accept(&mismatch)?;
+            self.write_all(matched)?;
+            Ok(mismatch)
         })
     }
+}
 
-    fn store_weights(&mut self, file: &TensorFile<'_>, accept: impl FnOnce(&Mismatch) -> Result) -> Result<Mismatch> {
-        let graph = self.compiled().graph();
-        let (mut matched, mut mismatch) = match_variables(graph, file, |role| role == Role::Weight);
-        if checkpoint::verify(file)?.is_some() {
-            // A checkpoint also holds state that is not a weight.
-            mismatch.extra.clear();
-        }
-        // Nothing is computed from these counts, and older files have none.
-        for name in mismatch.missing.extract_if(.., |name| name.ends_with(BATCH_COUNT)) {
-            if let Some(count) = graph.variable_named(&name) {
-                matched.push((count, vec![0; graph.ty(count).bytes()].into()));
-            }
-        }
-        accept(&mismatch)?;
-        self.write_all(matched)?;
-        Ok(mismatch)
+/// The contents of every weight of `graph`, from any file that [`Session::load_weights`] takes.
+pub fn read_weights(graph: &Graph, path: &Path) -> Result<Matched> {
+    files::read(path, |file| {
+        let (matched, mismatch) = match_file(graph, path, file)?;
+        mismatch.require_empty().map(|()| matched)
+    })
+}
+
+fn match_file(graph: &Graph, path: &Path, file: File) -> Result<(Matched, Mismatch)> {
+    let source = Source::of_file(file)?;
+    let file = if shards::is_index(&source.start) { shards::read(path, source) } else { TensorFile::read(source) }?;
+    let (mut matched, mut mismatch) = match_variables(graph, &file, |role| role == Role::Weight);
+    if checkpoint::verify(&file)?.is_some() {
+        // A checkpoint also holds state that is not a weight.
+        mismatch.extra.clear();
     }
+    // Nothing is computed from these counts, and older files have none.
+    for name in mismatch.missing.extract_if(.., |name| name.ends_with(BATCH_COUNT)) {
+        if let Some(count) = graph.variable_named(&name) {
+            matched.push((count, vec![0; graph.ty(count).bytes()].into()));
+        }
+    }
+    Ok((matched, mismatch))
 }

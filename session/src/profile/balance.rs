@@ -1,5 +1,6 @@
 //! A forecast of the plan's load balance with one core for each of its threads. This machine may have fewer.
 
+use std::collections::HashMap;
 use std::{fmt, time::Duration};
 
 use tilewright_runtime::{ALIGNMENT, Executable, Operand, Phase, Space, TileWork, Timings};
@@ -43,8 +44,7 @@ impl<'a> Balance<'a> {
             PhaseForecast { phase, name, work: ends.iter().sum(), span: ends.into_iter().max().unwrap_or_default() }
         };
         let phases: Vec<PhaseForecast<'a>> = run.map(|(phase, _)| forecast(phase)).collect();
-        let mut lines =
-            CacheLines { executable, threads, holders: vec![0; executable.shared_bytes.div_ceil(ALIGNMENT)] };
+        let mut lines = CacheLines { executable, threads, holders: HashMap::new() };
         let mut round = || {
             let mut bytes = 0;
             for body in phases.chunk_by(|a, b| a.phase.iterations == b.phase.iterations) {
@@ -61,12 +61,12 @@ impl<'a> Balance<'a> {
     }
 }
 
-/// A simulation of which threads hold each cache line of the shared arena.
+/// A simulation of which threads hold each cache line of the arenas that tiles share.
 struct CacheLines<'a> {
     executable: &'a Executable,
     threads: usize,
-    /// For each line, a bit for each thread (modulo 64) that holds it. It is 0 until the line is written.
-    holders: Vec<u64>,
+    /// For each line of each arena that is written, a bit for each thread (modulo 64) that holds it. It is 0 until the line is written.
+    holders: HashMap<Space, Vec<u64>>,
 }
 
 impl CacheLines<'_> {
@@ -78,12 +78,20 @@ impl CacheLines<'_> {
             let own = 1 << (work.tile * self.threads / self.executable.tiles % 64);
             for Operand { region, writes } in work.vertices.iter().flat_map(|vertex| &vertex.operands) {
                 let buffer = &self.executable.buffers[region.buffer.0];
-                if buffer.space != Space::Shared || region.is_empty() {
+                let bytes = match buffer.space {
+                    Space::Shared => self.executable.shared_bytes,
+                    Space::Bound(index) if !self.executable.bound[index].is_remote => {
+                        self.executable.bound[index].bytes
+                    }
+                    _ => continue,
+                };
+                if region.is_empty() {
                     continue;
                 }
+                let holders = self.holders.entry(buffer.space).or_insert_with(|| vec![0; bytes.div_ceil(ALIGNMENT)]);
                 let first = buffer.offset.wrapping_add_signed(buffer.motion.shift(iteration)) + region.offset;
                 for start in (0..region.rows).map(|row| first + row * region.pitch) {
-                    for line in &mut self.holders[start / ALIGNMENT..(start + region.row_bytes).div_ceil(ALIGNMENT)] {
+                    for line in &mut holders[start / ALIGNMENT..(start + region.row_bytes).div_ceil(ALIGNMENT)] {
                         fetched += usize::from(!writes && *line != 0 && *line & own == 0);
                         *line = if *writes {
                             own

@@ -13,7 +13,7 @@ use tilewright_compiler::Compiled;
 use tilewright_runtime::{Result, SetKind, Timings};
 use totals::{Cost, Operation};
 
-use crate::{files, plan::Measured};
+use crate::{Memory, files, plan::Measured};
 
 /// Where the time of a session's runs went.
 ///
@@ -145,6 +145,16 @@ impl Profile {
         texts.into_iter().try_for_each(|(name, text)| {
             files::replace_file(folder.join(name), |writer| Ok(writer.write_all(text.as_bytes())?))
         })
+    }
+
+    /// The phases of the programs that were timed, as a session prints them.
+    pub fn phases(&self) -> String {
+        self.code.executable.to_string()
+    }
+
+    /// The memory that they take.
+    pub fn memory(&self) -> Memory {
+        Memory(self.code.memory.clone())
     }
 
     /// The time in all phases.

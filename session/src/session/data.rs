@@ -42,7 +42,7 @@ impl Extent<'_> {
             Self::Flat(given) => {
                 let row: usize = ty.shape.iter().skip(1).product();
                 let is_batch = row > 1 && given > 0 && given.is_multiple_of(row);
-                let hint = if is_batch { "; `Graph::for_sizes` makes a program for each size of batch" } else { "" };
+                let hint = if is_batch { "; `Graph::for_any_size` makes a program for any size of batch" } else { "" };
                 fail!(Input, "{} is {ty}, which has {} elements, but {given} were given{hint}", name(), ty.elements())
             }
             Self::Shaped(given) => fail!(Input, "{} is {ty}, but the array's shape is {given:?}", name()),

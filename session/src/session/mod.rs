@@ -2,9 +2,11 @@
 
 mod choice;
 mod data;
+mod plan;
 mod remote;
 mod replicas;
 mod run;
+mod sizes;
 mod staging;
 mod stale_inputs;
 mod streams;
@@ -12,24 +14,39 @@ mod timing;
 mod variables;
 
 use std::collections::BTreeSet;
-use std::{fmt, sync::Once};
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Once};
 
 pub use data::{Data, DataList, Extent};
+pub use sizes::{DimSizes, Resizable};
+pub(crate) use staging::check_room;
 pub use streams::{HostCall, Streams};
-use tilewright_compiler::{Initial, Origin, Role, Value};
-use tilewright_runtime::{DType, Engine, Result, fail, machine};
-pub use variables::RandomState;
+use tilewright_compiler::{Role, Value};
+use tilewright_runtime::{Blob, DType, Engine, Result, fail};
+pub use variables::{Elements, RandomState};
 
+use self::plan::{Common, Plan};
 use self::replicas::Links;
+use self::sizes::SizedPlan;
 use self::staging::{HostCopies, Staging};
 use self::stale_inputs::StaleInputCheck;
 use self::timing::RunTimes;
 use crate::Compiled;
+use crate::link::{OwnMemory, Place};
+use crate::plan_cache::PlanCache;
 
-/// A [`Compiled`] graph with its variables, memory and threads. It prints as its programs' phases.
+/// A [`Compiled`] graph with its variables and memory. It prints as its programs' phases.
 pub struct Session {
-    compiled: Compiled,
-    engine: Engine,
+    common: Common,
+    /// The executable of the whole graph. Its arena keeps tensors from one run to the next.
+    plan: Plan,
+    arena: Blob,
+    /// The programs that have run at other sizes. They keep nothing in their arena, and so share one.
+    sized: PlanCache<SizedPlan>,
+    sized_arena: Blob,
+    /// The one of those that the latest run used.
+    latest: Option<Arc<SizedPlan>>,
     stale_inputs: StaleInputCheck,
     /// `None` if the session never talks to other replicas.
     links: Option<Links>,
@@ -37,10 +54,8 @@ pub struct Session {
     has_constant_weights: bool,
     /// The variables that have no contents yet.
     missing: BTreeSet<Value>,
-    /// Counts the changes of variables.
-    version: u64,
-    /// For each program, the version at which its hoisted work, such as packing weights, was last up to date.
-    prepared: Vec<Option<u64>>,
+    /// Whether a variable has got another place since the plans were linked.
+    has_moved: bool,
     /// For each value, whether an earlier run has left it in the tiles' memory.
     is_on_tiles: Vec<bool>,
     copies: HostCopies,
@@ -51,70 +66,75 @@ pub struct Session {
 
 impl Session {
     pub(crate) fn new(compiled: Compiled) -> Result<Self> {
+        static PROFILED: AtomicU64 = AtomicU64::new(1);
         warn_if_unoptimised();
         check_remote_files(&compiled)?;
         let options = compiled.options();
-        let code = compiled.code();
+        let values = compiled.graph().values().len();
         // This comes before the threads are counted, since it tells how many replicas share the cores.
         let links = Links::new(&compiled)?;
         let copies = HostCopies::new(&compiled)?;
-        let mut threads = options.machine()?.threads;
-        if options.profile {
-            // A thread that loses its core would spoil the times.
-            threads = threads.min(machine::cores());
-        }
-        let remote_file =
-            |name: &str| options.remote_files.iter().find(|(buffer, _)| buffer == name).map(|(_, path)| path.as_path());
+        let common = Common {
+            engine: Engine::new(options.running_threads()?, compiled.tiles())?,
+            own: OwnMemory::new(values),
+            places: vec![Place::Missing; values],
+            salt: if options.profile { PROFILED.fetch_add(1, Relaxed) } else { 0 },
+        };
         let mut session = Self {
-            engine: Engine::new(code.executable.clone(), threads, options.profile, remote_file)?,
-            stale_inputs: StaleInputCheck::new(&code.programs),
+            plan: Plan::new(compiled.clone(), &common.engine, Ok)?,
+            common,
+            arena: Blob::default(),
+            sized: PlanCache::new(options),
+            sized_arena: Blob::default(),
+            latest: None,
+            stale_inputs: StaleInputCheck::new(&compiled.code().programs),
             links,
             seed: options.saved.seed.unwrap_or(0),
             has_constant_weights: false,
             missing: BTreeSet::new(),
-            version: 0,
-            prepared: vec![None; code.programs.len()],
-            is_on_tiles: vec![false; code.views.len()],
+            has_moved: true,
+            is_on_tiles: vec![false; values],
             copies,
             entry: Staging::default(),
             run_times: RunTimes::new(compiled.graph()),
-            compiled,
         };
-        session.choose_remote_pages();
-        session.initialise_all()?;
+        session.place_variables()?;
         session.copy_from_root(|role| matches!(role, Role::Weight | Role::State | Role::Random))?;
+        session.relink()?;
         Ok(session)
     }
 
-    /// Gives variables and constants their first contents. New memory is zero already, and a remote buffer whose file
-    /// existed keeps that file's contents.
-    fn initialise_all(&mut self) -> Result {
-        let graph = self.compiled.graph().clone();
-        let code = self.compiled.code().clone();
-        for (index, (info, view)) in graph.values().iter().zip(&code.views).enumerate() {
-            let is_zero = matches!(info.origin, Origin::Variable(Initial::Zeros) | Origin::Constant(Initial::Zeros));
-            if !is_zero && view.as_ref().is_some_and(|view| !self.engine.is_kept(view.buffer)) {
-                self.initialise(Value(index))?;
+    /// Links every plan again if a variable has moved. That packs new shared weights, so that no run need allocate.
+    fn relink(&mut self) -> Result {
+        if !std::mem::take(&mut self.has_moved) {
+            return Ok(());
+        }
+        let mut outcome = Ok(());
+        let mut relink = |plan: &mut Plan, arena: &mut Blob| {
+            // A plan that is left without links tries again when it runs.
+            if self.missing.is_empty() && outcome.is_ok() {
+                outcome = plan.link(&mut self.common, arena);
+            } else {
+                plan.linked.unlink();
             }
-        }
-        for (view, contents) in &code.folded {
-            view.store(contents, self.engine.buffer(view.buffer));
-        }
-        Ok(())
+        };
+        relink(&mut self.plan, &mut self.arena);
+        self.sized.plans().iter().for_each(|sized| relink(&mut sized.lock(), &mut self.sized_arena));
+        outcome
     }
 
     /// What it runs.
     pub fn compiled(&self) -> &Compiled {
-        &self.compiled
+        &self.plan.compiled
     }
 }
 
-fn warn_if_unoptimised() {
+pub(crate) fn warn_if_unoptimised() {
     static WARNING: Once = Once::new();
     if tilewright_codelets::IS_UNOPTIMISED {
         WARNING.call_once(|| {
             eprintln!(
-                "tilewright: the kernels are not optimised, and run hundreds of times slower. InputState --release, or put \
+                "tilewright: the kernels are not optimised, and run hundreds of times slower. Use --release, or put \
                  `opt-level = 3` under `[profile.dev.package.tilewright-codelets]` in Cargo.toml."
             );
         });
@@ -137,15 +157,15 @@ fn check_remote_files(compiled: &Compiled) -> Result {
 
 impl fmt::Display for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.compiled.fmt(f)
+        self.compiled().fmt(f)
     }
 }
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Session")
-            .field("tiles", &self.compiled.tiles())
-            .field("threads", &self.engine.threads())
+            .field("tiles", &self.compiled().tiles())
+            .field("threads", &self.common.engine.threads(&self.plan.linked.code))
             .finish_non_exhaustive()
     }
 }

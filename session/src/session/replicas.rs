@@ -48,10 +48,9 @@ impl Links {
         let channel = |pattern, bytes, what: String| {
             Channel::new(pattern, bytes, &format!("{what} of graph {}", &digest.to_hex()[..8]))
         };
-        let programs = compiled.code().programs.iter().zip(compiled.graph().programs());
-        let starts = programs.map(|(info, (name, _))| {
+        let starts = compiled.graph().programs().iter().enumerate().map(|(index, (name, _))| {
             executable
-                .communicates(info.run)
+                .communicates(index)
                 .then(|| channel(Pattern::AllGather, 1, format!("a run of `{name}`")))
                 .transpose()
         });
@@ -86,7 +85,7 @@ fn digest(compiled: &Compiled, root: Option<usize>) -> Result<blake3::Hash> {
     hasher.update(&text);
     for (value, bytes) in &contents {
         if matches!(graph.values()[value.0].origin, Origin::Constant(_)) {
-            hasher.update(bytes);
+            hasher.update(&bytes.key());
         }
     }
     Ok(hasher.finalize())
@@ -101,7 +100,7 @@ impl Session {
     /// Gives the variables of these roles the root's contents, where it has any.
     pub(super) fn copy_from_root(&mut self, has_role: impl Fn(Role) -> bool) -> Result {
         let Some(root) = self.root() else { return Ok(()) };
-        let variables: Vec<Value> = self.compiled.graph().variables(has_role).collect();
+        let variables: Vec<Value> = self.plan.compiled.graph().variables(has_role).collect();
         let is_root = Replica::current().index() == root;
         // For each variable, the message has a byte that says whether it has contents, and then those.
         let mut message = Vec::new();
@@ -109,7 +108,7 @@ impl Session {
             for &variable in &variables {
                 let contents = self.contents(variable).ok();
                 message.push(u8::from(contents.is_some()));
-                message.extend_from_slice(&contents.unwrap_or_default());
+                message.extend_from_slice(contents.as_deref().unwrap_or_default());
             }
         }
         let message = Channel::broadcast(root, &message, "the broadcast of the weights")?;
@@ -117,16 +116,16 @@ impl Session {
             let mut rest = &message[..];
             for variable in variables {
                 if let Some(1) = rest.split_off_first()
-                    && let Some(bytes) = rest.split_off(..self.compiled.graph().ty(variable).bytes())
+                    && let Some(bytes) = rest.split_off(..self.plan.compiled.graph().ty(variable).bytes())
                 {
-                    self.store(variable, bytes)?;
+                    self.replace(variable, bytes.into())?;
                 }
             }
         }
         if let Some(links) = &mut self.links {
             links.has_new_weights = false;
         }
-        Ok(())
+        self.relink()
     }
 
     /// Waits until all replicas start this program. If the host of any has changed a weight, all take the root's.

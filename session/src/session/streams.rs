@@ -7,6 +7,7 @@ use tilewright_compiler::{CallInfo, Graph, ProgramInfo, Value};
 use tilewright_runtime::{Error, ErrorKind, Host, Result, fail};
 
 use super::data::{Arguments, DataList};
+use super::sizes::Renaming;
 use super::staging::{HostCopies, Staging};
 use crate::replica::Channel;
 
@@ -74,6 +75,7 @@ impl fmt::Debug for Streams<'_> {
 pub struct HostCall<'a> {
     graph: &'a Graph,
     info: &'a CallInfo,
+    renaming: &'a Renaming,
     downloads: &'a [Staging],
     uploads: &'a mut [Staging],
 }
@@ -81,9 +83,9 @@ pub struct HostCall<'a> {
 impl<'a> HostCall<'a> {
     /// The bytes of each argument.
     pub fn arguments(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-        let downloads = self.downloads;
+        let Self { downloads, renaming, .. } = *self;
         // The first download is empty, and only identifies the call.
-        self.info.arguments[1..].iter().map(|argument| downloads[argument.0].bytes())
+        self.info.arguments[1..].iter().map(|&argument| downloads[renaming.in_session(argument).0].bytes())
     }
 
     /// Gives the call its results. It fails if one has the wrong size.
@@ -92,15 +94,17 @@ impl<'a> HostCall<'a> {
         Arguments { values: &self.info.results, data }.try_for_each(|result, data| {
             data.extent().check(|| format!("result {position}"), self.graph.ty(result))?;
             position += 1;
-            self.uploads[result.0].fill(&data.bytes())
+            self.uploads[self.renaming.in_session(result).0].fill(&data.bytes())
         })
     }
 }
 
-/// What the engine calls during one run. The engine's stream `n` transfers `Value(n)`.
+/// What the engine calls during one run. The engine's stream `n` transfers `Value(n)` of the plan's graph.
 pub(super) struct RunHost<'a, 'b> {
     pub graph: &'a Graph,
     pub info: &'a ProgramInfo,
+    /// The rest is in terms of the session's own graph.
+    pub renaming: &'a Renaming,
     pub arguments: Arguments<'a>,
     pub streams: &'a mut Streams<'b>,
     pub copies: &'a mut HostCopies,
@@ -117,11 +121,11 @@ fn guarded(subject: impl FnOnce() -> String, callback: impl FnOnce() -> Result) 
 
 impl Host for RunHost<'_, '_> {
     fn upload(&mut self, stream: usize, bytes: &mut [u8]) -> Result {
-        let value = Value(stream);
+        let value = self.renaming.in_session(Value(stream));
         if !bytes.is_empty()
             && let Some((_, source)) = self.streams.inputs.iter_mut().rfind(|(input, _)| *input == value)
         {
-            return guarded(|| format!("the stream of {}", self.graph.describe(value)), || source(bytes));
+            return guarded(|| format!("the stream of {}", self.graph.describe(Value(stream))), || source(bytes));
         }
         if self.arguments.values.contains(&value) {
             self.arguments.for_each(|argument, data| {
@@ -130,27 +134,28 @@ impl Host for RunHost<'_, '_> {
                 }
             });
         } else {
-            bytes.copy_from_slice(self.copies.uploads[stream].bytes());
+            bytes.copy_from_slice(self.copies.uploads[value.0].bytes());
         }
         Ok(())
     }
 
     fn download(&mut self, stream: usize, bytes: &[u8]) -> Result {
-        let value = Value(stream);
-        let copy = &mut self.copies.downloads[stream];
+        let value = self.renaming.in_session(Value(stream));
+        let copy = &mut self.copies.downloads[value.0];
         copy.fill(bytes)?;
+        self.graph.shape(Value(stream)).clone_into(&mut copy.shape);
         for (_, sink) in self.streams.outputs.iter_mut().filter(|(output, _)| *output == value) {
-            guarded(|| format!("the stream of {}", self.graph.describe(value)), || sink(copy.bytes()))?;
+            guarded(|| format!("the stream of {}", self.graph.describe(Value(stream))), || sink(copy.bytes()))?;
         }
         Ok(())
     }
 
     fn start(&mut self, collective: usize, bytes: &[u8]) -> Result {
-        self.channels[collective].start(bytes)
+        self.channels[self.renaming.collective(collective)].start(bytes)
     }
 
     fn finish(&mut self, collective: usize, bytes: &mut [u8]) -> Result {
-        self.channels[collective].finish(|received| bytes.copy_from_slice(received))
+        self.channels[self.renaming.collective(collective)].finish(|received| bytes.copy_from_slice(received))
     }
 
     fn call(&mut self, number: usize) -> Result {
@@ -158,7 +163,7 @@ impl Host for RunHost<'_, '_> {
             && let Some((name, function)) = self.streams.functions.iter_mut().rfind(|(name, _)| *name == info.name)
         {
             let HostCopies { uploads, downloads } = self.copies;
-            let mut call = HostCall { graph: self.graph, info, downloads, uploads };
+            let mut call = HostCall { graph: self.graph, info, renaming: self.renaming, downloads, uploads };
             return guarded(|| format!("the host function `{name}`"), || function(&mut call));
         }
         fail!(Internal, "host function {number} is not connected")

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tilewright_compiler::Graph;
-use tilewright_runtime::{Result, fail};
+use tilewright_runtime::{Clocks, Result, fail};
 
 use super::Session;
 use crate::Profile;
@@ -49,19 +49,24 @@ impl RunTimes {
 
 impl Session {
     /// Where the time has gone. The session must have been compiled with [`Options::profile`](crate::Options::profile).
+    ///
+    /// After a run of a program at another size than its first, it shows the plan for that size.
     pub fn profile(&self) -> Result<Profile> {
-        let Some(timings) = self.engine.timings() else {
+        let latest = self.latest.as_ref().map(|sized| sized.lock());
+        let plan = latest.as_deref().unwrap_or(&self.plan);
+        let Some(clocks) = &plan.linked.clocks else {
             fail!(Options, "this session is not timed: compile it with `Options::profile(true)`");
         };
-        let planned_threads = self.compiled.options().machine()?.threads;
+        let threads = [self.common.engine.threads(&plan.linked.code), plan.compiled.options().machine()?.threads];
         let totals = self.run_times.programs.iter().chain(&self.run_times.labels);
         let runs: Vec<_> = totals.map(|total| (total.name.clone(), total.runs, total.time)).collect();
-        Ok(Profile::new(self.compiled.code().clone(), timings, [self.engine.threads(), planned_threads], &runs))
+        Ok(Profile::new(plan.compiled.code().clone(), clocks.timings(), threads, &runs))
     }
 
     /// Forgets the times so far.
     pub fn reset_profile(&mut self) {
-        self.engine.reset_timings();
+        self.plan.linked.clocks.iter().for_each(Clocks::reset);
+        self.sized.plans().iter().for_each(|sized| sized.lock().linked.clocks.iter().for_each(Clocks::reset));
         for total in self.run_times.programs.iter_mut().chain(&mut self.run_times.labels) {
             total.runs = 0;
             total.time = Duration::ZERO;

@@ -67,6 +67,66 @@ fn the_place_of_external_data_can_be_chosen_and_changed() {
     }
 }
 
+/// A model that adds `w` to `x`, both of `count` elements of a type.
+fn adding(kind: i64, count: usize, elements: Bytes) -> Bytes {
+    let w = tensor("w", kind, &[count as i64], elements);
+    file(14, &[input("x", kind, &count.to_string()), w, node("Add", "x,w", "y", &[]), output("y")])
+}
+
+#[test]
+fn typed_fields_are_read_in_any_packing_and_saved_as_they_were() {
+    let packed = |values: &[f32]| field(4, Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes())));
+    let single = |value: f32| [&[4 << 3 | 5], &value.to_le_bytes()[..]].concat();
+    let mixed = [single(1.0), packed(&[2.0, 3.0]), packed(&[]), single(4.0), single(5.0)].concat();
+    for elements in [packed(&ramp(5)), mixed] {
+        let model = Model::from_bytes(adding(FLOAT, 5, elements)).unwrap();
+        assert_eq!(run(model.inference(), &[("x", &[0f32; 5])]), ramp(5));
+        assert!(holds(&model.to_bytes().unwrap(), &packed(&ramp(5))));
+    }
+    // The last is -3 without the bits that extend its sign, so its element would not give it again.
+    for last in [-3, 0xFFFD] {
+        const INT16: i64 = 5;
+        let elements =
+            field(5, Vec::from_iter([300, -2, last].into_iter().flat_map(|value| number(1, value).split_off(1))));
+        let model = Model::from_bytes(adding(INT16, 3, elements.clone())).unwrap();
+        assert_eq!(run(model.inference(), &[("x", &[0i16; 3])]), [300, -2, -3]);
+        assert!(holds(&model.to_bytes().unwrap(), &elements));
+    }
+    for broken in [field(4, [0; 7]), field(7, [0x80]), field(7, [[0xFF; 10], [1; 10]].concat()), number(9, 1)] {
+        assert_mentions(&Model::from_bytes(adding(FLOAT, 2, broken)).unwrap_err().to_string(), &["damaged"]);
+    }
+}
+
+fn holds(file: &[u8], part: &[u8]) -> bool {
+    file.windows(part.len()).any(|window| window == part)
+}
+
+#[test]
+fn every_truncation_is_refused() {
+    let whole = adding(FLOAT, 200, field(9, [7; 800]));
+    for length in 0..whole.len() {
+        assert_mentions(&Model::from_bytes(&whole[..length]).unwrap_err().to_string(), &["truncated"]);
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_model_is_read_from_a_pipe() {
+    use std::{io::Write, os::fd::AsRawFd};
+
+    let through_pipe = |bytes: &[u8]| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(move || writer.write_all(bytes).unwrap());
+            Model::open(format!("/proc/self/fd/{}", reader.as_raw_fd()))
+        })
+    };
+    let w = ramp(100_000);
+    let whole = file(14, &[input("x", FLOAT, ""), floats("w", &[100_000], &w), nodes(&["y = Add x,w"]), output("y")]);
+    assert_eq!(run(through_pipe(&whole).unwrap().inference(), &[("x", &[0f32])]), w);
+    assert_mentions(&through_pipe(&whole[..300_000]).unwrap_err().to_string(), &["truncated"]);
+}
+
 #[test]
 fn what_is_beyond_a_limit_is_refused() {
     let nested = (0..20).fold(output("x"), |inner, _| node("If", "x", "y", &[body("then_branch", &[inner])]));

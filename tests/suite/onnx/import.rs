@@ -148,15 +148,12 @@ fn only_inputs_that_decide_a_shape_become_constants() {
 fn all_unsupported_operators_are_listed_at_once() {
     let nodes = [
         node("Multinomial", "x", "a", &[]),
-        node("Unique", "a", "b", &[]),
+        node("MaxRoiPool", "a", "b", &[]),
         node("NonZero", "b", "c", &[]),
         node("Multinomial", "c", "y", &[]),
     ];
     let parts = [input("x", FLOAT, "2,2"), nodes.concat(), node("Relu", "x", "before", &[]), output("y")];
-    assert_mentions(
-        &refusal(model(13, &parts).inference()),
-        &["Multinomial (2 nodes)", "Unique", "depends on the data", "NonZero"],
-    );
+    assert_mentions(&refusal(model(13, &parts).inference()), &["Multinomial (2 nodes)", "MaxRoiPool (1 node)"]);
     assert_eq!(
         run(model(13, &parts).inference().output("before"), &[("x", &[-1f32, 2.0, -3.0, 4.0])]),
         [0.0, 2.0, 0.0, 4.0]

@@ -14,6 +14,7 @@ mod operators;
 mod rewrites;
 mod sampling;
 mod saving;
+mod stages;
 mod support;
 mod training;
 mod wide_products;

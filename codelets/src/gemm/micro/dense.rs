@@ -81,7 +81,15 @@ fn multiply_panels<M: MultiplyAdd, const ROWS: usize, const WIDEST: usize>(instr
     while vector < vectors {
         let column = vector * lanes;
         let count = 1 << (vectors - vector).min(WIDEST).ilog2();
-        let tile = Tile { a: a.words.as_ptr(), b: b[column..].as_ptr(), segments, width: count * lanes, resume, pitch };
+        let tile = Tile {
+            a: a.words.as_ptr(),
+            b: b[column..].as_ptr(),
+            second_half: 0,
+            segments,
+            width: count * lanes,
+            resume,
+            pitch,
+        };
         let mut row = 0;
         macro_rules! tiles {
             ($rows:tt, $vectors:literal) => {{
@@ -90,7 +98,7 @@ fn multiply_panels<M: MultiplyAdd, const ROWS: usize, const WIDEST: usize>(instr
                 let memory = &mut sums[row * pitch + column..];
                 let prefetcher = Some(&mut prefetcher);
                 // SAFETY: the assertions above cover the last row, term and vector.
-                let sums = unsafe { tile.run::<_, COLUMNS, $rows, $vectors>(instruction, sources, memory, prefetcher) };
+                let sums = unsafe { tile.run::<_, COLUMNS, $rows, $vectors, $vectors>(instruction, sources, memory, prefetcher) };
                 tile.store(instruction.simd(), sums, memory);
             }};
             ($($rows:tt)*) => {$(

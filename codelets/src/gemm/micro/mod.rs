@@ -75,8 +75,14 @@ impl<'a> RowBlock<'a> {
     /// Moves on to another job, after checking that it stays inside the operands.
     pub(super) fn start(&mut self, job: &'a Job) {
         let lanes = self.kernel.lanes;
+        let widest = self.kernel.tile.vectors * lanes;
         for (panel, reach) in job.panels().iter().filter_map(|panel| Some((panel, job.reach()?))) {
             let (a_width, b_width) = match self.axis {
+                VectorAxis::Columns if panel.width > widest => {
+                    // The second half ends last, unless the two overlap.
+                    let second = job.panel_pitch.saturating_add(panel.width.next_multiple_of(lanes) - widest);
+                    (1, second.max(widest))
+                }
                 VectorAxis::Columns => (1, panel.width.next_multiple_of(lanes)),
                 VectorAxis::Channels => (panel.width, panel.width),
                 VectorAxis::Terms => (lanes, panel.width.saturating_mul(lanes)),

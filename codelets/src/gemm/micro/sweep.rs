@@ -27,8 +27,8 @@ pub struct Sweep<'a, 'b> {
 ///
 /// Each combination of axis, width and height is a function to compile. `if const` leaves out those that are not needed.
 pub fn sweep<M: MultiplyAdd, const ROWS: usize, const WIDEST: usize>(cpu: Cpu, sweep: Sweep<'_, '_>) {
-    // The block's bounds were checked for vectors of this size.
-    assert!(sweep.rows.kernel.lanes == M::Simd::LANES);
+    // The block's bounds were checked for vectors and tiles of these sizes.
+    assert!(sweep.rows.kernel.lanes == M::Simd::LANES && sweep.rows.kernel.tile.vectors == WIDEST);
     let instruction = M::of(cpu);
     match sweep.rows.axis {
         VectorAxis::Columns => sweep.dispatch::<M, COLUMNS, ROWS, WIDEST>(instruction),
@@ -108,7 +108,15 @@ impl<'a, 'b> Sweep<'a, 'b> {
             let is_last = depth + 1 == blocks.len();
             let mut start = 0;
             let resume = resumes || depth > depths.start;
-            let tile = Tile { a: self.a, b: self.b, segments, width: self.panel.width, resume, pitch };
+            let tile = Tile {
+                a: self.a,
+                b: self.b,
+                second_half: self.rows.job.panel_pitch,
+                segments,
+                width: self.panel.width,
+                resume,
+                pitch,
+            };
             let registers = registers.as_ref().filter(|_| is_last);
             let next = if depth + 1 < depths.end { self.rows.job.start_in_b(self.pass.panel, depth + 1) } else { next };
             let mut upcoming =
@@ -140,7 +148,7 @@ impl<'a, 'b> Sweep<'a, 'b> {
                             let upcoming = (AXIS == COLUMNS && $rows + 1 >= ROWS).then_some(&mut upcoming);
                             // SAFETY: `RowBlock::start` checked the job's reach from each panel.
                             let sums = unsafe {
-                                tile.run::<M, AXIS, $rows, VECTORS>(instruction, sources, memory, upcoming)
+                                tile.run::<M, AXIS, $rows, VECTORS, WIDEST>(instruction, sources, memory, upcoming)
                             };
                             match registers {
                                 Some(registers) if const { $rows == full_height(ROWS, VECTORS, WIDEST) } => {

@@ -17,6 +17,8 @@ pub(super) const RAGGED_CHANNELS: u8 = 3;
 pub(super) struct Tile<'a> {
     pub(super) a: *const f32,
     pub(super) b: *const f32,
+    /// From there to the vectors beyond the first `SPLIT`.
+    pub(super) second_half: usize,
     pub(super) segments: &'a [Segment],
     /// The panel's columns.
     pub(super) width: usize,
@@ -33,7 +35,13 @@ impl Tile<'_> {
     /// Every term of the segments must lie inside A for each of `sources`, and inside B, at the width that is read.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)] // Plain counted loops are what unrolls into registers.
-    pub(super) unsafe fn run<M: MultiplyAdd, const AXIS: u8, const ROWS: usize, const VECTORS: usize>(
+    pub(super) unsafe fn run<
+        M: MultiplyAdd,
+        const AXIS: u8,
+        const ROWS: usize,
+        const VECTORS: usize,
+        const SPLIT: usize,
+    >(
         &self,
         instruction: M,
         sources: &[isize; ROWS],
@@ -62,8 +70,10 @@ impl Tile<'_> {
             for _ in 0..segment.length {
                 let mut columns = [simd.splat(0.0); VECTORS];
                 for vector in 0..VECTORS {
+                    let offset =
+                        if vector < SPLIT { vector * lanes } else { self.second_half + (vector - SPLIT) * lanes };
                     // SAFETY: the caller found the last term, at this width, inside B.
-                    columns[vector] = unsafe { load(simd, b.add(vector * lanes), filled(vector)) };
+                    columns[vector] = unsafe { load(simd, b.add(offset), filled(vector)) };
                 }
                 for row in 0..ROWS {
                     let a = a.wrapping_offset(sources[row]);

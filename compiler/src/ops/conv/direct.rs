@@ -113,7 +113,7 @@ impl<'a> Scheme<'a> {
         let is_transposed = self.pass == Pass::Input && columns.axis != VectorAxis::Channels;
         let (matrices, steps) = if is_transposed { (shape.pixels(Pass::Weights), [1, row]) } else { (1, [row, 1]) };
         let mut task = lowering.task("pack".into(), SetKind::Exchange);
-        for (tile, share) in lowering.machine.partition(&[columns.panels()], packed.elements() / 2) {
+        for (tile, share) in lowering.packing_shares(weights, columns.panels(), packed.elements()) {
             let runs: Vec<Range<usize>> = match columns.axis {
                 VectorAxis::Terms => share.clone().map(|panel| panel..panel + 1).collect(),
                 _ => columns.by_group(&share).collect(),

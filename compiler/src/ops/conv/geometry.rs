@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use smallvec::{SmallVec, smallvec};
 use tilewright_codelets::rows::{Run, Tap};
 
 use super::Axis;
@@ -71,7 +72,7 @@ impl Geometry {
         };
         let width = line.length;
         // For each class of the outer axes, the runs of each class of the innermost.
-        let mut runs: BTreeMap<Vec<usize>, Vec<Vec<Run>>> = BTreeMap::new();
+        let mut runs: BTreeMap<LineClasses, Vec<Vec<Run>>> = BTreeMap::new();
         for index in pixels.start / width..pixels.end.div_ceil(width) {
             let (key, line_anchor) = locate(outer, index);
             let runs = runs.entry(key).or_insert_with(|| vec![Vec::new(); line.classes.len()]);
@@ -119,9 +120,12 @@ impl Geometry {
 /// The taps of a kernel of one element.
 const ONE_TAP: Run = Run { source: 0, source_step: 0, row: 0, row_step: 1, count: 1 };
 
-/// The class of a line of the result along each of the `outer` axes, and the line of the source that is its anchor.
-fn locate(outer: &[Reach], line: usize) -> (Vec<usize>, usize) {
-    let mut classes = vec![0; outer.len()];
+/// The class of a line of the result along each of the outer axes.
+type LineClasses = SmallVec<[usize; 2]>;
+
+/// The classes of a line of the result, and the line of the source that is its anchor.
+fn locate(outer: &[Reach], line: usize) -> (LineClasses, usize) {
+    let mut classes = smallvec![0; outer.len()];
     let mut rest = line;
     let mut anchor = 0;
     let mut pitch = 1;

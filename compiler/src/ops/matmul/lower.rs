@@ -35,8 +35,8 @@ pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
     let is_one_row = row_columns.is_some();
     // A loop may have fixed the panels of its gates, and each tile's share of them.
     let gates = lowering.partition.filter(|_| rank == 2).and_then(|partition| partition.panels(row_count, width));
-    let (gate_columns, gates) =
-        gates.filter(|(columns, _)| is_one_row || columns.words <= kernel.flat_tile.vectors * kernel.lanes).unzip();
+    let is_takeable = |columns: &Columns| columns.joined <= kernel.flat_tile.vectors / kernel.tile.vectors;
+    let (gate_columns, gates) = gates.filter(|(columns, _)| is_one_row || is_takeable(columns)).unzip();
     let tile_rows = row_count.div_ceil(row_parts.unwrap_or(1));
     let columns = gate_columns.or(row_columns).unwrap_or_else(|| Columns::for_rows(kernel, tile_rows, width));
     let is_staged = !left.is_in_place;
@@ -61,7 +61,7 @@ pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
             let words = right.region([0].into_iter(), &panels).words;
             let has_bias = matches!(results.epilogue, Epilogue::Fixed { bias: true, .. });
             let operands = [vec![read(left.view.whole()), read(words)], results.operands(&rows, &columns.of(&panels))];
-            task.add(tile, RowProduct { kernel, width: columns.words, has_bias }, operands.concat());
+            task.add(tile, RowProduct { kernel, width: right.packed.words, has_bias }, operands.concat());
         }
         return results.close(lowering, task);
     }
@@ -84,7 +84,9 @@ pub fn lower(op: &Matmul, node: &Node, lowering: &mut Lowering<'_>) -> Result {
                 let panels = columns.list(&part.panels, |panel| [0, right.offset(*matrix, panel) - b.origin]);
                 let segment = Segment { a: 0, a_step: a.term_step, b: 0, b_step: b.term_step, length: words };
                 let segment = if is_backwards { segment.reversed() } else { segment };
-                Job::in_spans(runs.clone(), &[segment], panels, tiling.block_depth, spans)
+                let mut job = Job::in_spans(runs.clone(), &[segment], panels, tiling.block_depth, spans);
+                job.panel_pitch = right.panel_pitch;
+                job
             };
             let mut gemm = tiling.gemm(a.matrices.iter().map(job).collect(), kernel, columns, results.epilogue.clone());
             let own = columns.of(&part.panels);

@@ -137,7 +137,10 @@ pub struct Right {
     words: BufferView,
     /// For each matrix; or one for all.
     offsets: Vec<usize>,
-    panel_pitch: usize,
+    /// The panels that the product takes, and those that the words are in.
+    taken: Columns,
+    pub packed: Columns,
+    pub panel_pitch: usize,
     term_step: usize,
     /// From a panel's first word to past its last.
     reach: usize,
@@ -153,13 +156,26 @@ impl Right {
     ) -> Self {
         let machine = lowering.machine;
         let arithmetic = left.arithmetic;
-        let &Workload { columns, depth, .. } = workload;
+        let &Workload { columns: taken, depth, .. } = workload;
+        let mut columns = taken.packed();
+        // Gates of whole panels are packed like any other matrix, so that the two can be one copy.
+        if columns.per_group.is_multiple_of(columns.width) {
+            columns = Columns { groups: 1, per_group: columns.groups * columns.per_group, ..columns };
+        }
         let (offsets, strides) = matrices(&view);
         let has_whole_panels = strides[1] == 1 && columns.per_group.is_multiple_of(columns.width) && depth > 0;
         let is_readable = has_whole_panels && arithmetic.reads_strided(view.dtype);
         if is_readable && (strides[0] == columns.width || left.rows <= FEW_ROWS && !lowering.is_invariant(&view)) {
             let reach = (depth - 1) * strides[0] + columns.width;
-            return Self { words: view, offsets, panel_pitch: columns.width, term_step: strides[0], reach };
+            return Self {
+                words: view,
+                offsets,
+                taken,
+                packed: columns,
+                panel_pitch: columns.width,
+                term_step: strides[0],
+                reach,
+            };
         }
 
         let mut distinct = Vec::new();
@@ -177,7 +193,10 @@ impl Right {
         let words = lowering.temporary("packed panels", DType::F32, &[distinct.len(), panels, panel_pitch]);
         // A tile that is the only reader of some panels packs them itself, and needs no barrier.
         let shares = match distinct.len() == 1 && parts.iter().all(|part| part.rows == parts[0].rows) {
-            true => parts.iter().map(|part| (part.tile, part.panels.clone())).collect(),
+            _ if lowering.is_invariant(&view) => {
+                lowering.packing_shares(&view, distinct.len() * panels, words.elements())
+            }
+            true => parts.iter().map(|part| (part.tile, columns.covering(&taken.of(&part.panels)))).collect(),
             false => machine.partition(&words.shape[..2], words.elements() / 2),
         };
         let mut task = lowering.task("pack".into(), SetKind::Exchange);
@@ -201,17 +220,27 @@ impl Right {
             task.add(tile, kernel, vec![read(view.rows(&hull, 1)), write(words.rows(&share, panel_pitch))]);
         }
         lowering.push(task);
-        Self { words, offsets, panel_pitch, term_step: columns.width, reach: panel_pitch }
+        Self { words, offsets, taken, packed: columns, panel_pitch, term_step: columns.width, reach: panel_pitch }
     }
 
+    /// Where one of the product's panels starts.
     pub fn offset(&self, matrix: usize, panel: usize) -> usize {
+        self.packed_offset(matrix, self.packed_panels(&(panel..panel + 1)).start)
+    }
+
+    fn packed_panels(&self, panels: &Range<usize>) -> Range<usize> {
+        self.packed.covering(&self.taken.of(panels))
+    }
+
+    fn packed_offset(&self, matrix: usize, panel: usize) -> usize {
         self.offsets[matrix % self.offsets.len()] + panel * self.panel_pitch
     }
 
     /// The words of some panels of some matrices.
     pub fn region(&self, matrices: impl Iterator<Item = usize> + Clone, panels: &Range<usize>) -> RightWords {
-        let origin = matrices.clone().map(|matrix| self.offset(matrix, panels.start)).min().unwrap_or(0);
-        let last = matrices.map(|matrix| self.offset(matrix, panels.end - 1)).max().unwrap_or(0);
+        let panels = self.packed_panels(panels);
+        let origin = matrices.clone().map(|matrix| self.packed_offset(matrix, panels.start)).min().unwrap_or(0);
+        let last = matrices.map(|matrix| self.packed_offset(matrix, panels.end - 1)).max().unwrap_or(0);
         RightWords { words: self.words.rows(&(origin..last + self.reach), 1), term_step: self.term_step, origin }
     }
 }

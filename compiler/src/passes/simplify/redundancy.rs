@@ -1,5 +1,9 @@
 //! Work that need not be done in a run: it has been done already, or it can be done now.
 
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
 use super::Site;
 use crate::graph::{Initial, Origin, Value};
 use crate::ops::Primitive;
@@ -11,7 +15,7 @@ const MAX_FOLDED_BYTES: usize = 1 << 20;
 
 /// `f(x)` for a second time in one block.
 pub fn common_subexpression(site: &mut Site<'_>) -> Option<Value> {
-    let key = (site.node.block, site.node.inputs.clone(), site.graph.ty(site.value()).clone());
+    let key = FxBuildHasher.hash_one((site.node.block, &site.node.inputs, site.graph.ty(site.value())));
     let candidates = site.walk.as_ref()?.computed.get(&key).into_iter().flatten().rev().take(MAX_COMPARED);
     let types = |outputs: &[Value]| Vec::from_iter(outputs.iter().map(|&output| site.graph.ty(output)));
     // An exported result that another rule has replaced now comes from a view of something else.
@@ -34,7 +38,7 @@ pub fn common_subexpression(site: &mut Site<'_>) -> Option<Value> {
 /// `f(constants)`, where `f` checks its data, as a gather or an integer division does. Lowering hoists all other work
 /// on constants out of the runs, but nothing that might fail, and nothing after that.
 pub fn constant(site: &mut Site<'_>) -> Option<Value> {
-    let ty = site.graph.ty(site.value()).clone();
+    let ty = site.graph.ty(site.value());
     let is_checked =
         site.node.op.is_fallible() && matches!(site.node.op.primitive()?, Primitive::Map(_) | Primitive::Gather);
     let is_worthwhile = is_checked && site.node.outputs.len() == 1 && ty.bytes() <= MAX_FOLDED_BYTES;
@@ -51,5 +55,5 @@ pub fn constant(site: &mut Site<'_>) -> Option<Value> {
     }
     // If it does fail, it stays and fails the run.
     let contents = folder.try_fold(site.graph, site.value())?;
-    site.graph.leaf(None, ty, Origin::Constant(Initial::Bytes(contents))).ok()
+    site.graph.leaf(None, ty.clone(), Origin::Constant(Initial::Bytes(contents))).ok()
 }

@@ -4,12 +4,13 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 use tilewright_runtime::Result;
 
 use super::{CLEAN_UP, RESTRUCTURE, Rule, Site};
 use crate::Folder;
-use crate::graph::{Graph, Initial, InnerGraph, Node, Origin, Type, Value};
-use crate::ops::map::{Map, compact};
+use crate::graph::{Graph, Initial, InnerGraph, Node, Origin, Value, Values};
+use crate::ops::map::{Map, compact, has_repeats};
 use crate::passes::prune::{Blocks, prune, prune_body};
 
 /// Constants up to this size are settings and shapes. Rules compare and read those.
@@ -22,8 +23,23 @@ type Invariants = FxHashSet<(Option<usize>, Value)>;
 pub(crate) fn simplify(graph: &Graph, blocks: &Blocks, is_invariant: impl Fn(usize, Value) -> bool) -> Result<Graph> {
     let reads = blocks.nodes.iter().flatten().flat_map(|node| node.inputs.iter().map(|&input| (node.block, input)));
     let invariants = reads.filter(|&(block, input)| block.is_some_and(|block| is_invariant(block, input))).collect();
-    let cleaned = Walk::new(graph, blocks, &invariants, true).run(graph, CLEAN_UP, false)?;
-    Walk::new(&cleaned, &prune(&cleaned)?, &invariants, true).run(&cleaned, RESTRUCTURE, true)
+    walk_twice(graph, blocks, prune, &invariants, true)
+}
+
+/// Cleans `graph` up, and then restructures what `prune` leaves of it.
+fn walk_twice(
+    graph: &Graph,
+    blocks: &Blocks,
+    prune: impl Fn(&Graph) -> Result<Blocks>,
+    invariants: &Invariants,
+    is_outermost: bool,
+) -> Result<Graph> {
+    let cleaned = Walk::new(graph, blocks, invariants, is_outermost).run(graph.without_nodes(), CLEAN_UP, false)?;
+    Walk::new(&cleaned, &prune(&cleaned)?, invariants, is_outermost).run(
+        cleaned.into_without_nodes(),
+        RESTRUCTURE,
+        true,
+    )
 }
 
 /// What is known of the old graph, and of the new one so far.
@@ -32,8 +48,10 @@ pub(super) struct Walk {
     nodes: Vec<Node>,
     /// The position of the node that is being copied.
     position: usize,
-    /// The positions of each tensor's users.
-    users: FxHashMap<Value, Vec<usize>>,
+    /// For each tensor of the old graph, the positions of its users.
+    users: Vec<SmallVec<[usize; 2]>>,
+    /// For each tensor of the old graph, the block that computes it.
+    homes: Vec<Option<usize>>,
     /// The tensors that other blocks or the host know by their numbers.
     exported: FxHashSet<Value>,
     /// Leaves and computed tensors.
@@ -44,8 +62,8 @@ pub(super) struct Walk {
     originals: FxHashMap<Value, Value>,
     /// For each variable, the last node of the new graph that assigns it.
     assignments: FxHashMap<Value, usize>,
-    /// The nodes of the new graph that later ones may repeat, by their block, inputs and first result's type.
-    pub computed: FxHashMap<(Option<usize>, Vec<Value>, Type), Vec<Value>>,
+    /// The nodes of the new graph that later ones may repeat, by a hash of their block, inputs and first result's type.
+    pub computed: FxHashMap<u64, Values>,
     /// Only the outermost graph can get new constants.
     pub is_outermost: bool,
 }
@@ -53,9 +71,10 @@ pub(super) struct Walk {
 impl Walk {
     fn new(graph: &Graph, blocks: &Blocks, invariant_leaves: &Invariants, is_outermost: bool) -> Self {
         let mut walk = Self {
-            nodes: Vec::new(),
+            nodes: Vec::with_capacity(blocks.nodes.iter().map(Vec::len).sum()),
             position: 0,
-            users: FxHashMap::default(),
+            users: vec![SmallVec::new(); graph.values().len()],
+            homes: (0..graph.values().len()).map(|value| graph.producer(Value(value))?.block).collect(),
             exported: blocks.exported.clone(),
             invariants: invariant_leaves.clone(),
             replacements: FxHashMap::default(),
@@ -65,18 +84,18 @@ impl Walk {
             is_outermost,
         };
         // In each block, work on weights goes first, so that a rule finds the weights of later nodes too.
-        let constants = first_equal_constants(graph);
+        let constants = first_equal_constants(graph, blocks);
         for nodes in &blocks.nodes {
-            let mut others = Vec::new();
+            let mut others = Vec::with_capacity(nodes.len());
             for node in nodes {
-                let inputs = node.inputs.iter().map(|input| *constants.get(input).unwrap_or(input)).collect();
-                let node = Node { inputs, ..node.clone() };
+                let mut node = node.clone();
+                node.inputs.iter_mut().for_each(|input| *input = *constants.get(input).unwrap_or(input));
                 if walk.note_invariance(graph, &node) { walk.nodes.push(node) } else { others.push(node) }
             }
             walk.nodes.extend(others);
         }
         for (position, node) in walk.nodes.iter().enumerate() {
-            node.inputs.iter().for_each(|&input| walk.users.entry(input).or_default().push(position));
+            node.inputs.iter().for_each(|&input| walk.users[input.0].push(position));
             if node.op.host_function().is_some() {
                 walk.exported.extend(&node.inputs);
             }
@@ -99,8 +118,8 @@ impl Walk {
         is_invariant
     }
 
-    fn run(mut self, old: &Graph, rules: &[Rule], enters_inner_graphs: bool) -> Result<Graph> {
-        let mut graph = old.without_nodes();
+    /// Adds the nodes to `graph`, which has the old one's values.
+    fn run(mut self, mut graph: Graph, rules: &[Rule], enters_inner_graphs: bool) -> Result<Graph> {
         let folder = RefCell::new(Folder::default());
         // The gradient of a scan names tensors of the scan's body.
         let enters_inner_graphs = enters_inner_graphs && !self.nodes.iter().any(|node| node.op.reads_inner_graph());
@@ -114,12 +133,15 @@ impl Walk {
             }
             let keeps_inputs = node.op.host_function().is_some();
             for input in node.inputs.iter_mut().filter(|_| !keeps_inputs) {
-                if old.producer(*input).is_some_and(|producer| producer.block == node.block) {
+                if self.homes[input.0] == node.block {
                     *input = self.current(*input);
                 }
             }
-            if let Some(Map(expr)) = node.op().filter(|_| has_repeats(&node.inputs)) {
-                let (expr, inputs) = compact(&graph, expr, &node.inputs);
+            // Two inputs of a map may have become one, which then need be read only once.
+            if has_repeats(&node.inputs)
+                && let Some(Map(expr)) = node.op()
+            {
+                let (expr, inputs) = compact(&graph, expr.clone(), &node.inputs);
                 node = Node { op: Arc::new(Map(expr)), inputs, ..node };
             }
             if enters_inner_graphs {
@@ -166,10 +188,8 @@ impl Walk {
                     inner.set_origin(leaf, Origin::Constant(Initial::Bytes(contents)));
                 }
             }
-            for (rules, is_last) in [(CLEAN_UP, false), (RESTRUCTURE, true)] {
-                let blocks = prune_body(&inner, results.iter().copied().collect())?;
-                inner = Self::new(&inner, &blocks, &invariants, false).run(&inner, rules, is_last)?;
-            }
+            let prune = |inner: &Graph| prune_body(inner, results.iter().copied().collect());
+            let mut inner = walk_twice(&inner, &prune(&inner)?, prune, &invariants, false)?;
             captured.iter().for_each(|&leaf| inner.set_origin(leaf, Origin::Input));
             for (rule, count) in std::mem::take(&mut inner.fired) {
                 *graph.fired.entry(rule).or_default() += count;
@@ -194,7 +214,7 @@ impl Walk {
     }
 
     fn positions_of_users(&self, value: Value) -> &[usize] {
-        self.users.get(self.originals.get(&value).unwrap_or(&value)).map_or(&[], Vec::as_slice)
+        self.users.get(self.originals.get(&value).unwrap_or(&value).0).map_or(&[], SmallVec::as_slice)
     }
 
     /// The nodes of the old graph that read `value`.
@@ -244,18 +264,14 @@ impl Walk {
     }
 }
 
-/// Two inputs of a map may have become one, which then need be read only once.
-fn has_repeats(inputs: &[Value]) -> bool {
-    (1..inputs.len()).any(|position| inputs[..position].contains(&inputs[position]))
-}
-
-/// For each small constant, the first with its elements. Exporters write one for each use.
-fn first_equal_constants(graph: &Graph) -> FxHashMap<Value, Value> {
+/// For each small constant that is used, the first with its elements. Exporters write one for each use.
+fn first_equal_constants(graph: &Graph, blocks: &Blocks) -> FxHashMap<Value, Value> {
     let mut firsts = FxHashMap::default();
     let mut equals = FxHashMap::default();
     for (value, info) in (0..).map(Value).zip(graph.values()) {
         if let Origin::Constant(Initial::Bytes(bytes)) = &info.origin
             && bytes.len() <= SMALL_BYTES
+            && blocks.live.contains(&value)
         {
             equals.insert(value, *firsts.entry((&info.ty, &bytes[..])).or_insert(value));
         }

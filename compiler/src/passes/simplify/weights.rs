@@ -6,7 +6,7 @@ use tilewright_runtime::DType;
 
 use super::Site;
 use super::term::Term;
-use crate::graph::{Node, Type, Value};
+use crate::graph::{Node, Type, Value, Values};
 use crate::ops::conv::Pass;
 use crate::ops::{Primitive, replaced};
 
@@ -112,7 +112,7 @@ impl Form {
 fn varying_input(site: &Site<'_>, map: &Node) -> Option<Value> {
     let Primitive::Map(_) = map.op.primitive()? else { return None };
     let dtype = site.graph.dtype(*map.outputs.first()?);
-    let varying: Vec<Value> = map.inputs.iter().copied().filter(|&input| !site.is_invariant(input)).collect();
+    let varying: Values = map.inputs.iter().copied().filter(|&input| !site.is_invariant(input)).collect();
     let &[input] = &varying[..] else { return None };
     (matches!(dtype, DType::F32 | DType::F16 | DType::Bf16) && site.frees(input)).then_some(input)
 }

@@ -129,6 +129,6 @@ impl Session {
     }
 
     fn shape_and_bytes(&self, value: Value) -> (&[usize], &[u8]) {
-        (self.compiled.untyped.graph().shape(value), self.untyped.downloaded(value))
+        (self.untyped.downloaded_shape(value), self.untyped.downloaded(value))
     }
 }

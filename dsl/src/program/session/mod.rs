@@ -17,9 +17,10 @@ pub use host::{Feed, Fetch};
 pub use streams::{CallbackResult, Streams};
 use tilewright_compiler::Value;
 use tilewright_runtime::Result;
-use tilewright_session as untyped;
+use tilewright_session::{self as untyped, serving::Predictor};
 
-use crate::{Compiled, Profile, Runnable};
+use crate::shape::NamedDims;
+use crate::{AnySize, Compiled, Profile, Runnable};
 
 /// A [`Compiled`] graph with its variables, memory and threads. It prints as its programs' phases.
 ///
@@ -35,7 +36,7 @@ impl Session {
         Ok(Self { untyped: compiled.untyped.start()?, compiled })
     }
 
-    /// Runs a program on `data`, and gives what it downloads. It allocates nothing.
+    /// Runs a program on `data`, and gives what it downloads. It allocates nothing, unless it plans a new size.
     ///
     /// After an error the session is still usable, except that the collectives of several replicas are not.
     pub fn run<In: Feed<D>, Out: Fetch, D>(
@@ -64,21 +65,45 @@ impl Session {
         data: &D,
         streams: &mut Streams<'_>,
     ) -> Result<&'p [Value]> {
-        for program in runnable.__programs() {
-            self.compiled.check_owns(program.graph, &program.untyped)?;
-        }
-        self.run_untyped(runnable.__untyped(), &|visit| In::__visit(data, visit), streams)
+        self.check_owns(runnable)?;
+        self.run_untyped(runnable.__untyped(), runnable.__resizable(), &|visit| In::__visit(data, visit), streams)
     }
 
     /// Not generic, so that it is not compiled again for each of a user's programs.
     fn run_untyped<'p>(
         &mut self,
         programs: &'p [untyped::Program],
+        resizable: Option<&dyn untyped::Resizable>,
         data: untyped::DataList<'_>,
         streams: &mut Streams<'_>,
     ) -> Result<&'p [Value]> {
         let check = |program: &untyped::Program| streams.connections.check(&self.compiled, program);
-        self.untyped.run(programs, data, &mut streams.untyped, &check).map(untyped::Program::outputs)
+        self.untyped.run(programs, resizable, data, &mut streams.untyped, &check).map(untyped::Program::outputs)
+    }
+
+    fn check_owns<In, Out>(&self, runnable: &impl Runnable<In, Out>) -> Result {
+        runnable.__programs().iter().try_for_each(|program| self.compiled.check_owns(program.graph, &program.untyped))
+    }
+
+    /// Plans a program for these sizes, so that its first run at them need not.
+    pub fn warm<D: NamedDims, In, Out>(&mut self, program: &AnySize<'_, D, In, Out>, sizes: D) -> Result {
+        self.check_owns(program)?;
+        let sized = program.at(sizes);
+        sized.__resizable().map_or(Ok(()), |resizable| self.untyped.warm(&program.first().untyped, resizable))
+    }
+
+    /// How many plans it keeps for sizes other than its programs' first.
+    pub fn plan_count(&self) -> usize {
+        self.untyped.plan_count()
+    }
+
+    /// A program for any number of threads. Each call starts from the variables as they are now, and what the session
+    /// does later has no effect on it. Inputs have the names of the program's arguments.
+    ///
+    /// The function of an [`AnySize`] must own what it uses, as a `move` closure does.
+    pub fn predictor<In, Out>(&self, program: &(impl Runnable<In, Out> + 'static)) -> Result<Predictor> {
+        self.check_owns(program)?;
+        self.untyped.predictor(program.__untyped(), program.__owned_resizable())
     }
 
     /// What it runs: its tensors and programs by name, its plans and its memory.

@@ -1,6 +1,7 @@
 //! Picking elements by their positions.
 
 use super::prelude::*;
+use crate::import::Importer;
 
 table! {
     n;
@@ -12,6 +13,7 @@ table! {
     "ReverseSequence" => reverse_sequence(n),
     "NonZero" => non_zero(n),
     "Compress" => compress(n),
+    "NonMaxSuppression" | "Unique" => sized_by_data::<Item>(n.importer),
 }
 
 /// One constant index needs no copy: the result is a view.
@@ -90,9 +92,15 @@ fn compress<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     }
 }
 
+/// A predictor takes this error as the sign to run the node on the host.
+fn sized_by_data<T>(importer: &Importer) -> Result<T> {
+    importer.lacks_elements.set(true);
+    fail!(Graph, "its output size depends on the data, so only a predictor or `tilewright run` can run it");
+}
+
 fn true_positions(x: Tensor<'_>) -> Result<Vec<usize>> {
     if !x.is_constant() {
-        fail!(Graph, "its output size depends on the data, so it is not supported");
+        return sized_by_data(x.importer);
     }
     Ok((0..)
         .zip(x.cast(DType::Bool)?.integers()?)

@@ -5,6 +5,8 @@
 //! | A scan | A constant count, and states that keep their shapes. It has no scan output if it may stop early | Yes |
 //! | A while loop | States that keep their shapes, and no scan output | No |
 //! | Its steps, unrolled | Conditions that are constants, or that can become constants | Yes |
+//!
+//! A predictor drives any other loop from the host.
 
 use tilewright_compiler::ops::control::Arm;
 use tilewright_runtime::ErrorKind;
@@ -23,6 +25,13 @@ table! {
 const SHORT_LOOP: usize = 256;
 
 fn repeat(n: &Node<'_>) -> Result<Vec<Item>> {
+    // A predictor would need another plan for each count that became a constant.
+    if n.is_stage()
+        && n.optional(0)?.is_some_and(|count| !count.is_constant())
+        && let Ok(results) = as_while(n, None)
+    {
+        return Ok(results);
+    }
     let count = match n.optional(0)?.map(Tensor::one_integer).transpose() {
         Ok(count) => count.map_or(usize::MAX, |count| count.max(0) as usize),
         Err(unknown) => {
@@ -33,7 +42,12 @@ fn repeat(n: &Node<'_>) -> Result<Vec<Item>> {
     };
     let rolled = if count <= limits::TABLE { counted(n, count) } else { uncounted(n, count)? };
     rolled.or_else(|obstacle| {
-        let unrolled = unrolled(n, count, |_, condition| condition.truth().map(Some));
+        let unrolled = unrolled(n, count, |step, condition| {
+            if n.is_stage() && step > SHORT_LOOP {
+                fail!(Graph, "it has more than {SHORT_LOOP} steps, so the host drives it");
+            }
+            condition.truth().map(Some)
+        });
         let about = format!("it cannot stay a loop ({obstacle}), and cannot be unrolled");
         unrolled.map(Option::unwrap_or_default).map_err(|error| error.about(about))
     })

@@ -53,7 +53,7 @@ use prelude::*;
 
 use crate::proto;
 
-type Lowering = fn(&Node<'_>) -> Result<Vec<Item>>;
+pub(super) type Lowering = fn(&Node<'_>) -> Result<Vec<Item>>;
 
 pub(super) fn lowering(node: &proto::Node) -> Option<Lowering> {
     if node.domain == proto::MICROSOFT {

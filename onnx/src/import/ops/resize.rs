@@ -201,6 +201,31 @@ fn axes(n: &Node<'_>, x: Tensor<'_>, crops: bool) -> Result<Vec<(usize, Axis)>> 
     axes.iter().enumerate().map(resized).collect()
 }
 
+/// A picture in which each pixel is only repeated, if that is what `method` does. This takes one copy, not one for each axis.
+fn repeated<'a>(x: Tensor<'a>, method: &Method, axes: &[(usize, Axis)]) -> Result<Option<Tensor<'a>>> {
+    let mut counts = vec![1; x.rank()];
+    for &(index, axis) in axes {
+        let count = axis.to / axis.from.max(1);
+        let repeats = count > 0
+            && axis.to == count * axis.from
+            && (0..axis.to).all(|output| method.nearest(axis, output) == output / count);
+        if !repeats || index < 2 && count > 1 || 2 * x.rank() > limits::RANK {
+            return Ok(None);
+        }
+        counts[index] = count;
+    }
+    // Convolutions want the channels innermost.
+    let last = x.rank() - 1;
+    counts[1..].rotate_left(1);
+    let x = x.move_axis(1, last)?;
+    let pairs = Vec::from_iter(x.shape().into_iter().zip(counts));
+    x.reshape(&Vec::from_iter(pairs.iter().flat_map(|&(size, _)| [size, 1])))?
+        .broadcast(&Vec::from_iter(pairs.iter().flat_map(|&(size, count)| [size, count])))?
+        .reshape(&Vec::from_iter(pairs.iter().map(|(size, count)| size * count)))?
+        .move_axis(last, 1)
+        .map(Some)
+}
+
 fn resize<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let input = n.input(0)?;
     let method = Method::new(n)?;
@@ -215,6 +240,13 @@ fn resize<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     // Where no size changes, PyTorch and ONNX Runtime both copy, whatever the scales are. PyTorch's cubic does not.
     if method.mode != "cubic" && axes.iter().all(|(_, axis)| axis.to == axis.from && axis.region == [0.0, 1.0]) {
         return Ok(input);
+    }
+    if method.mode == "nearest"
+        && !crops
+        && x.rank() > 2
+        && let Some(enlarged) = repeated(x, &method, &axes)?
+    {
+        return Ok(enlarged);
     }
     for (index, axis) in axes {
         if axis.to == axis.from && (axis.scale == 1.0 || axis.from == 0) && axis.region == [0.0, 1.0] {

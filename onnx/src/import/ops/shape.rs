@@ -1,5 +1,7 @@
 //! Operators that rearrange elements.
 
+use tilewright_compiler::ops::common_shape;
+
 use super::prelude::*;
 
 table! {
@@ -88,8 +90,7 @@ fn expand<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let x = n.input(0)?;
     let shape = limits::sizes(&n.input(1)?.integers()?)?;
     limits::check_shape(&shape)?;
-    let other = n.importer.full(DType::Bool, &shape, 0.0)?.value;
-    x.then(|graph, x| graph.broadcast(x, &graph.common_shape(&[x, other])?))
+    x.broadcast(&common_shape([&x.shape()[..], &shape])?)
 }
 
 fn tile<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {

@@ -3,17 +3,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+use tilewright_codelets::gemm::FIRST_OUTPUT;
 use tilewright_codelets::gemm::winograd::{
     Fallback, FilterGradientTransform, FilterTransform, InputTransform, OutputTransform, PlaneProducts, Planes,
-    RightSide, Square,
+    RightSide,
 };
-
-use tilewright_runtime::{BufferId, DType, Region, Result, SetKind};
+use tilewright_runtime::{BufferId, DType, Kernel, Region, Result, SetKind};
 
 use super::patches::Side;
 use super::{BlockPlanes, Part, Scheme};
 use crate::graph::Node;
-use crate::lower::{BufferView, Lowering, ProductResults, Task, read, write};
+use crate::lower::{BufferView, Lowering, ProductResults, read, write};
 use crate::ops::conv::{Method, Pass, Plan, channels_last, direct, partial::PartialGradients};
 use crate::plan::{Tiling, WORD};
 
@@ -32,12 +33,14 @@ pub(crate) fn lower(plan: &Plan, node: &Node, operands: [BufferView; 2], lowerin
     }
 }
 
-/// Patches that a vertex has transformed.
-struct TransformedPatches {
-    planes: Region,
-    /// What it has read, and where each patch is in that.
-    pixels: Region,
-    squares: Arc<[Square]>,
+/// The kernels for a run of patches, which other runs of the same pattern share.
+#[derive(Clone)]
+struct BlockKernels {
+    input: Arc<dyn Kernel>,
+    products: Arc<dyn Kernel>,
+    output: Arc<dyn Kernel>,
+    /// The pixels that the first such run reads and writes, and where those of its first patch start.
+    pixels: [(Range<usize>, usize); 2],
 }
 
 /// The weights of the forward pass or the input's gradient. Both tensors have a row for each panel.
@@ -54,34 +57,72 @@ impl Scheme<'_> {
         Region::contiguous(scratch, 0..self.bytes_of(planes))
     }
 
-    /// Adds the vertex that transforms some channels of patches into `planes`.
-    fn transform_input(
+    /// The kernel that transforms some channels of patches into `planes`, and the pixels that it reads.
+    fn input_transform(
         &self,
-        (task, tile, scratch): (&mut Task, usize, BufferId),
         (tensor, side): (&BufferView, Side),
         patches: &Range<usize>,
         channels: Range<usize>,
         planes: Planes,
-    ) -> TransformedPatches {
+    ) -> (InputTransform, Range<usize>) {
         let (squares, pixels) = self.patches.squares(patches, side);
-        let pixel_step = tensor.shape[1];
-        let transformed = TransformedPatches {
-            planes: self.region(scratch, planes),
-            pixels: tensor.rows(&pixels, pixel_step),
-            squares: squares.into(),
-        };
         let kernel = InputTransform {
             form: self.form,
             is_gradient: side == Side::Results,
-            squares: transformed.squares.clone(),
+            squares: squares.into(),
             dtype: tensor.dtype,
             round: self.request.round,
-            pixel_step,
+            pixel_step: tensor.shape[1],
             channels,
             planes,
         };
-        task.add(tile, kernel, vec![read(transformed.pixels), write(transformed.planes)]);
-        transformed
+        (kernel, pixels)
+    }
+
+    /// Where the pixels of one patch start.
+    fn origin(&self, patch: usize, side: Side) -> usize {
+        self.patches.squares(&(patch..patch + 1), side).1.start
+    }
+
+    fn block_kernels(
+        &self,
+        source: &BufferView,
+        patches: &Range<usize>,
+        panels: &Range<usize>,
+        right: RightSide,
+        outputs: &ProductResults,
+    ) -> BlockKernels {
+        let own = self.columns.of(panels);
+        let BlockPlanes { sources, results: sums, .. } = self.block_planes(patches.len(), panels);
+        let (input, read) = self.input_transform((source, Side::Sources), patches, self.channels(panels), sources);
+        let (squares, written) = self.patches.squares(patches, Side::Results);
+        let fallback = Fallback {
+            squares: input.squares.clone(),
+            layers: self.patches.layers(),
+            dtype: source.dtype,
+            round: self.request.round,
+            pixel_step: source.shape[1],
+            channels: self.channels(panels),
+            panel_width: self.columns.words,
+        };
+        let output = OutputTransform {
+            form: self.form,
+            squares,
+            width: own.len(),
+            planes: sums,
+            epilogue: outputs.epilogue.clone(),
+            fallback,
+            pixels_operand: FIRST_OUTPUT + outputs.operands(&written, &own).len(),
+        };
+        BlockKernels {
+            input: Arc::new(input),
+            products: Arc::new(self.plane_products(patches.len(), own.len(), sources, right, sums)),
+            output: Arc::new(output),
+            pixels: [
+                (read, self.origin(patches.start, Side::Sources)),
+                (written, self.origin(patches.start, Side::Results)),
+            ],
+        }
     }
 
     fn plane_products(
@@ -116,7 +157,7 @@ impl Scheme<'_> {
         let pitch = self.weight_bytes(1) / WORD;
         let planes = lowering.temporary("transformed weights", DType::F32, &[panels, pitch]);
         let mut task = lowering.task("transform weights".into(), SetKind::Exchange);
-        for (tile, share) in lowering.machine.partition(&[panels], packed.elements() / 2) {
+        for (tile, share) in lowering.packing_shares(&packed, panels, packed.elements()) {
             let operands = vec![read(packed.rows(&share, packed.shape[1])), write(planes.rows(&share, pitch))];
             task.add(tile, FilterTransform { form, layers, length: self.summed * words }, operands);
         }
@@ -131,7 +172,6 @@ impl Scheme<'_> {
         [source, weights]: [BufferView; 2],
         lowering: &mut Lowering<'_>,
     ) -> Result {
-        let form = self.form;
         let tiling = &plan.tiling;
         let Weights { packed, factors, right } = self.prepare_weights(plan, &weights, lowering);
         let outputs = ProductResults::new(lowering, node, &self.request.pass.order(source.shape.len()), false);
@@ -140,46 +180,35 @@ impl Scheme<'_> {
         let mut task = lowering.task(node.op.name(), SetKind::Compute);
         let late = matches!(right, RightSide::Taps { .. })
             .then(|| Region::contiguous(filter_scratch, 0..self.late_bytes(tiling)));
+        // A long signal has thousands of runs, and only a few patterns.
+        let mut known = FxHashMap::default();
         for Part { tile, bands, panels, .. } in self.parts(&lowering.machine, tiling) {
-            let own = self.columns.of(&panels);
             let b = factors.rows(&panels, factors.shape[1]);
             for patches in self.blocks(&bands, tiling) {
-                let BlockPlanes { sources, results: sums, .. } = self.block_planes(patches.len(), &panels);
-                let a = self.transform_input(
-                    (&mut task, tile, source_scratch),
-                    (&source, Side::Sources),
-                    &patches,
-                    self.channels(&panels),
-                    sources,
-                );
-                let products = self.region(product_scratch, sums);
-                let operands = [read(a.planes), read(b), write(products)].into_iter().chain(late.map(write)).collect();
-                task.add(tile, self.plane_products(patches.len(), own.len(), sources, right, sums), operands);
+                let make = || self.block_kernels(&source, &patches, &panels, right, &outputs);
+                let kernels = match self.patches.pattern(&patches) {
+                    Some(pattern) => known.entry((pattern, panels.clone())).or_insert_with(make).clone(),
+                    None => make(),
+                };
+                let moved = |(pixels, origin): (Range<usize>, usize), side: Side| {
+                    let start = pixels.start + self.origin(patches.start, side) - origin;
+                    start..start + pixels.len()
+                };
+                let [read_pixels, written_pixels] = kernels.pixels;
+                let pixels = source.rows(&moved(read_pixels, Side::Sources), source.shape[1]);
+                let planes = self.block_planes(patches.len(), &panels);
+                let a = self.region(source_scratch, planes.sources);
+                task.add_shared(tile, kernels.input, vec![read(pixels), write(a)]);
 
-                let (squares, pixels) = self.patches.squares(&patches, Side::Results);
+                let products = self.region(product_scratch, planes.results);
+                let operands = [read(a), read(b), write(products)].into_iter().chain(late.map(write)).collect();
+                task.add_shared(tile, kernels.products, operands);
+
                 let results = Region::contiguous(result_scratch, 0..OutputTransform::SCRATCH_BYTES);
                 let mut operands = vec![write(results), read(products), read(packed.rows(&panels, packed.shape[1]))];
-                operands.extend(outputs.operands(&pixels, &own));
-                let fallback = Fallback {
-                    squares: a.squares,
-                    layers: self.patches.layers(),
-                    dtype: source.dtype,
-                    round: self.request.round,
-                    pixel_step: source.shape[1],
-                    channels: self.channels(&panels),
-                    panel_width: self.columns.words,
-                };
-                let kernel = OutputTransform {
-                    form,
-                    squares,
-                    width: own.len(),
-                    planes: sums,
-                    epilogue: outputs.epilogue.clone(),
-                    fallback,
-                    pixels_operand: operands.len(),
-                };
-                operands.push(read(a.pixels));
-                task.add(tile, kernel, operands);
+                operands.extend(outputs.operands(&moved(written_pixels, Side::Results), &self.columns.of(&panels)));
+                operands.push(read(pixels));
+                task.add_shared(tile, kernels.output, operands);
             }
         }
         lowering.attribute(&mut task, scratch.into(), Some(factors.buffer));
@@ -208,25 +237,19 @@ impl Scheme<'_> {
             let products = self.region(product_scratch, sums);
             for (block, patches) in self.blocks(&bands, tiling).enumerate() {
                 let BlockPlanes { sources, results: planes, .. } = self.block_planes(patches.len(), &panels);
-                let a = self.transform_input(
-                    (&mut task, tile, source_scratch),
-                    (&input, Side::Sources),
-                    &patches,
-                    self.channels(&panels),
-                    sources,
-                );
-                let b = self.transform_input(
-                    (&mut task, tile, seed_scratch),
-                    (&seed, Side::Results),
-                    &patches,
-                    own.clone(),
-                    planes,
-                );
+                let mut transform = |scratch, (tensor, side): (&BufferView, Side), channels, planes| {
+                    let (kernel, pixels) = self.input_transform((tensor, side), &patches, channels, planes);
+                    let transformed = self.region(scratch, planes);
+                    task.add(tile, kernel, vec![read(tensor.rows(&pixels, tensor.shape[1])), write(transformed)]);
+                    transformed
+                };
+                let a = transform(source_scratch, (&input, Side::Sources), self.channels(&panels), sources);
+                let b = transform(seed_scratch, (&seed, Side::Results), own.clone(), planes);
                 let right = RightSide::Gradient { planes, resumes: block > 0 };
                 task.add(
                     tile,
                     self.plane_products(patches.len(), own.len(), sources, right, sums),
-                    vec![read(a.planes), read(b.planes), write(products)],
+                    vec![read(a), read(b), write(products)],
                 );
             }
             let target = gradients.region(chunk, &own);

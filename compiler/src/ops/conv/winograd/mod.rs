@@ -24,6 +24,8 @@ const MIN_CHUNK_PIXELS: usize = 768;
 const MAX_CHUNKS: usize = 16;
 /// Up to so many patches, large weights are transformed as they are used.
 const FEW_PATCHES: usize = 32;
+/// Along one axis, so are planes of more bytes than this. Their transform is slight, and they would triple the memory.
+const LARGE_LINE_BYTES: usize = 1 << 20;
 /// Bytes that reach a core in a cycle from beyond all caches.
 const MEMORY_BANDWIDTH: f64 = 4.0;
 /// The cycles that one vector of one plane takes to be transformed.
@@ -168,8 +170,10 @@ impl<'a> Scheme<'a> {
     /// Whether the weights are transformed as they are used. For few patches, that is cheaper than reading their larger
     /// planes from beyond the cache.
     fn transforms_filter_late(&self, machine: &Machine) -> bool {
-        let is_large = self.weight_bytes(self.columns.panels()) > 2 * machine.l2_bytes;
-        self.chunks.is_none() && is_large && self.patches.count() <= FEW_PATCHES
+        let bytes = self.weight_bytes(self.columns.panels());
+        let has_few_patches = bytes > 2 * machine.l2_bytes && self.patches.count() <= FEW_PATCHES;
+        let is_large_line = bytes > LARGE_LINE_BYTES && matches!(self.form, Form::Line3 | Form::Line5);
+        self.chunks.is_none() && (has_few_patches || is_large_line)
     }
 
     /// The scratch memory for weights that are transformed as they are used.
@@ -182,7 +186,7 @@ impl<'a> Scheme<'a> {
         let cache = machine.l2_bytes;
         // Every block reads the weights, or the sums of their gradient, anew.
         let least = match self.chunks {
-            None if self.weight_bytes(panels) <= 2 * cache => 4,
+            None if self.weight_bytes(panels) <= 2 * cache && !self.transforms_filter_late(machine) => 4,
             _ => 10,
         };
         ((cache / 3 / bytes / self.kernel.tile.rows).clamp(least, 16) * self.kernel.tile.rows)

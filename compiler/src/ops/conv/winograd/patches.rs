@@ -127,11 +127,25 @@ impl Patches {
         start(bands.start)..start(bands.end)
     }
 
+    /// What runs of patches have in common whose squares are the same. A run that meets the first or last line has none.
+    pub(super) fn pattern(&self, patches: &Range<usize>) -> Option<[usize; 2]> {
+        let Self { lines, columns, .. } = self;
+        let [first, last] = [patches.start, patches.end - 1].map(|patch| patch / columns.count);
+        let is_whole = |line: usize, side: Side| {
+            lines.positions(line % lines.count, side)[..lines.points[side as usize]].iter().all(Option::is_some)
+        };
+        let is_inside =
+            [first, last].iter().all(|&line| is_whole(line, Side::Sources) && is_whole(line, Side::Results));
+        let phase = first % lines.count % lines.band * columns.count + patches.start % columns.count;
+        (is_inside && self.slices.len() == 1 && self.layers() == 1 && first / lines.count == last / lines.count)
+            .then_some([phase, patches.len()])
+    }
+
     /// The squares of one side of some patches, and the range of pixels that they cover. They count from its start.
     /// Sources have a square for each layer.
     pub(super) fn squares(&self, patches: &Range<usize>, side: Side) -> (Vec<Square>, Range<usize>) {
         let Self { lines, columns, .. } = self;
-        let mut squares = Vec::new();
+        let mut squares = Vec::with_capacity(patches.len() * if side == Side::Sources { self.layers() } else { 1 });
         let height = lines.sizes[side as usize];
         let width = columns.sizes[side as usize];
         let stored = |index: Option<usize>| index.map_or(Square::MISSING, |index| index as u32);
