@@ -4,13 +4,15 @@ pub use half::{bf16, f16};
 pub use tilewright_dsl::shape::{AnyShape, Const, Dim, NamedDim, Shape, Times};
 pub use tilewright_dsl::{
     Accumulator, AnySize, Branch, CallbackResult, Compiled, ComputeSet, Convolution, DefaultModule, Elements, Factor,
-    Feed, Fetch, Frozen, Function, Gradients, Graph, HostData, HostFunction, InferredDim, Init, LossScale, Module,
-    Offset, Operand, Optimisation, Parameter, Program, Programs, Reduce, RemoteBuffer, Runnable, Scaled, Scan,
+    Feed, Fetch, Frozen, Function, Gradients, Graph, HostData, HostFunction, InferredDim, Init, LossScale, Mapping,
+    Module, Offset, Operand, Optimisation, Parameter, Program, Programs, Reduce, RemoteBuffer, Runnable, Scaled, Scan,
     Sequences, Session, Step, Streams, Tensor, Tensors, Vertex, Window, call, download, if_else, layers, optimisers,
     plan, repeat, scan, shape, upload, while_loop,
 };
 #[cfg(feature = "ndarray")]
 pub use tilewright_dsl::{ArrayShape, FetchArrays};
+#[doc(inline)]
+pub use tilewright_dsl::{testing, tile};
 pub use tilewright_macros::{Module, Shape, Tensor, codelet, dim, graph, program, sequence};
 pub use tilewright_runtime::machine::memory_bytes as machine_memory;
 pub use tilewright_runtime::{
@@ -26,14 +28,16 @@ pub use tilewright_session::{
 #[doc(inline)]
 pub use tilewright_onnx as onnx;
 
-/// Vector instructions, for slice codelets that take the [`Simd`](simd::Simd) handle.
+/// Vector instructions, for slice and tile codelets that take the [`Simd`](simd::Simd) handle.
 pub mod simd {
-    pub use tilewright_runtime::simd::Simd;
+    pub use tilewright_runtime::simd::{
+        Integers, Simd, first_lanes, lanes, load, load_mask, load_or, max_lanes, store,
+    };
 
     /// Functions of each lane. They give the same bits as those of element codelets.
     pub mod math {
         pub use tilewright_runtime::simd::math::{
-            abs, atan, cos, erf, exp, ln, ln_1p, log2, maximum, minimum, neg, pow, sigmoid, sin, tanh,
+            abs, atan, cos, decay, erf, exp, ln, ln_1p, log2, maximum, minimum, neg, pow, sigmoid, sin, tanh,
         };
     }
 }

@@ -238,3 +238,15 @@ impl Kernel for Concat {
         Ok(())
     }
 }
+
+/// Copies rows that may have gaps between them. Operands: the source, and a target of the same size.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CopyRows;
+
+impl Kernel for CopyRows {
+    fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
+        let mut target = operands.output(1);
+        operands.view(0).iter().enumerate().for_each(|(index, row)| target.row(index).copy_from_slice(row));
+        Ok(())
+    }
+}

@@ -6,6 +6,7 @@
 extern crate self as tilewright;
 
 pub mod attention;
+pub mod built_in;
 pub mod element;
 pub mod expr;
 pub mod gemm;
@@ -14,8 +15,8 @@ pub mod library;
 pub mod linked;
 pub mod long_sum;
 pub mod map;
-pub mod max_pool;
-pub mod norm;
+mod max_pool;
+mod norm;
 pub mod random;
 pub mod rank;
 pub mod reduce;
@@ -25,8 +26,9 @@ pub mod registry;
 pub mod roi_align;
 pub mod rows;
 pub mod slice;
-pub mod softmax;
+mod softmax;
 pub mod strip;
+pub mod tile;
 
 /// Whether the kernels were compiled without optimisation, which makes them hundreds of times slower.
 pub const IS_UNOPTIMISED: bool = matches!(env!("KERNEL_OPT_LEVEL").as_bytes(), b"0");
@@ -35,12 +37,14 @@ pub const IS_UNOPTIMISED: bool = matches!(env!("KERNEL_OPT_LEVEL").as_bytes(), b
 #[doc(hidden)]
 pub mod __private {
     pub use inventory;
-    pub use tilewright_runtime::{Cpu, with_simd};
+    pub use tilewright_runtime::{Cpu, DType, Element, Result, with_simd};
 
     pub use crate::element::*;
     pub use crate::expr::{Function, LinkedElement, Native};
 
-    pub use crate::linked::{Identity, LinkedSlice, Scalar, Storable, Unstorable, all_stored};
+    pub use crate::linked::{Identity, Linked, Scalar, Storable, Unstorable, all_stored};
     pub use crate::slice::{SliceCodelet, SliceParameter, Slices};
     pub use crate::strip::Register;
+    pub use crate::tile::{Call, Extent, ScratchSize, TileCodelet, TileDefinition};
+    pub use crate::without_graphs as in_graphs;
 }

@@ -1,58 +1,117 @@
-//! Serialising slice codelets. They are stored by name, with their scalar arguments, and must be linked into the reader.
+//! Serialising slice and tile codelets. They are stored by name, with their scalar arguments, and must be linked into
+//! the reader.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser::Error as _};
 
 pub use crate::slice::Identity;
 use crate::slice::SliceCodelet;
+use crate::tile::TileCodelet;
 
-/// A slice codelet of this program, and how to make it from stored scalars.
-#[derive(Clone, Copy)]
-pub struct LinkedSlice(pub fn() -> Identity, pub fn(&[Vec<u8>]) -> Option<SliceCodelet>);
-inventory::collect!(LinkedSlice);
+/// A codelet of this program, and how to make it from stored scalars.
+pub struct Linked<C>(pub fn() -> Identity, pub fn(&[Vec<u8>]) -> Option<C>);
+inventory::collect!(Linked<SliceCodelet>);
+inventory::collect!(Linked<TileCodelet>);
+
+impl<C> Clone for Linked<C> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<C> Copy for Linked<C> {}
 
 /// The generic codelets that have been used. The linker cannot list those, so they register at run time.
-static REGISTERED: Mutex<Vec<(Identity, LinkedSlice)>> = Mutex::new(Vec::new());
+type Registered<C> = Vec<(Identity, Linked<C>)>;
 
-impl LinkedSlice {
+/// A kind of codelet that is stored by name.
+pub trait Named: Sized + 'static {
+    /// What messages call the kind.
+    const KIND: &'static str;
+
+    /// Those of this kind that have registered.
+    fn registered() -> MutexGuard<'static, Registered<Self>>;
+}
+
+macro_rules! kinds {
+    ($($codelet:ty: $kind:literal),*) => {$(
+        impl Named for $codelet {
+            const KIND: &'static str = $kind;
+
+            fn registered() -> MutexGuard<'static, Registered<Self>> {
+                static REGISTERED: Mutex<Registered<$codelet>> = Mutex::new(Vec::new());
+                REGISTERED.lock().unwrap_or_else(PoisonError::into_inner)
+            }
+        }
+    )*};
+}
+kinds!(SliceCodelet: "slice", TileCodelet: "tile");
+
+impl<C: Named> Linked<C> {
     /// Registers the codelet, so that this process can load programs that use it.
     pub fn register(self) {
         let identity = self.0();
-        let mut registered = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut registered = C::registered();
         if registered.iter().all(|(other, _)| *other != identity) {
             registered.push((identity, self));
         }
     }
 }
 
+fn write<S: Serializer>(identity: &Identity, scalars: Option<&Vec<Vec<u8>>>, serializer: S) -> Result<S::Ok, S::Error> {
+    let name = &identity.name;
+    let unstorable =
+        || S::Error::custom(format!("the codelet `{name}` takes a scalar that serde cannot write and read"));
+    (identity, scalars.ok_or_else(unstorable)?).serialize(serializer)
+}
+
+fn read<'de, C: Named, D: Deserializer<'de>>(deserializer: D) -> Result<C, D::Error>
+where
+    Linked<C>: inventory::Collect,
+{
+    let (wanted, scalars) = <(Identity, Vec<Vec<u8>>)>::deserialize(deserializer)?;
+    let mut found = C::registered().clone();
+    found.extend(inventory::iter::<Linked<C>>().map(|linked| (linked.0(), *linked)));
+    found.retain(|(identity, _)| identity.name == wanted.name && identity.signature == wanted.signature);
+    if found.len() > 1 && found.iter().any(|(identity, _)| *identity == wanted) {
+        found.retain(|(identity, _)| *identity == wanted);
+    }
+    let problem = match found[..] {
+        [(_, linked)] => match linked.1(&scalars) {
+            Some(codelet) => return Ok(codelet),
+            None => "was saved with scalars of other types",
+        },
+        [] => "is not linked into this program; a generic one also needs a call of its `register()`",
+        _ => "is defined more than once in this program",
+    };
+    Err(D::Error::custom(format!("the {} codelet `{}({})` {problem}", C::KIND, wanted.name, wanted.signature)))
+}
+
 impl Serialize for SliceCodelet {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let unstorable =
-            || S::Error::custom(format!("the codelet `{}` takes a scalar that serde cannot write and read", self.name));
-        (&self.identity, self.scalars.as_ref().ok_or_else(unstorable)?).serialize(serializer)
+        write(&self.identity, self.scalars.as_ref(), serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for SliceCodelet {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (wanted, scalars) = <(Identity, Vec<Vec<u8>>)>::deserialize(deserializer)?;
-        let mut found = REGISTERED.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        found.extend(inventory::iter::<LinkedSlice>().map(|linked| (linked.0(), *linked)));
-        found.retain(|(identity, _)| identity.name == wanted.name && identity.signature == wanted.signature);
-        if found.len() > 1 && found.iter().any(|(identity, _)| *identity == wanted) {
-            found.retain(|(identity, _)| *identity == wanted);
-        }
-        let problem = match found[..] {
-            [(_, linked)] => match linked.1(&scalars) {
-                Some(codelet) => return Ok(codelet),
-                None => "was saved with scalars of other types",
-            },
-            [] => "is not linked into this program; a generic one also needs a call of its `register()`",
-            _ => "is defined more than once in this program",
-        };
-        Err(D::Error::custom(format!("the slice codelet `{}({})` {problem}", wanted.name, wanted.signature)))
+        read(deserializer)
+    }
+}
+
+impl Serialize for TileCodelet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        write(&self.identity(), self.scalars().as_ref(), serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for TileCodelet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        static BUILT_IN: Once = Once::new();
+        BUILT_IN.call_once(crate::built_in::register_all);
+        read(deserializer)
     }
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize, Serializer, ser::Error as _};
 use tilewright_runtime::Kernel;
 
 use crate::gemm::{self, pack, winograd};
-use crate::{attention, index, map, max_pool, norm, random, reduce, slice, softmax};
+use crate::{index, map, random, slice, tile};
 
 /// Defines `$writer`, which serialises a `dyn $trait` as one of the listed types, and `$reader`, which reads that.
 /// Only those types have the trait `$marker`.
@@ -49,11 +49,9 @@ macro_rules! stored_as_one_of {
 
 stored_as_one_of! {
     KernelWriter, KernelReader, StoredKernel, Kernel:
-    ArgExtreme reduce::ArgExtreme,
-    Attention attention::Attention,
     Concat index::Concat,
     Convert pack::Convert,
-    CrossEntropy softmax::CrossEntropy,
+    CopyRows index::CopyRows,
     Entry index::Entry,
     FilterGradientTransform winograd::FilterGradientTransform,
     FilterTransform winograd::FilterTransform,
@@ -62,20 +60,17 @@ stored_as_one_of! {
     InputTransform winograd::InputTransform,
     LiveSteps index::LiveSteps,
     Map map::Map,
-    MaxPool max_pool::MaxPool,
-    Norm norm::Norm,
     OutputTransform winograd::OutputTransform,
     Pack pack::Pack,
     PlaneProducts winograd::PlaneProducts,
     Rank crate::rank::Rank,
-    Reduce reduce::Reduce,
     Refusal crate::refusal::Refusal,
     RoiAlign crate::roi_align::RoiAlign,
     RowProduct gemm::RowProduct,
     Scatter index::Scatter,
     ScatterSum index::ScatterSum,
     Slice slice::SliceVertex,
-    Softmax softmax::Softmax,
+    Tile tile::TileVertex,
     Uniform random::Uniform,
     WideProduct gemm::wide::WideProduct,
 }

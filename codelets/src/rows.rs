@@ -59,3 +59,7 @@ pub struct Class {
     /// The pixels.
     pub runs: Vec<Run>,
 }
+
+/// Some pixels of a result with their windows, class by class.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Windows(pub Vec<Class>);

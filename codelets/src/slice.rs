@@ -9,18 +9,18 @@ use tilewright_runtime::{Cpu, DType, Element, Kernel, Operands, Result};
 /// The most slices that a codelet may take.
 pub const MAX_SLICES: usize = 16;
 
-/// A slice that a codelet takes.
+/// A slice or a view that a codelet takes.
 #[derive(Clone, Copy, Debug)]
 pub struct SliceParameter {
     /// The user's name for it.
     pub name: &'static str,
     /// The type of its elements.
     pub dtype: DType,
-    /// Whether it is `&mut`.
+    /// Whether the codelet writes it.
     pub writes: bool,
 }
 
-/// Which function a slice codelet is.
+/// Which function a slice or tile codelet is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub(crate) name: String,

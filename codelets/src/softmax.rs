@@ -1,27 +1,17 @@
-//! Softmax and cross-entropy over contiguous rows.
+//! Softmax and cross-entropy over rows.
 
-use serde::{Deserialize, Serialize};
-use tilewright_runtime::simd::{Simd, Stored, math};
-use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, with_float, with_simd};
+use tilewright_macros::codelet;
+use tilewright_runtime::simd::{Simd, load, load_or, math, store};
+use tilewright_runtime::{Float, Result, View, ViewMut};
 
 use crate::index::Indices;
 use crate::long_sum::SPAN_STEPS;
-use crate::reduce::{Reduction, load_or};
-
-/// Operands: scratch for a row of `f32` in whole vectors, the rows, and the results.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Softmax {
-    /// The type of the rows and the results.
-    pub dtype: DType,
-    /// The elements in a row: at least 1.
-    pub length: usize,
-    /// Whether the results are logarithms.
-    pub logarithm: bool,
-}
+use crate::reduce::Reduction;
+use crate::tile::Scratch;
 
 /// The row's maximum, and the sum of `exp(x - maximum)`. The exponentials are stored in `keep`, unless that is empty.
-#[inline(always)]
-fn exponentials<S: Simd, T: Stored>(simd: S, row: &[T], keep: &mut [f32]) -> (S::Vector, S::Vector) {
+#[codelet(helper)]
+fn exponentials<S: Simd, T: Float>(simd: S, row: &[T], keep: &mut [f32]) -> (S::Vector, S::Vector) {
     let largest = Reduction::Max.of_slice(simd, row);
     let mut sum = simd.splat(0.0);
     let mut start = 0;
@@ -40,61 +30,52 @@ fn exponentials<S: Simd, T: Stored>(simd: S, row: &[T], keep: &mut [f32]) -> (S:
     (largest, simd.sum_lanes(sum))
 }
 
-impl Kernel for Softmax {
-    fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        with_float!(self.dtype, |T| with_simd!(cpu, |simd| {
-            self.rows::<_, T>(simd, operands.write(0), operands.read(1), operands.write(2))
-        }));
-        Ok(())
-    }
-}
-
-impl Softmax {
-    #[inline(always)]
-    fn rows<S: Simd, T: Stored>(&self, simd: S, powers: &mut [f32], input: &[T], output: &mut [T]) {
-        for (row, results) in input.chunks(self.length).zip(output.chunks_mut(self.length)) {
-            let (largest, sum) = exponentials(simd, row, powers);
-            if self.logarithm {
-                let log_sum = math::ln(simd, sum);
-                for (part, results) in row.chunks(S::LANES).zip(results.chunks_mut(S::LANES)) {
-                    T::store(simd, simd.sub(simd.sub(T::load(simd, part), largest), log_sum), results);
-                }
-            } else {
-                let scale = simd.div(simd.splat(1.0), sum);
-                for (part, results) in powers.chunks(S::LANES).zip(results.chunks_mut(S::LANES)) {
-                    T::store(simd, simd.mul(simd.load(part), scale), results);
-                }
+/// The softmax of each row, or its logarithm. A row has at least one element.
+#[codelet(overwrites)]
+pub(crate) fn softmax<S: Simd, T: Float>(
+    simd: S,
+    logits: View<T>,
+    mut results: ViewMut<T>,
+    #[size(1, logits.columns())] mut powers: Scratch<f32>,
+    logarithm: bool,
+) {
+    let powers = powers.padded_row_mut(0);
+    for (row, results) in logits.iter().zip(results.iter_mut()) {
+        let (largest, sum) = exponentials(simd, row, powers);
+        if logarithm {
+            let log_sum = math::ln(simd, sum);
+            for (part, results) in row.chunks(S::LANES).zip(results.chunks_mut(S::LANES)) {
+                store(simd, simd.sub(simd.sub(load(simd, part), largest), log_sum), results);
+            }
+        } else {
+            let scale = simd.div(simd.splat(1.0), sum);
+            for (part, results) in powers.chunks(S::LANES).zip(results.chunks_mut(S::LANES)) {
+                store(simd, simd.mul(simd.load(part), scale), results);
             }
         }
     }
 }
 
-/// Operands: rows of logits, their labels, and three `f32` for each row: the loss, the largest logit, and the
-/// logarithm of the sum of exponentials below it. The gradient needs the last two.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct CrossEntropy {
-    /// The type of the logits.
-    pub dtype: DType,
-    /// The labels. Their limit is the length of a row.
-    pub labels: Indices,
-}
-
-impl Kernel for CrossEntropy {
-    fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        let labels = operands.read::<u8>(1);
-        let length = self.labels.limit;
-        let [losses, maxima, log_sums] = [2, 3, 4].map(|index| operands.write::<f32>(index));
-        with_float!(self.dtype, |T| with_simd!(cpu, |simd| {
-            let logits = operands.read::<T>(0);
-            for (index, loss) in losses.iter_mut().enumerate() {
-                let label = self.labels.get(labels, index)?;
-                let row = &logits[index * length..][..length];
-                let (largest, sum) = exponentials(simd, row, &mut []);
-                maxima[index] = simd.first(largest);
-                log_sums[index] = simd.first(math::ln(simd, sum));
-                *loss = log_sums[index] - (row[label].widen(simd) - maxima[index]);
-            }
-            Ok(())
-        }))
+/// The loss of each row of logits, its largest logit, and the logarithm of the sum of exponentials below that. The
+/// gradient needs the last two. `labels` has the bytes of one row of `indices`, and each result has one row too.
+#[codelet(overwrites)]
+pub(crate) fn cross_entropy<T: Float>(
+    simd: impl Simd,
+    logits: View<T>,
+    labels: View<u8>,
+    mut losses: ViewMut<f32>,
+    mut maxima: ViewMut<f32>,
+    mut log_sums: ViewMut<f32>,
+    indices: &Indices,
+) -> Result {
+    for (index, row) in logits.iter().enumerate() {
+        let label = indices.get(labels.row(0), index)?;
+        let (largest, sum) = exponentials(simd, row, &mut []);
+        let largest = simd.first(largest);
+        let log_sum = simd.first(math::ln(simd, sum));
+        maxima[[0, index]] = largest;
+        log_sums[[0, index]] = log_sum;
+        losses[[0, index]] = log_sum - (row[label].to_f32() - largest);
     }
+    Ok(())
 }

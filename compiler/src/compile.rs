@@ -10,7 +10,7 @@ use tilewright_runtime::{DefaultFloatMode, Executable, Result, fail};
 use crate::Machine;
 use crate::backend::{Assembled, Hoisted, Source, Units, assemble};
 use crate::graph::{Graph, Value};
-use crate::lower::{BufferView, Lowering};
+use crate::lower::{self, BufferView, Layout, Lowering, Placements};
 use crate::memory::Memory;
 use crate::ops::replica::Replication;
 use crate::passes::simplify::Fired;
@@ -76,6 +76,8 @@ pub struct Compiled {
     pub programs: Vec<ProgramInfo>,
     /// For each leaf that has memory, where that is.
     pub views: Vec<Option<BufferView>>,
+    /// The parts of each mapped variable.
+    placements: Placements,
     /// What each of the executable's bound buffers holds.
     pub sources: Vec<Source>,
     /// The tasks that compute some of those from others, each after those whose results it reads.
@@ -88,6 +90,13 @@ pub struct Compiled {
     pub memory: Memory,
     /// What it was compiled with.
     pub settings: Settings,
+}
+
+impl Compiled {
+    /// How a leaf lies in its memory, if it has any.
+    pub fn layout(&self, leaf: Value) -> Option<Layout<'_>> {
+        Some(Layout { view: self.views[leaf.0].as_ref()?, placement: self.placements.get(&leaf) })
+    }
 }
 
 /// A plan, and what became of it in the executable.
@@ -113,11 +122,11 @@ pub fn compile(graph: &Graph, settings: &Settings, observer: Observer<'_>) -> Re
     compile_with_layouts(graph, settings, &[], observer)
 }
 
-/// As [`compile`], where some variables are in memory already, and keep the order of their axes.
+/// As [`compile`], where some variables are in memory already, and keep their layouts.
 pub fn compile_with_layouts(
     graph: &Graph,
     settings: &Settings,
-    layouts: &[(Value, &BufferView)],
+    layouts: &[(Value, Layout<'_>)],
     observer: Observer<'_>,
 ) -> Result<Compiled> {
     let _mode = DefaultFloatMode::enter();
@@ -160,7 +169,7 @@ pub fn graph_after(graph: &Graph, settings: &Settings, pass: &str) -> Result<Str
 fn compile_once(
     traced: &Graph,
     settings: &Settings,
-    fixed: &[(Value, &BufferView)],
+    fixed: &[(Value, Layout<'_>)],
     observer: Observer<'_>,
 ) -> Result<Compiled> {
     let mut stage = 0;
@@ -178,8 +187,9 @@ fn compile_once(
     }
 
     let mut layouts = std::mem::take(&mut state.layouts);
-    fixed.iter().for_each(|(variable, view)| layouts[variable.0] = Some(view.order()));
-    let mut lowering = Lowering::new(&state.graph, settings, &state.blocks, layouts);
+    fixed.iter().for_each(|(variable, layout)| layouts[variable.0] = Some(layout.view.order()));
+    let placements = lower::place(&state.graph, &state.blocks, &settings.machine, fixed)?;
+    let mut lowering = Lowering::new(&state.graph, settings, &state.blocks, layouts, placements);
     let units = Units::lower(&mut lowering, &state)?;
     end_stage();
 
@@ -192,7 +202,8 @@ fn compile_once(
         hoisted,
         fired: state.graph.fired.clone(),
         plans: plan_uses(&lowering, &executable, &planned_sets),
-        memory: Memory::of(&executable),
+        memory: Memory::of(&executable, &lowering.placements),
+        placements: lowering.placements.clone(),
         executable: executable.into(),
         settings: settings.clone(),
     };

@@ -25,9 +25,10 @@ pub use compile::{Compiled, Optimisation, PASSES, PlanUse, Settings, compile, co
 pub use encoding::BUILD;
 pub use fold::{Folder, run_once};
 pub use graph::{
-    Contents, Graph, Info, Initial, Key, Move, Origin, Role, SourceLocation, Step, StoredNames, Type, Value,
+    Area, Contents, Graph, Info, Initial, Key, Mapping, Move, Origin, Role, SourceLocation, Step, StoredNames, Type,
+    Value,
 };
-pub use lower::BufferView;
+pub use lower::{BufferView, Layout, Placement};
 pub use machine::Machine;
 pub use memory::Memory;
 pub use passes::simplify;

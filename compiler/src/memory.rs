@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tilewright_runtime::{Executable, Motion, Result, Space, fail, machine};
 
 use crate::graph::{Graph, Role, Value};
+use crate::lower::Placements;
 use crate::passes::prune::Blocks;
 
 /// The buffers that a report lists.
@@ -13,28 +14,42 @@ const LARGEST: usize = 5;
 
 /// The memory of a compiled graph. It prints with its largest tensors.
 ///
-/// A tile's memory is an equal share of the tensors, and the scratch memory of its own vertices.
+/// A tile's memory is its parts of mapped variables with their halos, an equal share of the other tensors, and the
+/// scratch memory of its own vertices.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Memory {
     tiles: usize,
     shared_bytes: usize,
-    /// The tile that needs the most scratch memory, and how much.
-    fullest: (usize, usize),
+    /// The bytes of the tensors that are not mapped.
+    unmapped_bytes: usize,
+    fullest: Tile,
     largest: Vec<(String, usize)>,
 }
 
+/// What one tile holds beside its share.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+struct Tile {
+    number: usize,
+    part_bytes: usize,
+    scratch_bytes: usize,
+}
+
 impl Memory {
-    pub(crate) fn of(executable: &Executable) -> Self {
-        let mut fullest = (0, 0);
+    pub(crate) fn of(executable: &Executable, placements: &Placements) -> Self {
+        let mut tiles = Vec::from_iter((0..executable.tiles).map(|number| Tile { number, ..Tile::default() }));
+        for (tile, bytes) in placements.values().flat_map(|placement| placement.holdings()) {
+            tiles[tile].part_bytes += bytes;
+        }
         for work in executable.phases.iter().flat_map(|phase| &phase.tiles) {
             for operand in work.vertices.iter().flat_map(|vertex| &vertex.operands) {
                 let buffer = &executable.buffers[operand.region.buffer.0];
-                let end = buffer.offset + operand.region.hull().end;
-                if buffer.space == Space::Local && end > fullest.1 {
-                    fullest = (work.tile, end);
+                if buffer.space == Space::Local {
+                    let scratch = &mut tiles[work.tile].scratch_bytes;
+                    *scratch = buffer.offset.saturating_add(operand.region.hull().end).max(*scratch);
                 }
             }
         }
+        let fullest = tiles.into_iter().rev().max_by_key(|tile| tile.part_bytes.saturating_add(tile.scratch_bytes));
         let mut largest: Vec<_> = executable
             .buffers
             .iter()
@@ -47,7 +62,9 @@ impl Memory {
             .collect();
         largest.sort_by_key(|buffer| std::cmp::Reverse(buffer.bytes));
         let largest = largest.iter().take(LARGEST).map(|buffer| (buffer.name.clone(), buffer.bytes)).collect();
-        Self { tiles: executable.tiles, shared_bytes: executable.tensor_bytes(), fullest, largest }
+        let shared_bytes = executable.tensor_bytes();
+        let unmapped_bytes = shared_bytes.saturating_sub(placements.values().map(|placement| placement.bytes()).sum());
+        Self { tiles: executable.tiles, shared_bytes, unmapped_bytes, fullest: fullest.unwrap_or_default(), largest }
     }
 
     /// The bytes of all tensors, after those with separate lives have been given the same place.
@@ -57,17 +74,18 @@ impl Memory {
 
     /// The bytes that the fullest tile needs.
     pub fn bytes_per_tile(&self) -> usize {
-        self.share() + self.fullest.1
+        self.share().saturating_add(self.fullest.scratch_bytes)
     }
 
+    /// The bytes of tensors that the fullest tile holds.
     pub(crate) fn share(&self) -> usize {
-        self.shared_bytes.div_ceil(self.tiles)
+        self.unmapped_bytes.div_ceil(self.tiles).saturating_add(self.fullest.part_bytes)
     }
 }
 
 impl fmt::Display for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tiles, shared_bytes, fullest: (tile, scratch), .. } = self;
+        let Self { tiles, shared_bytes, fullest: Tile { number: tile, scratch_bytes: scratch, .. }, .. } = self;
         let share = self.share();
         write!(
             f,

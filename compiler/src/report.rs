@@ -127,7 +127,7 @@ impl Chart<'_> {
 
     fn phase(&mut self, before: &[usize], index: usize) -> usize {
         let executable = self.executable;
-        let Phase { tiles, iterations, runs_freely } = &self.executable.phases[index];
+        let Phase { tiles, iterations, runs_freely, .. } = &self.executable.phases[index];
         let mut sets = BTreeSet::new();
         sets.extend(tiles.iter().flat_map(|work| &work.vertices).map(|vertex| vertex.set));
         let names = sets.into_iter().map(|set| &*executable.sets[set].name);

@@ -6,6 +6,7 @@
 //! | `tensor` | Typed handles, and the operations on them |
 //! | `layers` | Modules, and the layers that come with the library |
 //! | `train` | Gradients, optimisers, accumulation and loss scaling |
+//! | `testing` | Checking and timing a user's codelet |
 //! | `program` | Graphs, steps and programs, and typed wrappers around `tilewright_session` |
 //!
 //! [`interop`] is for crates that add their own modules, as the ONNX importer does.
@@ -17,6 +18,7 @@ pub mod layers;
 mod program;
 pub mod shape;
 mod tensor;
+pub mod testing;
 mod train;
 
 pub use layers::module::{DefaultModule, Frozen, Module, Parameter};
@@ -28,12 +30,22 @@ pub use program::{
 #[cfg(feature = "ndarray")]
 pub use program::{ArrayShape, FetchArrays};
 pub use tensor::{
-    Branch, Convolution, Factor, InferredDim, Init, Operand, Reduce, Scaled, Scan, Sequences, Tensor, Tensors, Window,
-    plan, scan,
+    Branch, Convolution, Factor, InferredDim, Init, Mapping, Operand, Reduce, Scaled, Scan, Sequences, Tensor, Tensors,
+    Window, plan, scan,
 };
 pub use tilewright_compiler::Optimisation;
 use tilewright_session::{Memory, Mismatch, Options, Profile, ProgramInfo, Progress, RandomState, TensorInfo};
 pub use train::{Accumulator, Gradients, LossScale, optimisers};
+
+/// Tile codelets: the types of their arguments, and the blocks of tensors that they are called on.
+pub mod tile {
+    pub use tilewright_codelets::tile::{Destination, Left, Multiplier, Packed, Point, Right, Scratch};
+    pub use tilewright_runtime::{Transposed, View, ViewMut};
+
+    pub use crate::tensor::blocks::{
+        AxisRange, Block, Blocks, NewTensor, ResultBlocks, chunk, result, result_like, result_with_shape,
+    };
+}
 
 /// What the macros' output refers to.
 #[doc(hidden)]
@@ -45,4 +57,6 @@ pub mod __private {
     pub use crate::program::vertex::{map_rows, span, typed, untyped, vertex};
     pub use crate::shape::check::{LinkNothing, LinkShapes, Marker, Probe};
     pub use crate::shape::dim::{SealedDim, Sizes, Term};
+    pub use crate::tensor::blocks::call_tiles;
+    pub use crate::with_graphs as in_graphs;
 }

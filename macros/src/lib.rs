@@ -13,9 +13,16 @@ use syn::{Error, parse_macro_input, punctuated::Punctuated};
 
 /// Makes a kernel of a function.
 ///
-/// An **element codelet** takes and gives `f32`. It can then be called on numbers, on float tensors and from other
-/// codelets, and it has vector code and a derivative. A **slice codelet** takes `&[T]`, `&mut [T]` and scalars, and
-/// gains `name::rows`, `name::rows_as` and `name::vertex`. `#[codelet(derivative = other)]` names the gradient.
+/// An **element codelet** takes and gives `f32`, integers and `bool`. It can then be called on plain values, on tensors
+/// and from other codelets, and it has vector code and a derivative. A **slice codelet** takes `&[T]`, `&mut [T]` and
+/// scalars, and gains `name::rows`, `name::rows_as` and `name::vertex`. A **tile codelet** takes the views of
+/// `tilewright::tile`, and gains `name::call` and `name::update`.
+///
+/// | Option | What it does |
+/// |---|---|
+/// | `derivative = other` | Names the codelet that gives the gradient |
+/// | `overwrites` | Spares a tile codelet the zeroing of its results and its scratch memory |
+/// | `helper` | Inlines a function that codelets call with the `Simd` handle, and makes no kernel of it |
 #[proc_macro_attribute]
 pub fn codelet(options: TokenStream, function: TokenStream) -> TokenStream {
     codelet::expand(options.into(), parse_macro_input!(function)).into()

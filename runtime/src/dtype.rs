@@ -5,6 +5,7 @@ use std::fmt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
+use crate::simd::{Simd, Stored};
 use crate::{E4M3, E5M2, F143, F152};
 
 /// The element type of a tensor, as a value.
@@ -147,6 +148,24 @@ pub trait Float: Number + Element<Sum = Self> {
     fn from_f32(value: f32) -> Self;
     /// The exact value.
     fn to_f32(self) -> f32;
+
+    #[doc(hidden)]
+    fn __load<S: Simd>(simd: S, source: &[Self]) -> S::Vector;
+    #[doc(hidden)]
+    fn __store<S: Simd>(simd: S, vector: S::Vector, target: &mut [Self]);
+}
+
+macro_rules! vector_access {
+    () => {
+        #[inline(always)]
+        fn __load<S: Simd>(simd: S, source: &[Self]) -> S::Vector {
+            Stored::load(simd, source)
+        }
+        #[inline(always)]
+        fn __store<S: Simd>(simd: S, vector: S::Vector, target: &mut [Self]) {
+            Stored::store(simd, vector, target);
+        }
+    };
 }
 
 macro_rules! elements {
@@ -180,9 +199,13 @@ elements! {
 }
 
 impl Float for f32 {
+    vector_access!();
+
+    #[inline]
     fn from_f32(value: f32) -> Self {
         value
     }
+    #[inline]
     fn to_f32(self) -> f32 {
         self
     }
@@ -191,9 +214,13 @@ impl Float for f32 {
 macro_rules! narrow_floats {
     ($($rust:ty),*) => {$(
         impl Float for $rust {
+            vector_access!();
+
+            #[inline]
             fn from_f32(value: f32) -> Self {
                 <$rust>::from_f32(value)
             }
+            #[inline]
             fn to_f32(self) -> f32 {
                 <$rust>::to_f32(self)
             }

@@ -66,6 +66,8 @@ pub struct SetInfo {
     pub flops: f64,
     /// Why the data are moved, if it is an exchange.
     pub copy_reason: Option<String>,
+    /// The bytes that it writes in one execution, if it is an exchange.
+    pub bytes: usize,
     /// Whether it is hoisted out of the runs, and is repeated only after a variable changes.
     pub is_hoisted: bool,
     /// The step that it belongs to, such as `fwd`.
@@ -96,6 +98,8 @@ pub struct Phase {
     pub iterations: usize,
     /// Whether the phase is the whole body of that loop and needs no barrier, so each tile runs all iterations at once.
     pub runs_freely: bool,
+    /// Whether tiles work on memory that is mapped to them. Each then waits for its own thread, whose cache has that.
+    pub is_pinned: bool,
 }
 
 /// How bytes pass between replicas. Sums are taken by the tiles, so their order is fixed.
@@ -273,13 +277,14 @@ impl Executable {
         }
         for (set, mut tiles) in tiles_of_set {
             tiles.dedup();
-            let SetInfo { name, step, kind, .. } = &self.sets[set];
+            let SetInfo { name, step, kind, bytes, .. } = &self.sets[set];
+            let bytes = if *bytes == 0 { String::new() } else { format!(", {bytes} bytes") };
             let kind = if *kind == SetKind::Compute { "compute" } else { "exchange" };
             let tiles = match tiles[..] {
                 [tile] => format!("tile {tile}"),
                 _ => format!("{} tiles", tiles.len()),
             };
-            writeln!(f, "{:indent$}  {kind:8} {step}: {name}, on {tiles}", "")?;
+            writeln!(f, "{:indent$}  {kind:8} {step}: {name}, on {tiles}{bytes}", "")?;
         }
         Ok(())
     }

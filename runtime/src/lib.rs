@@ -21,6 +21,7 @@ pub mod simd;
 pub mod text;
 mod verify;
 mod vertex;
+mod view;
 
 pub use blob::{Blob, padded};
 pub use cpu::{Cpu, Isa, Target};
@@ -38,6 +39,7 @@ pub use region::{BufferId, Region};
 pub use remote_file::RemoteFile;
 pub use verify::Verified;
 pub use vertex::{Kernel, MAX_OPERANDS, Operand, Operands, Output, Vertex};
+pub use view::{Transposed, View, ViewMut, positions};
 
 /// The alignment of every buffer: one cache line, and the widest vector.
 pub const ALIGNMENT: usize = 64;

@@ -46,7 +46,7 @@ impl Region {
         self.offset..self.offset.saturating_add(length)
     }
 
-    /// Whether the two may share a byte, were they in one buffer. It errs towards yes.
+    /// Whether the two may share a byte, were they in one buffer. It is exact unless rows overlap one another.
     pub fn may_overlap(&self, other: &Self) -> bool {
         let (first, second) = if self.offset <= other.offset { (self, other) } else { (other, self) };
         if self.is_empty() || other.is_empty() || first.hull().end <= second.offset {
@@ -59,8 +59,19 @@ impl Region {
                 let column = (second.offset - first.offset) % pitch;
                 column < first.row_bytes || column.saturating_add(second.row_bytes) > pitch
             }
+            (Some(1..), Some(1..)) => {
+                let (few, many) = if first.rows <= second.rows { (first, second) } else { (second, first) };
+                let mut starts = (0..few.rows).map(|row| few.offset + row * few.pitch);
+                starts.any(|start| many.meets(start..start + few.row_bytes))
+            }
             _ => true,
         }
+    }
+
+    /// Whether one of its rows, whose pitch is not 0, has some of these bytes.
+    fn meets(&self, bytes: Range<usize>) -> bool {
+        let rows_before = (bytes.start + 1).saturating_sub(self.offset + self.row_bytes).div_ceil(self.pitch);
+        rows_before < self.rows && self.offset + rows_before * self.pitch < bytes.end
     }
 }
 
@@ -74,7 +85,7 @@ mod tests {
     }
 
     #[test]
-    fn every_real_overlap_is_found() {
+    fn every_real_overlap_is_found_and_no_other() {
         let mut regions = Vec::new();
         for offset in 0..9 {
             for (rows, row_bytes) in (0..4).flat_map(|rows| (0..5).map(move |row_bytes| (rows, row_bytes))) {
@@ -83,8 +94,8 @@ mod tests {
             }
         }
         for a in &regions {
-            for b in regions.iter().filter(|b| bytes(a) & bytes(b) != 0) {
-                assert!(a.may_overlap(b), "{a:?} and {b:?}");
+            for b in &regions {
+                assert_eq!(a.may_overlap(b), bytes(a) & bytes(b) != 0, "{a:?} and {b:?}");
             }
         }
     }

@@ -218,8 +218,8 @@ fn verify_vertex(
         else {
             fail!(Internal, "a vertex of `{name}` reaches outside its buffer: {region:?}");
         };
-        if !(region.is_contiguous() || writes && region.pitch > region.row_bytes) {
-            fail!(Internal, "a vertex of `{name}` reads rows with gaps, or has rows that overlap: {region:?}");
+        if !(region.is_contiguous() || region.pitch > region.row_bytes) {
+            fail!(Internal, "a vertex of `{name}` has rows that overlap: {region:?}");
         }
         let [lowest, highest] = buffer.motion.extremes(iterations).map(|shift| shift + buffer.offset as i128);
         if lowest < 0 || highest + buffer.bytes as i128 > executable.arena_bytes(buffer.space) as i128 {

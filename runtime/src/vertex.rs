@@ -8,7 +8,7 @@ use std::{any::Any, cell::Cell, fmt, sync::Arc};
 use bytemuck::Pod;
 use serde::{Deserialize, Serialize};
 
-use crate::{Cpu, Region, Result, remote_file::RemoteFile};
+use crate::{Cpu, Region, Result, View, ViewMut, remote_file::RemoteFile};
 
 /// The most operands that one vertex can have.
 pub const MAX_OPERANDS: usize = u64::BITS as usize;
@@ -76,8 +76,8 @@ pub struct Operands<'a> {
 impl<'a> Operands<'a> {
     /// # Safety
     /// For `'a`, `locator` must give valid, initialised memory for each operand's rows, or panic. Nothing else may
-    /// write what is read or touch what is written, other operands included. Operands that are only read must be
-    /// contiguous, rows must not overlap, and there are at most [`MAX_OPERANDS`].
+    /// write what is read or touch what is written, other operands included. Rows must not overlap, and there
+    /// are at most [`MAX_OPERANDS`].
     pub(crate) unsafe fn new(operands: &'a [Operand], locator: &'a dyn Locator, iteration: usize) -> Self {
         Self { operands, locator, borrowed: Cell::new(0), iteration }
     }
@@ -87,13 +87,22 @@ impl<'a> Operands<'a> {
         self.iteration
     }
 
-    /// The elements of an operand that the vertex only reads.
+    /// The elements of a contiguous operand that the vertex only reads.
     #[inline]
     pub fn read<T: Pod>(&self, index: usize) -> &'a [T] {
         let Operand { region, writes } = &self.operands[index];
-        assert!(!writes, "operand {index} is an output");
-        // SAFETY: by the contract of `new`, the region is contiguous and valid, and nobody writes it.
+        assert!(!writes && region.is_contiguous(), "operand {index} is an output, or has gaps");
+        // SAFETY: the region is contiguous. By the contract of `new`, it is valid and nobody writes it.
         cast(unsafe { std::slice::from_raw_parts(self.locator.address(region), region.hull().len()) })
+    }
+
+    /// The rows of an operand that the vertex only reads.
+    #[inline]
+    pub fn view(&self, index: usize) -> View<'a, u8> {
+        let Operand { region, writes } = &self.operands[index];
+        assert!(!writes, "operand {index} is an output");
+        // SAFETY: by the contract of `new`, the rows are valid and nobody writes them.
+        unsafe { View::of_rows(self.locator.address(region), region.rows, region.row_bytes, region.pitch) }
     }
 
     /// Borrows an operand that the vertex writes, until the result is dropped.
@@ -123,7 +132,7 @@ impl<'a> Operands<'a> {
             target.copy_from_slice(&self.read(index)[start..][..target.len()]);
             return Ok(());
         };
-        assert!(!writes && start.saturating_add(target.len()) <= region.hull().len());
+        assert!(!writes && region.is_contiguous() && start.saturating_add(target.len()) <= region.hull().len());
         file.read(offset + start, target)
     }
 
@@ -162,6 +171,14 @@ impl Output<'_> {
         assert!(rows <= all_rows && columns <= row_bytes / size_of::<T>());
         assert!(self.start.cast::<T>().is_aligned() && pitch.is_multiple_of(size_of::<T>()));
         (self.start.cast(), pitch / size_of::<T>())
+    }
+
+    /// All its rows.
+    #[inline]
+    pub fn view_mut(&mut self) -> ViewMut<'_, u8> {
+        let Region { rows, row_bytes, pitch, .. } = self.region;
+        // SAFETY: the rows do not overlap, and this value borrows them exclusively.
+        unsafe { ViewMut::of_rows(self.start, rows, row_bytes, pitch) }
     }
 
     /// The elements of one row. A contiguous region has one row.

@@ -32,7 +32,7 @@ fn ring() -> Executable {
             tile,
             vertices: vec![Vertex { kernel: Arc::new(Increment), operands: operands(tile), set: 0 }],
         };
-        Phase { tiles: (0..TILES).map(work).collect(), iterations: 1, runs_freely: false }
+        Phase { tiles: (0..TILES).map(work).collect(), iterations: 1, runs_freely: false, is_pinned: false }
     };
     Executable {
         target: Target::baseline(Isa::Portable),
@@ -173,7 +173,7 @@ fn the_verifier_refuses_what_would_be_unsound() {
         (|e| *region(e, 0) = *region(e, 1), "another of its operands"),
         (|e| region(e, 0).offset = TILES, "outside its buffer"),
         (|e| region(e, 1).rows = usize::MAX, "outside its buffer"),
-        (|e| *region(e, 0) = Region { rows: 2, pitch: 3, ..*region(e, 0) }, "gaps"),
+        (|e| *region(e, 0) = Region { rows: 2, pitch: 0, ..*region(e, 0) }, "rows that overlap"),
         (|e| e.shared_bytes = ALIGNMENT, "outside its arena"),
         (|e| e.phases[0].tiles[3].tile = 2, "lists the tiles"),
         (|e| e.programs[0].body = Step::Phases(1..3), "does not exist"),

@@ -35,12 +35,18 @@ def attend(layer: nn.Module, x: Tensor) -> Tensor:
     return layer(x, x, x, key_padding_mask=is_padding, attn_mask=is_later)[0]
 
 
+def attend_in_window(_: nn.Module, x: Tensor) -> Tensor:
+    distance = torch.arange(70).view(70, 1) - torch.arange(70)
+    return nn.functional.scaled_dot_product_attention(x[0], x[1], x[2], (distance >= 0) & (distance < 21))
+
+
 def main() -> None:
     torch.manual_seed(0)
     record("gru", nn.GRU(3, 5, 2, bidirectional=True), [6, 3, 3], recur)
     record("lstm", nn.LSTM(3, 5, 2, bidirectional=True), [6, 3, 3], recur)
     record("rnn", nn.RNN(3, 5, 2, nonlinearity="relu", bidirectional=True), [6, 3, 3], recur)
     record("attention", nn.MultiheadAttention(12, 3, batch_first=True), [2, 7, 12], attend)
+    record("window", nn.Identity(), [3, 2, 70, 18], attend_in_window)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ fn early(x: f32) -> f32 {
 
 #[codelet]
 fn truncate(x: f32) -> f32 {
-    x as i32 as f32
+    x as usize as f32
 }
 
 #[codelet]
@@ -43,14 +43,8 @@ fn unknown_method(x: f32) -> f32 {
 }
 
 #[codelet]
-fn counts(x: f32) -> f32 {
-    let mut count = 0;
-    if x > 0.0 {
-        if true {
-            count += 1;
-        }
-    }
-    x + count as f32
+fn wraps(x: f32) -> f32 {
+    x % 2.0
 }
 
 fn main() {}

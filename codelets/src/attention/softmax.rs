@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use tilewright_runtime::simd::{MAX_LANES, Simd, Stored, math};
+use tilewright_runtime::simd::{Simd, Stored, first_lanes, math, max_lanes};
 
-use super::buffer::Buffer;
-use super::{Attention, BLOCK, Undefined};
-use crate::reduce::Reduction;
+use super::{BLOCK, Masks, Settings, Undefined};
+use crate::tile::Scratch;
 
 /// The queries that are worked on together, and what hides keys from them.
 #[derive(Clone, Copy)]
@@ -15,8 +14,7 @@ pub(super) struct Block<'a> {
     pub count: usize,
     /// How many keys any of them may see.
     pub seen: usize,
-    pub mask: &'a [u8],
-    pub condition: &'a [u8],
+    pub masks: Masks<'a>,
 }
 
 impl Block<'_> {
@@ -25,22 +23,46 @@ impl Block<'_> {
     }
 }
 
-impl Attention {
+// The first two methods stay functions of their own, so that they are not compiled again for each element type.
+impl Settings {
     /// Turns a block's scores into weights, and gives the factor that normalises each query's.
+    #[inline(never)]
+    pub(super) fn softmax<S: Simd>(&self, simd: S, scores: &mut Scratch<f32>, block: Block<'_>) -> [f32; BLOCK] {
+        simd.enable(
+            #[inline(always)]
+            || self.weigh(simd, scores, block),
+        )
+    }
+
+    /// Turns the weights' gradients, which have been multiplied by the factors, into those of the unscaled scores.
+    #[inline(never)]
+    pub(super) fn softmax_gradient<S: Simd>(
+        &self,
+        simd: S,
+        weights: &mut Scratch<f32>,
+        factors: &[f32],
+        gradients: &mut Scratch<f32>,
+        block: Block<'_>,
+    ) {
+        simd.enable(
+            #[inline(always)]
+            || self.slopes(simd, weights, factors, gradients, block),
+        );
+    }
+
     #[inline(always)]
-    pub(super) fn softmax<S: Simd>(&self, simd: S, scores: &mut Buffer<'_>, block: Block<'_>) -> [f32; BLOCK] {
-        let Block { first, count, seen, mask, condition } = block;
+    fn weigh<S: Simd>(&self, simd: S, scores: &mut Scratch<f32>, block: Block<'_>) -> [f32; BLOCK] {
+        let Block { first, count, seen, masks: Masks { mask, terms, condition } } = block;
         let lowest = simd.splat(f32::NEG_INFINITY);
         let zero = simd.splat(0.0);
         let scale = simd.splat(self.scale);
         let visible = |query: usize| if self.is_causal { seen.min(query + 1) } else { seen };
         let mut factors = [0.0; BLOCK];
-        let lanes = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| lane as f32));
         // The first pass masks the scores, and leaves each row's maximum in `factors`. Taking all rows before the second
         // pass lets a row start while the lanes of the one before are still being reduced.
-        for ((query, row), top) in (first..first + count).zip(scores.words.chunks_mut(scores.pitch)).zip(&mut factors) {
+        for (query, top) in (first..first + count).zip(&mut factors) {
+            let row = scores.padded_row_mut(query - first);
             let last = (visible(query) - 1) / S::LANES * S::LANES;
-            let start = query * self.row_strides.mask;
             let mut largest = simd.splat(f32::MIN);
             let (whole, rest) = row.split_at_mut(last);
             macro_rules! pass {
@@ -57,29 +79,29 @@ impl Attention {
                     $masked
                 }};
             }
-            let score = if !condition.is_empty() {
-                let terms = &bytemuck::cast_slice::<_, f32>(mask)[start..];
-                let shown = &condition[query * self.row_strides.condition..];
+            let score = if condition.rows() > 0 {
+                let terms = terms.row(query);
+                let shown = condition.row(query);
                 pass!(|score, key| {
                     let term = simd.load(&terms[key..]);
                     simd.select(simd.equal(u8::load(simd, &shown[key..]), zero), term, simd.add(score, term))
                 })
-            } else if self.adds_mask {
-                let terms = &bytemuck::cast_slice::<_, f32>(mask)[start..];
+            } else if terms.rows() > 0 {
+                let terms = terms.row(query);
                 pass!(|score, key| simd.add(score, simd.load(&terms[key..])))
-            } else if mask.is_empty() {
-                pass!(|score, _key| score)
+            } else if mask.rows() > 0 {
+                let shown = mask.row(query);
+                pass!(|score, key| simd.select(simd.equal(u8::load(simd, &shown[key..]), zero), lowest, score))
             } else {
-                pass!(|score, key| simd.select(simd.equal(u8::load(simd, &mask[start + key..]), zero), lowest, score))
+                pass!(|score, _key| score)
             };
-            let score = simd.select(simd.less(lanes, simd.splat((visible(query) - last) as f32)), score, lowest);
+            let score = simd.select(first_lanes(simd, visible(query) - last), score, lowest);
             simd.store(score, rest);
-            *top = simd.first(Reduction::Max.across(simd, simd.max(score, largest)));
+            *top = simd.first(max_lanes(simd, simd.max(score, largest)));
         }
         // The second pass takes the exponentials, and leaves each row's sum in `factors`.
-        for ((query, row), factor) in
-            (first..first + count).zip(scores.words.chunks_mut(scores.pitch)).zip(&mut factors)
-        {
+        for (query, factor) in (first..first + count).zip(&mut factors) {
+            let row = scores.padded_row_mut(query - first);
             let (row, hidden) =
                 row[..seen.next_multiple_of(S::LANES)].split_at_mut(visible(query).next_multiple_of(S::LANES));
             let largest = simd.splat(*factor);
@@ -102,25 +124,23 @@ impl Attention {
         factors.map(|sum| if sum == 0.0 { without_keys } else { sum.recip() })
     }
 
-    /// Turns the weights' gradients, which have been multiplied by the factors, into those of the unscaled scores.
     #[inline(always)]
-    pub(super) fn softmax_gradient<S: Simd>(
+    fn slopes<S: Simd>(
         &self,
         simd: S,
-        weights: &Buffer<'_>,
+        weights: &mut Scratch<f32>,
         factors: &[f32],
-        gradients: &mut Buffer<'_>,
-        Block { first, seen, condition, .. }: Block<'_>,
+        gradients: &mut Scratch<f32>,
+        Block { first, seen, masks: Masks { condition, .. }, .. }: Block<'_>,
     ) {
         // No gradient passes a weight that equals `ignored`. No weight equals NaN, so that ignores none.
         let ignored = simd.splat(if self.undefined == Undefined::ZeroIfBlind { 0.0 } else { f32::NAN });
         let length = seen.next_multiple_of(S::LANES);
         let zero = simd.splat(0.0);
         let mut shifts = [0.0; BLOCK];
-        let rows = || weights.words.chunks(weights.pitch).map(|row| row[..length].chunks_exact(S::LANES));
-        for (((weights, row), shift), factor) in
-            rows().zip(gradients.words.chunks_mut(weights.pitch)).zip(&mut shifts).zip(factors)
-        {
+        for (index, (shift, factor)) in shifts.iter_mut().zip(factors).enumerate() {
+            let weights = weights.padded_row_mut(index)[..length].chunks_exact(S::LANES);
+            let row = gradients.padded_row_mut(index);
             if self.undefined != Undefined::ZeroIfBlind {
                 // Neither the lanes past the last key nor weights that were replaced by zeros pass anything back.
                 row[if *factor == 0.0 { 0 } else { seen }..length].fill(0.0);
@@ -134,19 +154,20 @@ impl Attention {
             }
             *shift = -simd.first(simd.sum_lanes(along)) * factor;
         }
-        for ((weights, row), &shift) in
-            rows().zip(gradients.words.chunks_mut(weights.pitch)).zip(&shifts[..factors.len()])
-        {
+        for (index, &shift) in shifts[..factors.len()].iter().enumerate() {
+            let weights = weights.padded_row_mut(index)[..length].chunks_exact(S::LANES);
+            let row = gradients.padded_row_mut(index);
             for (weight, part) in weights.zip(row.chunks_exact_mut(S::LANES)) {
                 let slope = simd.mul_add(simd.load(weight), simd.splat(shift), simd.load(part));
                 simd.store(simd.mul(slope, simd.splat(self.scale)), part);
             }
         }
-        if condition.is_empty() {
+        if condition.rows() == 0 {
             return;
         }
-        for (query, row) in (first..first + factors.len()).zip(gradients.words.chunks_mut(weights.pitch)) {
-            let shown = &condition[query * self.row_strides.condition..][..seen];
+        for index in 0..factors.len() {
+            let row = gradients.padded_row_mut(index);
+            let shown = &condition.row(first + index)[..seen];
             for (part, shown) in row.chunks_exact_mut(S::LANES).zip(shown.chunks(S::LANES)) {
                 simd.store(simd.select(simd.equal(u8::load(simd, shown), zero), zero, simd.load(part)), part);
             }

@@ -18,6 +18,10 @@ pub trait Codelet<const I: usize, const O: usize> {
     const NATIVE: Option<Native>;
     /// See [`Function::derivative`].
     const DERIVATIVE: Option<fn() -> Function> = None;
+    /// See [`Function::generated`].
+    const GENERATED: Option<fn() -> Function> = None;
+    /// See [`Function::is_generated`].
+    const IS_GENERATED: bool = false;
 
     /// Evaluates the body on vectors or on symbols, as `R` decides.
     fn evaluate<R: Real>(real: R, inputs: [Number<R>; I]) -> [Number<R>; O];
@@ -29,7 +33,18 @@ pub fn trace<C: Codelet<I, O>, const I: usize, const O: usize>() -> Function {
     let real = Tracer(&builder);
     let inputs = std::array::from_fn(|index| Number { real, value: builder.borrow_mut().push(Op::Input(index), &[]) });
     let outputs = C::evaluate(real, inputs).map(|output| output.value);
-    Function { name: C::NAME, body: builder.borrow().finish(&outputs), native: C::NATIVE, derivative: C::DERIVATIVE }
+    let body = builder.borrow().finish(&outputs);
+    // The compiled code has floats only, and knows nothing of the derivatives that other codelets name.
+    let has_integers = body.has(&|op| matches!(op, Op::Integer(_)));
+    let names_derivative = body.has(&|op| matches!(op, Op::Call(callee) if callee.0.derivative.is_some()));
+    Function {
+        name: C::NAME,
+        body,
+        native: C::NATIVE.filter(|_| !has_integers),
+        derivative: C::DERIVATIVE,
+        generated: C::GENERATED.filter(|_| !has_integers && !names_derivative),
+        is_generated: C::IS_GENERATED,
+    }
 }
 
 /// Runs the codelet on the interpreter's registers. This is its [`Native`] code.

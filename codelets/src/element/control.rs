@@ -5,7 +5,7 @@ use super::{Mask, Number, Real};
 /// Converts a plain `f32` or `bool` to the type that it has inside a codelet.
 #[diagnostic::on_unimplemented(
     message = "a codelet cannot compute with `{Self}` here",
-    note = "values that depend on the arguments are `f32`, `bool`, or tuples and arrays of them; convert a constant with `as f32`"
+    note = "values that depend on the arguments are `f32`, integers, `bool`, or tuples and arrays of them; convert a constant with `as f32`"
 )]
 pub trait Lift<R: Real>: Sized {
     /// The type inside the codelet.
@@ -17,7 +17,7 @@ pub trait Lift<R: Real>: Sized {
 /// What the branches of an `if` may give.
 #[diagnostic::on_unimplemented(
     message = "an `if` on a codelet's arguments cannot choose between values of `{Self}`",
-    note = "its branches may give `f32`, `bool`, or tuples and arrays of them"
+    note = "its branches may give `f32`, integers, `bool`, or tuples and arrays of them"
 )]
 pub trait Select<R: Real> {
     /// `if condition { a } else { b }`, for each element.

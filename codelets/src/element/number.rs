@@ -136,6 +136,18 @@ impl<R: Real> ops::Neg for Number<R> {
     }
 }
 
+impl<R: Real> Mask<R> {
+    inlined!(fn equal(self, other: Self) -> Self = !(self ^ other););
+}
+
+impl<R: Real> ops::BitXor for Mask<R> {
+    type Output = Self;
+    #[inline(always)]
+    fn bitxor(self, other: Self) -> Self {
+        Select::select(self, !other, other)
+    }
+}
+
 impl<R: Real> ops::Not for Mask<R> {
     type Output = Self;
     #[inline(always)]

@@ -2,11 +2,13 @@
 
 use std::cell::RefCell;
 
+use tilewright_runtime::DType;
 use tilewright_runtime::simd::{Simd, math};
 
 use super::{Codelet, Number, trace};
 use crate::expr::ops::{binary_table, comparison_table, unary_table};
-use crate::expr::{Binary, Builder, Comparison, Id, Op, Unary};
+use crate::expr::{Binary, Builder, Comparison, Id, IntegerOp, Op, Unary};
+use crate::strip::integer;
 
 macro_rules! declare {
     ($define:ident($dollar:tt $($argument:ident),*) -> $result:ident) => {
@@ -26,6 +28,7 @@ declare!(declare_comparison($ a, b) -> Truth);
 pub trait Real: Copy {
     type Value: Copy;
     type Truth: Copy;
+    type Whole: Copy;
 
     unary_table!(declare_unary);
     binary_table!(declare_binary);
@@ -38,11 +41,22 @@ pub trait Real: Copy {
     fn not(self, a: Self::Truth) -> Self::Truth;
     fn select(self, condition: Self::Truth, a: Self::Value, b: Self::Value) -> Self::Value;
     fn call<C: Codelet<I, O>, const I: usize, const O: usize>(self, inputs: [Number<Self>; I]) -> [Number<Self>; O];
+
+    fn whole(self, value: i64) -> Self::Whole;
+    /// An operation that takes two integers and gives one.
+    fn integer(self, op: IntegerOp, a: Self::Whole, b: Self::Whole) -> Self::Whole;
+    fn compare_wholes(self, op: Comparison, dtype: DType, a: Self::Whole, b: Self::Whole) -> Self::Truth;
+    fn select_whole(self, condition: Self::Truth, a: Self::Whole, b: Self::Whole) -> Self::Whole;
+    fn truncate(self, dtype: DType, a: Self::Value) -> Self::Whole;
+    fn to_float(self, dtype: DType, a: Self::Whole) -> Self::Value;
 }
 
 /// Computes on vectors.
+///
+/// It has one integer for all lanes, which serves a call on plain values. On tensors, the interpreter's vector code runs
+/// a codelet that has integers.
 #[derive(Clone, Copy)]
-pub(super) struct Lanes<S>(pub S);
+pub struct Lanes<S>(pub(super) S);
 
 macro_rules! lanes_unary {
     ($($method:ident $variant:ident $code:expr),*) => {$(
@@ -74,6 +88,7 @@ macro_rules! lanes_comparison {
 impl<S: Simd> Real for Lanes<S> {
     type Value = S::Vector;
     type Truth = S::Mask;
+    type Whole = i64;
 
     unary_table!(lanes_unary);
     binary_table!(lanes_binary);
@@ -111,6 +126,33 @@ impl<S: Simd> Real for Lanes<S> {
     fn call<C: Codelet<I, O>, const I: usize, const O: usize>(self, inputs: [Number<Self>; I]) -> [Number<Self>; O] {
         C::evaluate(self, inputs)
     }
+
+    fn whole(self, value: i64) -> i64 {
+        value
+    }
+    fn integer(self, op: IntegerOp, a: i64, b: i64) -> i64 {
+        // Plain Rust panics on a divisor of zero too.
+        integer::of_pair(op, a, b).unwrap_or_else(|error| panic!("{error}"))
+    }
+    fn compare_wholes(self, op: Comparison, dtype: DType, a: i64, b: i64) -> S::Mask {
+        let order = integer::exact(a, dtype).cmp(&integer::exact(b, dtype));
+        let holds = match op {
+            Comparison::Less => order.is_lt(),
+            Comparison::LessEqual => order.is_le(),
+            Comparison::Equal => order.is_eq(),
+        };
+        self.equal(self.constant(holds.into()), self.constant(1.0))
+    }
+    fn select_whole(self, condition: S::Mask, a: i64, b: i64) -> i64 {
+        if self.0.any(condition) { a } else { b }
+    }
+    fn truncate(self, dtype: DType, a: S::Vector) -> i64 {
+        integer::truncate(self.0.first(a).into(), dtype)
+    }
+    fn to_float(self, dtype: DType, a: i64) -> S::Vector {
+        // A tensor of `u64` is converted through `f64`.
+        self.constant(if dtype == DType::U64 { a as u64 as f64 as f32 } else { a as f32 })
+    }
 }
 
 /// Records an expression.
@@ -144,6 +186,7 @@ macro_rules! trace_comparison {
 impl Real for Tracer<'_> {
     type Value = Id;
     type Truth = Id;
+    type Whole = Id;
 
     unary_table!(trace_unary);
     binary_table!(trace_binary);
@@ -173,5 +216,24 @@ impl Real for Tracer<'_> {
     fn call<C: Codelet<I, O>, const I: usize, const O: usize>(self, inputs: [Number<Self>; I]) -> [Number<Self>; O] {
         let outputs = self.0.borrow_mut().call(trace::<C, I, O>(), &inputs.map(|input| input.value));
         std::array::from_fn(|output| Number { real: self, value: outputs[output] })
+    }
+
+    fn whole(self, value: i64) -> Id {
+        self.0.borrow_mut().integer(value)
+    }
+    fn integer(self, op: IntegerOp, a: Id, b: Id) -> Id {
+        self.0.borrow_mut().push(Op::Integer(op), &[a, b])
+    }
+    fn compare_wholes(self, op: Comparison, dtype: DType, a: Id, b: Id) -> Id {
+        self.0.borrow_mut().compare_of(dtype, op, a, b)
+    }
+    fn select_whole(self, condition: Id, a: Id, b: Id) -> Id {
+        self.select(condition, a, b)
+    }
+    fn truncate(self, dtype: DType, a: Id) -> Id {
+        self.0.borrow_mut().convert(a, DType::F32, dtype)
+    }
+    fn to_float(self, dtype: DType, a: Id) -> Id {
+        self.0.borrow_mut().convert(a, dtype, DType::F32)
     }
 }

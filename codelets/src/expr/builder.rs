@@ -115,6 +115,10 @@ impl Builder {
 
     /// Calls a codelet, and returns its outputs.
     pub fn call(&mut self, function: Function, arguments: &[Id]) -> Vec<Id> {
+        // Integers are never compiled, and passes that guard their divisions must see them.
+        if function.derivative.is_none() && function.body.nodes.iter().any(|node| matches!(node.op, Op::Integer(_))) {
+            return self.inline(&function.body, arguments);
+        }
         let outputs = function.body.outputs.len();
         let call = self.push(Op::Call(Callee(Arc::new(function))), arguments);
         (0..outputs).map(|output| self.push(Op::Result(output), &[call])).collect()

@@ -63,6 +63,40 @@ pub fn gradient(
     gradients
 }
 
+/// If `expr` is one call of a codelet that has a generated gradient, the gradient of each of `inputs` from a call of
+/// that. It reads all inputs, and is faster than what [`gradient`] gives, since it is compiled.
+pub fn generated_gradient(
+    builder: &mut Builder,
+    expr: &Expr,
+    inputs: &[Id],
+    seeds: &[Option<Id>],
+) -> Option<Vec<Option<Id>>> {
+    let (nodes, results) = expr.nodes.split_at_checked(expr.nodes.len().checked_sub(seeds.len())?)?;
+    let [leaves @ .., Node { op: Op::Call(Callee(function)), arguments }] = nodes else { return None };
+    let is_result =
+        |(index, node): (usize, &Node)| node.op == Op::Result(index) && expr.outputs[index].0 == nodes.len() + index;
+    if function.body.outputs.len() != seeds.len() || !results.iter().enumerate().all(is_result) {
+        return None;
+    }
+    // A result without a gradient must add nothing, even where its slope is infinite.
+    let seeds: Vec<Id> = seeds.iter().copied().collect::<Option<_>>()?;
+    let leaf = |node: &Node| match node.op {
+        Op::Input(input) => Some(inputs[input]),
+        Op::Constant(_) => Some(builder.push(node.op.clone(), &[])),
+        _ => None,
+    };
+    let values: Vec<Id> = leaves.iter().map(leaf).collect::<Option<_>>()?;
+    let passed = Vec::from_iter(arguments.iter().map(|argument| values[argument.0]).chain(seeds));
+    let mut gradients = vec![None; inputs.len()];
+    for (argument, part) in arguments.iter().zip(builder.call(function.generated?(), &passed)) {
+        if let Op::Input(input) = leaves[argument.0].op {
+            gradients[input] =
+                Some(gradients[input].map_or(part, |earlier| builder.binary(Binary::Add, earlier, part)));
+        }
+    }
+    Some(gradients)
+}
+
 struct Sweep<'a> {
     builder: &'a mut Builder,
     /// For each node of the expression, its value in the builder.

@@ -17,7 +17,7 @@ use std::{
 };
 
 pub use builder::Builder;
-pub use derivative::gradient;
+pub use derivative::{generated_gradient, gradient};
 pub use operation::{BitOp, DoubleOp, IntegerOp, Op};
 pub use ops::{Binary, Comparison, Unary};
 pub use saved::LinkedElement;
@@ -46,6 +46,10 @@ pub struct Function {
     pub native: Option<Native>,
     /// Makes the codelet that takes the inputs and the outputs' gradients, and gives the inputs' gradients.
     pub derivative: Option<fn() -> Function>,
+    /// As `derivative`, where the user has named none and the macro has generated one.
+    pub generated: Option<fn() -> Function>,
+    /// Whether it is another's generated gradient.
+    pub is_generated: bool,
 }
 
 /// A function that compares by identity.
@@ -120,19 +124,17 @@ impl Expr {
         self.nodes.iter().any(|node| node.op.input() == Some(input))
     }
 
+    /// Whether `accepts` takes one of its operations, or one of those of the codelets that it calls.
+    pub fn has(&self, accepts: &dyn Fn(&Op) -> bool) -> bool {
+        self.nodes
+            .iter()
+            .any(|Node { op, .. }| accepts(op) || matches!(op, Op::Call(callee) if callee.0.body.has(accepts)))
+    }
+
     /// Whether it can fail at run time, as an integer division by zero does.
     pub fn is_fallible(&self) -> bool {
-        self.nodes.iter().any(|node| {
-            matches!(
-                node.op,
-                Op::Integer(
-                    IntegerOp::Binary(Binary::Div, _)
-                        | IntegerOp::Scale
-                        | IntegerOp::Remainder(_)
-                        | IntegerOp::Index(_)
-                )
-            )
-        })
+        use IntegerOp::{Index, Remainder, Scale};
+        self.has(&|op| matches!(op, Op::Integer(IntegerOp::Binary(Binary::Div, _) | Scale | Remainder(_) | Index(_))))
     }
 
     /// For each node, whether a gradient can flow from it to the marked inputs.

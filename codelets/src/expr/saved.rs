@@ -28,13 +28,18 @@ impl Serialize for Callee {
 impl<'de> Deserialize<'de> for Callee {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let Stored::<String, Expr> { name, body, .. } = Stored::deserialize(deserializer)?;
-        let mut linked = inventory::iter::<LinkedElement>().filter(|linked| linked.0 == name).map(|linked| linked.1());
-        let function = linked.find(|function| is_same(&function.body, &body));
+        let source = name.strip_suffix(" gradient").unwrap_or(&name);
+        let linked = inventory::iter::<LinkedElement>().filter(|linked| linked.0 == source).map(|linked| linked.1());
+        let mut candidates =
+            linked.filter_map(|own| if source == name { Some(own) } else { own.generated.map(|trace| trace()) });
+        let function = candidates.find(|function| is_same(&function.body, &body));
         Ok(Self(Arc::new(function.unwrap_or_else(|| Function {
             name: text::intern(&name),
             body,
             native: None,
             derivative: None,
+            generated: None,
+            is_generated: false,
         }))))
     }
 }

@@ -317,7 +317,7 @@ mod tests {
                         steps,
                         columns,
                         accumulates: true,
-                        upcoming: &b,
+                        upcoming: &b[..],
                     };
                     kernel.multiply(cpu, product);
                     for (at, &sum) in sums.iter().enumerate() {

@@ -1,12 +1,14 @@
-//! One operation on strips of integers or of `f64`.
+//! One operation on strips of integers or of `f64`. What has no vector code runs here, element by element.
 
-use tilewright_runtime::{DType, Result, fail};
+use tilewright_runtime::{Cpu, DType, Result, fail};
 
 use super::double::{self, from_bits, to_bits};
-use super::{IntegerRegister, Register};
-use crate::expr::{Binary, BitOp, Comparison, DoubleOp, IntegerOp, ops::power_of_two};
+use super::{IntegerRegister, Register, integer_vectors};
+use crate::expr::{Binary, BitOp, DoubleOp, IntegerOp, ops::power_of_two};
 
+/// The result's register must differ from those of the arguments.
 pub(super) fn execute(
+    cpu: Cpu,
     op: IntegerOp,
     floats: &mut [Register],
     integers: &mut [IntegerRegister],
@@ -14,6 +16,9 @@ pub(super) fn execute(
     result: usize,
     length: usize,
 ) -> Result {
+    if integer_vectors::execute(cpu, op, floats, integers, arguments, result, length) {
+        return Ok(());
+    }
     macro_rules! each {
         ($target:ident, $($name:ident in $file:ident $index:literal),* => $value:expr) => {
             for at in 0..length {
@@ -27,11 +32,7 @@ pub(super) fn execute(
     }
     match op {
         IntegerOp::Constant(value) => integers[result].fill(value),
-        IntegerOp::Binary(Binary::Add, dtype) => pairs!(integers, |a, b| wrap(a.wrapping_add(b), dtype)),
-        IntegerOp::Binary(Binary::Mul, dtype) => pairs!(integers, |a, b| wrap(a.wrapping_mul(b), dtype)),
-        IntegerOp::Binary(op, dtype) => pairs!(integers, |a, b| combine(op, dtype, a, b)?),
-        IntegerOp::Remainder(dtype) => pairs!(integers, |a, b| (exact(a, dtype) % divisor(a, b, dtype)?) as i64),
-        IntegerOp::Bits(op, dtype) => pairs!(integers, |a, b| wrap(bits(op, exact(a, dtype), b), dtype)),
+        IntegerOp::Binary(..) | IntegerOp::Remainder(_) => pairs!(integers, |a, b| of_pair(op, a, b)?),
         IntegerOp::Index(size) => each!(integers, index in integers 0 => match size as i64 {
             size if (-size..size).contains(&index) => index.rem_euclid(size),
             _ => fail!(Input, "the index {index} is outside an axis of {size} elements"),
@@ -49,23 +50,26 @@ pub(super) fn execute(
             DoubleOp::To(DType::F32) => each!(floats, a in integers 0 => from_bits(a) as f32),
             DoubleOp::To(_) => each!(floats, a in integers 0 => double::round_to_odd(from_bits(a))),
         },
-        IntegerOp::Compare(Comparison::Less) => pairs!(floats, |a, b| f32::from(a < b)),
-        IntegerOp::Compare(Comparison::LessEqual) => pairs!(floats, |a, b| f32::from(a <= b)),
-        IntegerOp::Compare(Comparison::Equal) => pairs!(floats, |a, b| f32::from(a == b)),
-        IntegerOp::Select => {
-            each!(integers, test in floats 0, a in integers 1, b in integers 2 => if test == 0.0 { b } else { a })
-        }
-        IntegerOp::Wrap(dtype) => each!(integers, a in integers 0 => wrap(a, dtype)),
         IntegerOp::FromFloat(dtype) => each!(integers, a in floats 0 => truncate(a.into(), dtype)),
-        IntegerOp::ToFloat(DType::F32) => each!(floats, a in integers 0 => a as f32),
         IntegerOp::ToFloat(_) => each!(floats, a in integers 0 => round_to_odd(a)),
         IntegerOp::Scale => each!(floats, scale in integers 0 => match scale {
             -32..32 => power_of_two(scale as i32),
             _ => fail!(Input, "the scale of an 8-bit tensor is {scale}, but must be from -32 to 31"),
         }),
-        IntegerOp::Input(_) => unreachable!("inputs are loaded"),
+        _ => unreachable!("{op:?} is loaded, or has vector code"),
     }
     Ok(())
+}
+
+/// An operation that takes two integers and gives one.
+#[inline]
+pub(crate) fn of_pair(op: IntegerOp, a: i64, b: i64) -> Result<i64> {
+    match op {
+        IntegerOp::Binary(op, dtype) => combine(op, dtype, a, b),
+        IntegerOp::Remainder(dtype) => Ok((exact(a, dtype) % divisor(a, b, dtype)?) as i64),
+        IntegerOp::Bits(op, dtype) => Ok(wrap(bits(op, exact(a, dtype), b), dtype)),
+        _ => unreachable!("{op:?} is no function of two integers"),
+    }
 }
 
 #[inline(always)]
@@ -82,12 +86,12 @@ fn wrap(value: i64, dtype: DType) -> i64 {
 }
 
 #[inline(always)]
-fn exact(value: i64, dtype: DType) -> i128 {
+pub(crate) fn exact(value: i64, dtype: DType) -> i128 {
     if dtype == DType::U64 { (value as u64).into() } else { value.into() }
 }
 
 #[inline(always)]
-fn truncate(value: f64, dtype: DType) -> i64 {
+pub(crate) fn truncate(value: f64, dtype: DType) -> i64 {
     let [least, most] = dtype.bounds();
     if dtype == DType::U64 { value as u64 as i64 } else { (value as i64).clamp(least as i64, most as i64) }
 }

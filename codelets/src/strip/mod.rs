@@ -3,6 +3,7 @@
 pub(crate) mod double;
 mod float;
 pub(crate) mod integer;
+mod integer_vectors;
 mod program;
 mod transfer;
 

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use tilewright_runtime::{Cpu, DType, Result};
 
 use super::{IntegerRegister, Register, float, integer};
-use crate::expr::{Arguments, Builder, Callee, Expr, Id, IntegerOp, Node, Op, ops::Cost};
+use crate::expr::{Arguments, Builder, Callee, Expr, Function, Id, IntegerOp, Node, Op, ops::Cost};
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Instruction {
@@ -164,7 +164,9 @@ fn has_long_chain(expr: &Expr) -> bool {
 fn simplified(expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Expr {
     let dtypes: Vec<DType> = inputs.iter().map(|(dtype, _)| *dtype).collect();
     let flat = Expr::new(&dtypes, |builder, inputs| {
-        builder.inline_calls(expr, inputs, &|function| function.native.is_none() || has_long_chain(&function.body))
+        // A gradient has so many short operations between the long ones that strips would cost more than they gain.
+        let is_slow = |function: &Function| !function.is_generated && has_long_chain(&function.body);
+        builder.inline_calls(expr, inputs, &|function| function.native.is_none() || is_slow(function))
     });
     let may_drop = |node: &Node| match node.op {
         Op::Detach | Op::Round(_) => true,
@@ -234,7 +236,9 @@ impl Interpreter<'_> {
                     let native = function.native.expect("the other codelets have been expanded");
                     native(self.cpu, self.floats, arguments, results, length);
                 }
-                Op::Integer(op) => integer::execute(*op, self.floats, self.integers, arguments, results[0], length)?,
+                Op::Integer(op) => {
+                    integer::execute(self.cpu, *op, self.floats, self.integers, arguments, results[0], length)?
+                }
                 op => float::execute(self.cpu, op, self.floats, arguments, results[0], length),
             }
         }

@@ -53,16 +53,21 @@ impl Source<'_> {
             Slot::Float(register) => with_stored!(dtype, |T| {
                 with_simd!(cpu, |simd| load_floats::<_, T>(simd, cast_slice(bytes), step, rows, columns, register))
             }),
-            Slot::Integer(register) => {
-                with_integer!(dtype, |T| load_integers::<T>(cast_slice(bytes), step, rows, columns, register))
-            }
+            Slot::Integer(register) => with_integer!(dtype, |T| {
+                with_simd!(cpu, |simd| load_integers::<T>(cast_slice(bytes), step, rows, columns, register))
+            }),
         }
     }
 }
 
+#[inline(always)]
 fn load_integers<T: Pod + Into<i64>>(source: &[T], step: usize, rows: &[usize], columns: usize, register: &mut [i64]) {
     for (&start, row) in rows.iter().zip(register.chunks_mut(columns)) {
-        row.iter_mut().enumerate().for_each(|(column, value)| *value = source[start + column * step].into());
+        match step {
+            0 => row.fill(source[start].into()),
+            1 => row.iter_mut().zip(&source[start..][..columns]).for_each(|(value, &element)| *value = element.into()),
+            _ => row.iter_mut().enumerate().for_each(|(column, value)| *value = source[start + column * step].into()),
+        }
     }
 }
 
@@ -162,7 +167,10 @@ pub fn store(cpu: Cpu, slot: &Slot<'_>, start: usize, dtype: DType, target: &mut
         }),
         #[allow(clippy::unnecessary_cast)]
         Slot::Integer(register) => with_integer!(dtype, |T| {
-            cast_slice_mut(target).iter_mut().zip(&register[start..]).for_each(|(target, &value)| *target = value as T);
+            let (target, source): (&mut [T], &[i64]) = (cast_slice_mut(target), &register[start..]);
+            with_simd!(cpu, |simd| for (target, &value) in target.iter_mut().zip(source) {
+                *target = value as T;
+            });
         }),
     }
 }

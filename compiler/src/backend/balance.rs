@@ -11,7 +11,8 @@ use crate::lower::{Life, Storage, Task};
 const MANY_TASKS: usize = 64;
 
 pub fn balance(tasks: &mut [Task], storage: &[Storage], tiles: usize) {
-    let is_small = |task: &Task| !task.is_fallible && task.vertices.iter().all(|(tile, _)| *tile == 0);
+    let is_small =
+        |task: &Task| !task.is_fallible && !task.is_pinned && task.vertices.iter().all(|(tile, _)| *tile == 0);
     if tasks.iter().filter(|task| is_small(task)).count() < MANY_TASKS {
         return;
     }

@@ -86,7 +86,7 @@ impl BoundBuffers {
                 };
                 buffers.bind(
                     view.buffer,
-                    Bound { bytes: info.ty.bytes(), is_remote: info.role == Role::Remote },
+                    Bound { bytes: lowering.storage[view.buffer.0].bytes, is_remote: info.role == Role::Remote },
                     source,
                 );
             }

@@ -36,6 +36,7 @@ impl Linker {
             let mut around = cycles.iter().rev().filter(|cycle| cycle.phases.contains(&phase));
             let counted = around.find_map(|cycle| Some((cycle.count?, cycle.runs_freely)));
             let (iterations, runs_freely) = counted.unwrap_or((1, false));
+            let is_pinned = tasks.iter().any(|task| task.is_pinned);
             let mut tiles = empty_tiles(&tasks);
             for task in tasks {
                 for (tile, Vertex { kernel, mut operands, .. }) in task.vertices {
@@ -47,7 +48,7 @@ impl Linker {
                 self.planned_sets.extend(task.plan.map(|plan| (plan, self.sets.len())));
                 self.sets.push(task.set);
             }
-            self.phases.push(Phase { tiles, iterations, runs_freely });
+            self.phases.push(Phase { tiles, iterations, runs_freely, is_pinned });
         }
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tilewright_codelets::registry::KernelWriter;
+use tilewright_codelets::tile::TileVertex;
 use tilewright_codelets::{map::Map, slice::SliceVertex};
 use tilewright_runtime::Kernel;
 
@@ -24,7 +25,7 @@ impl SharedKernels {
     pub fn share(&mut self, kernel: Arc<dyn Kernel>) -> Arc<dyn Kernel> {
         let any: &dyn Any = &*kernel;
         // The vertices of a map share their plan already, and a user's codelet may hold more than is stored.
-        if any.is::<Map>() || any.is::<SliceVertex>() {
+        if any.is::<Map>() || any.is::<SliceVertex>() || any.is::<TileVertex>() {
             return kernel;
         }
         if Arc::strong_count(&kernel) == 1 {

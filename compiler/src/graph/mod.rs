@@ -1,8 +1,10 @@
 //! The untyped graph: values, and nodes in program order.
 
+mod area;
 mod block;
 mod contents;
 mod initial;
+mod mapping;
 mod moves;
 mod operator;
 mod rewrite;
@@ -13,10 +15,12 @@ mod value;
 use std::collections::{BTreeMap, BTreeSet};
 use std::{any::Any, sync::Arc};
 
+pub use area::Area;
 pub(crate) use block::OpenScan;
 pub use block::Step;
 pub use contents::{Contents, Key};
 pub use initial::Initial;
+pub use mapping::Mapping;
 pub use moves::Move;
 pub(crate) use operator::{InnerGraph, Operator, Stacked, is_equal};
 use rustc_hash::FxHashMap;
@@ -197,6 +201,7 @@ impl Graph {
             name: name.map(str::to_string),
             location: self.location,
             role: Role::State,
+            mapping: None,
         });
         Ok(value)
     }
@@ -325,6 +330,7 @@ impl Graph {
             name: None,
             location: node.location,
             role: Role::State,
+            mapping: None,
         };
         self.values.extend(outputs.into_iter().map(info));
         let values: Values = (first..self.values.len()).map(Value).collect();
@@ -341,7 +347,7 @@ fn numbered(base: &str, is_free: impl Fn(&str) -> bool) -> String {
 }
 
 /// The limit leaves room to widen any tensor, and to add offsets, without overflow.
-pub(super) fn check_size(ty: &Type) -> Result {
+pub(crate) fn check_size(ty: &Type) -> Result {
     match ty.shape.iter().try_fold(1usize, |elements, &size| elements.checked_mul(size.max(1))) {
         Some(elements) if elements <= usize::MAX >> 16 => Ok(()),
         _ => fail!(OutOfMemory, "a tensor of {ty} is too big for any machine"),

@@ -5,8 +5,9 @@ use std::{any::Any, fmt, sync::Arc};
 use tilewright_runtime::{Result, fail};
 
 use super::{Graph, Node, Value};
+use crate::Machine;
 use crate::gradient::Backward;
-use crate::lower::Lowering;
+use crate::lower::{Lowering, PartRead, Placements};
 use crate::ops::Primitive;
 use crate::ops::registry::StoredOperator;
 use crate::passes::layout::Layouts;
@@ -103,6 +104,16 @@ pub(crate) trait Operator: StoredOperator + Any + fmt::Debug + Send + Sync {
 
     /// States the layouts that would spare it a copy.
     fn prefer(&self, _node: &Node, _layouts: &mut Layouts<'_>) {}
+
+    /// Whether it reaches the parts of mapped variables itself. Any other operator gets those in one piece.
+    fn works_on_parts(&self) -> bool {
+        false
+    }
+
+    /// The blocks of mapped variables that its vertices read, so that the parts can make room for them.
+    fn part_reads(&self, _node: &Node, _graph: &Graph, _placements: &Placements, _machine: &Machine) -> Vec<PartRead> {
+        Vec::new()
+    }
 
     /// Adds its tasks, and gives each result its memory. It is not called if all results are empty, unless the node
     /// assigns a variable or can fail.

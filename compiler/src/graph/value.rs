@@ -1,12 +1,12 @@
 //! What the graph knows of each tensor.
 
-use std::{fmt, panic::Location};
+use std::{fmt, panic::Location, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::DType;
 use tilewright_runtime::text::{self, Text};
 
-use super::Initial;
+use super::{Initial, Mapping};
 
 /// A line of the user's source.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -116,4 +116,7 @@ pub struct Info {
     pub location: SourceLocation,
     /// What it is for, if it is a variable.
     pub role: Role,
+    /// How it is cut into parts, if it is a variable that the user has mapped to tiles.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) mapping: Option<Arc<Mapping>>,
 }

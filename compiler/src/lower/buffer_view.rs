@@ -5,6 +5,8 @@ use std::{cmp::Reverse, ops::Range};
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{BufferId, DType, Region};
 
+use crate::graph::Area;
+
 /// A view of a buffer. Offsets and strides count elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct BufferView {
@@ -102,6 +104,46 @@ impl BufferView {
         let mut part = Self { offset: self.offset + range.start * self.strides[axis], ..self.clone() };
         part.shape[axis] = range.len();
         part
+    }
+
+    /// A box of it.
+    pub(crate) fn area(&self, area: &Area) -> Self {
+        let offset =
+            self.offset + area.0.iter().zip(&self.strides).map(|(range, stride)| range.start * stride).sum::<usize>();
+        Self { offset, shape: area.shape(), strides: self.strides.clone(), ..*self }
+    }
+
+    /// Pairs of regions of equal size that cover it and `other`. Both are boxes of row-major memory, of one shape.
+    pub(crate) fn regions_with(&self, other: &Self) -> Vec<[Region; 2]> {
+        let axes = Vec::from_iter((0..self.shape.len()).filter(|&axis| self.shape[axis] != 1));
+        let nests = |&outer: &usize, &inner: &usize| {
+            [self, other].iter().all(|view| view.merged_stride(&[outer, inner]).is_some())
+        };
+        // Each run of axes that both can take as one, as its size and its two strides.
+        let merged = |run: &[usize]| {
+            (
+                run.iter().map(|&axis| self.shape[axis]).product(),
+                [self, other].map(|view| view.strides[run[run.len() - 1]]),
+            )
+        };
+        let mut runs: Vec<(usize, [usize; 2])> = axes.chunk_by(nests).map(merged).collect();
+        let (columns, _) = runs.pop_if(|(_, strides)| *strides == [1, 1]).unwrap_or((1, [1, 1]));
+        let (rows, pitches) = runs.pop().unwrap_or((1, [columns; 2]));
+        let starts = runs.iter().fold(vec![[self.offset, other.offset]], |starts, &(size, [own, others])| {
+            starts
+                .iter()
+                .flat_map(|&[a, b]| (0..size).map(move |index| [a + index * own, b + index * others]))
+                .collect()
+        });
+        let bytes = self.dtype.bytes();
+        let region = |side: usize, start: [usize; 2]| Region {
+            buffer: [self, other][side].buffer,
+            offset: start[side] * bytes,
+            rows,
+            row_bytes: columns * bytes,
+            pitch: pitches[side] * bytes,
+        };
+        starts.into_iter().map(|start| [0, 1].map(|side| region(side, start))).collect()
     }
 
     /// One position of the first axis, without that axis.

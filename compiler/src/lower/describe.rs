@@ -94,7 +94,14 @@ impl Lowering<'_> {
                 set.category = "pack".into();
             }
         }
-        Task { set: SetInfo { name, ..set }, vertices: Vec::new(), is_fallible: false, plan: None, copies: Vec::new() }
+        Task {
+            set: SetInfo { name, ..set },
+            vertices: Vec::new(),
+            is_fallible: false,
+            is_pinned: false,
+            plan: None,
+            copies: Vec::new(),
+        }
     }
 
     /// An empty task that copies or casts `source`.
@@ -140,6 +147,13 @@ impl Lowering<'_> {
             let SetInfo { name, location, kind, alternates, is_hoisted, .. } = std::mem::take(&mut task.set);
             task.set = SetInfo { name, location, kind, alternates, is_hoisted, ..SetInfo::default() };
             return;
+        }
+        if task.set.kind == SetKind::Exchange {
+            let written = task
+                .operands()
+                .filter(|(_, own)| own.writes && self.storage[own.region.buffer.0].life != Life::Scratch);
+            task.set.bytes =
+                written.map(|(_, own)| own.region.rows * own.region.row_bytes).fold(0, usize::saturating_add);
         }
         let reads = task.operands().filter(|(_, operand)| !operand.writes).map(|(_, operand)| operand.region.buffer);
         let sources: Vec<BufferId> = reads.filter(|buffer| self.storage[buffer.0].life != Life::Scratch).collect();

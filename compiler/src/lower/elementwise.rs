@@ -3,13 +3,14 @@
 use std::{ops::Range, sync::Arc};
 
 use rustc_hash::FxHashMap;
+use tilewright_codelets::built_in;
 use tilewright_codelets::expr::{Expr, Op};
 use tilewright_codelets::map::{Map, MapInput, MapPlan};
-use tilewright_codelets::reduce::{Chunks, Reduce, Reduction};
+use tilewright_codelets::reduce::{Chunks, Items, Reduction};
 use tilewright_codelets::strip::Program;
 use tilewright_runtime::{BufferId, DType, Region, SetKind};
 
-use super::{BufferView, Lowering, Task, read, write};
+use super::{BufferView, Life, Lowering, Task, read, write};
 use crate::graph::Value;
 use crate::machine::evenly;
 
@@ -73,6 +74,19 @@ impl Lowering<'_> {
     /// Allocates `value` in `order`, and fills it with zeros.
     pub fn zeros(&mut self, value: Value, order: &[usize]) {
         let output = self.output(value, order);
+        self.fill_with_zeros(output, order);
+    }
+
+    /// Fills a row-major result with zeros, before another task writes some of it.
+    pub fn clear_first(&mut self, result: &BufferView) {
+        let life = &mut self.storage[result.buffer.0].life;
+        if *life == Life::Temporary {
+            *life = Life::Shared;
+        }
+        self.fill_with_zeros(result.clone(), &super::row_major(result.shape.len()));
+    }
+
+    fn fill_with_zeros(&mut self, output: BufferView, order: &[usize]) {
         let zero = Expr::new(&[], |builder, _| vec![builder.constant_of(output.dtype, 0.0)]);
         self.map(&zero, &[], &[output], order);
     }
@@ -116,21 +130,20 @@ impl Lowering<'_> {
         let parts = self.machine.parts(2 * vectors);
         let item_parts = parts.min(outer * count);
         let column_parts = (parts / item_parts).min(inner / (4 * lanes)).max(1);
-        let mut task = self.task(format!("{reduction:?}").to_lowercase(), SetKind::Compute);
+        let is_innermost = inner == 1 && !input.dtype.is_wide();
+        let mut calls = self.tile_calls(format!("{reduction:?}").to_lowercase());
         for (item_part, items) in evenly(0..outer * count, item_parts).enumerate() {
             let rows = chunks.rows(items.start).start..chunks.rows(items.end - 1).end;
+            let codelet = built_in::reduce(input.dtype, reduction, Items { chunks, first: items.start }, is_innermost);
             for (column_part, vectors) in evenly(0..inner.div_ceil(lanes), column_parts).enumerate() {
                 let columns = vectors.start * lanes..inner.min(vectors.end * lanes);
-                let operands = vec![read(input.rows(&rows, inner)), write(output.block(&items, &columns, inner))];
+                let source =
+                    if is_innermost { input.one_row(&rows) } else { input.matrix_block(&rows, &columns, inner) };
                 let tile = self.machine.tile(item_part * column_parts + column_part, item_parts * column_parts);
-                task.add(
-                    tile,
-                    Reduce { reduction, dtype: input.dtype, chunks, inner, items: items.clone(), columns },
-                    operands,
-                );
+                calls.add(tile, &codelet, &[source, output.matrix_block(&items, &columns, inner)]);
             }
         }
-        self.push(task);
+        self.push(calls.task);
     }
 }
 

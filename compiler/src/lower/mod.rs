@@ -4,10 +4,13 @@ mod buffer_view;
 mod describe;
 mod elementwise;
 mod epilogue;
+mod exchange;
 mod fixed_epilogue;
 mod looping;
+mod placement;
 mod product;
 mod task;
+mod tile_calls;
 
 use std::ops::Range;
 
@@ -15,7 +18,10 @@ pub use buffer_view::BufferView;
 pub(crate) use buffer_view::row_major;
 use describe::Subject;
 pub(crate) use epilogue::ProductResults;
+pub(crate) use exchange::{Access, Exchange};
 pub(crate) use looping::{Body, Partition};
+pub use placement::{Layout, Placement, Placements};
+pub(crate) use placement::{PartRead, place};
 pub(crate) use product::stage_flat;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use task::{Life, Storage, Task, Work, read, write};
@@ -45,6 +51,8 @@ pub(crate) struct Lowering<'a> {
     orders: Vec<Option<Vec<usize>>>,
     pub views: Vec<Option<BufferView>>,
     pub storage: Vec<Storage>,
+    /// The view of a mapped variable only names its buffer.
+    pub placements: Placements,
     /// One for each convolution so far.
     pub plans: Vec<Planned>,
     pub collectives: Vec<tilewright_runtime::Collective>,
@@ -65,9 +73,15 @@ pub(crate) struct Lowering<'a> {
 
 impl<'a> Lowering<'a> {
     /// Allocates the inputs, the variables and the constants.
-    pub fn new(graph: &'a Graph, settings: &'a Settings, blocks: &'a Blocks, orders: Vec<Option<Vec<usize>>>) -> Self {
+    pub fn new(
+        graph: &'a Graph,
+        settings: &'a Settings,
+        blocks: &'a Blocks,
+        orders: Vec<Option<Vec<usize>>>,
+        placements: Placements,
+    ) -> Self {
         let Settings { machine, ref skipped, is_terse, .. } = *settings;
-        let mut lowering = Self { skipped, is_terse, ..Self::empty(graph, machine, blocks, orders) };
+        let mut lowering = Self { skipped, is_terse, placements, ..Self::empty(graph, machine, blocks, orders) };
         for (value, info) in (0..).map(Value).zip(graph.values()) {
             let life = match info.origin {
                 Origin::Variable(_) => Life::Variable,
@@ -77,6 +91,9 @@ impl<'a> Lowering<'a> {
             };
             let buffer = lowering.output(value, &lowering.preferred_order(value, &[])).buffer;
             lowering.storage[buffer.0].life = life;
+            if let Some(placement) = lowering.placements.get(&value) {
+                lowering.storage[buffer.0].bytes = placement.bytes();
+            }
             if info.role == Role::Remote {
                 lowering.storage[buffer.0].name = graph.name(value).into();
             }
@@ -92,6 +109,7 @@ impl<'a> Lowering<'a> {
             views: vec![None; orders.len()],
             orders,
             storage: Vec::new(),
+            placements: Placements::new(),
             plans: Vec::new(),
             collectives: Vec::new(),
             step: "",
@@ -110,6 +128,8 @@ impl<'a> Lowering<'a> {
 
     /// Lowers a block whose programs never change the leaves `invariant`.
     pub fn block(&mut self, nodes: &[Node], invariant: impl Iterator<Item = Value>) -> Result<Tasks> {
+        // What is hoisted from a mapped variable would be a second copy of it, in one piece.
+        let invariant = invariant.filter(|&leaf| !self.is_mapped(leaf));
         self.invariant = invariant.filter_map(|leaf| Some(self.views[leaf.0].as_ref()?.buffer)).collect();
         self.first_buffer = BufferId(self.storage.len());
         let stale = stale_views(self.graph, nodes);
@@ -123,7 +143,11 @@ impl<'a> Lowering<'a> {
                 continue;
             }
             self.subject = Subject::of(node, self.graph, self.is_terse);
-            node.op.lower(node, self)?;
+            if self.placements.is_empty() || node.op.works_on_parts() {
+                node.op.lower(node, self)?;
+            } else {
+                self.lower_in_one_piece(node)?;
+            }
             results.iter().for_each(|&result| self.deliver(result));
             if node.op.is_view() {
                 self.secure_view(node, stale.contains(&node.outputs[0]));
@@ -160,15 +184,19 @@ impl<'a> Lowering<'a> {
     pub fn transfer(&mut self, value: Value, is_upload: bool) -> (BufferId, Vec<Work>) {
         let view = self.view_of(value).clone();
         let bytes = view.elements() * view.dtype.bytes();
-        if view.is_row_major() && self.storage[view.buffer.0].bytes == bytes {
+        if !self.is_mapped(value) && view.is_row_major() && self.storage[view.buffer.0].bytes == bytes {
             return (view.buffer, Vec::new());
         }
         self.step = if is_upload { "upload" } else { "download" };
         self.source = self.graph.values()[value.0].location;
         let staged = self.temporary(&self.buffer_name(value), view.dtype, &view.shape);
         self.storage[staged.buffer.0].life = Life::Shared;
-        let (from, to) = if is_upload { (&staged, &view) } else { (&view, &staged) };
-        self.copy_into(from, to, &to.order(), describe::reason_for_transfer(&view, is_upload));
+        if self.is_mapped(value) {
+            self.move_parts(value, &view, &staged, true);
+        } else {
+            let (from, to) = if is_upload { (&staged, &view) } else { (&view, &staged) };
+            self.copy_into(from, to, &to.order(), describe::reason_for_transfer(&view, is_upload));
+        }
         (staged.buffer, self.finish().each_run)
     }
 

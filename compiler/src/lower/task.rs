@@ -39,6 +39,8 @@ pub struct Task {
     pub vertices: Vec<(usize, Vertex)>,
     /// Whether bad data or a user's code can make it fail.
     pub is_fallible: bool,
+    /// Whether it works on the parts of mapped variables, so that its vertices must stay on their tiles.
+    pub is_pinned: bool,
     /// The number of the plan that it carries out.
     pub plan: Option<usize>,
     /// The invariant buffers whose elements it copies unchanged, each with where they go.

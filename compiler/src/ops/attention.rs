@@ -4,16 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tilewright_codelets::attention::Settings;
 pub use tilewright_codelets::attention::Undefined;
-use tilewright_codelets::attention::{self, Strides};
+use tilewright_codelets::built_in;
 use tilewright_codelets::expr::{Binary, Op};
-use tilewright_codelets::gemm::MicroKernel;
-use tilewright_runtime::{DType, Region, Result, SetKind, Target, fail};
+use tilewright_codelets::gemm::{Format, MicroKernel};
+use tilewright_runtime::{DType, Result, Target, fail};
 
 use super::{Operator, Primitive};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::{BufferView, Lowering, read, write};
+use crate::lower::{BufferView, Lowering};
 
 /// Heads lie side by side in memory, so that merging them is free.
 const ORDER: [usize; 4] = [0, 2, 1, 3];
@@ -107,12 +108,10 @@ impl Graph {
 }
 
 impl Attention {
-    /// The micro-kernel for the products. A gradient gets the same as its forward pass, and so the same scores.
-    fn micro_kernel(&self, target: Target, queries: usize, key_width: usize) -> &'static MicroKernel {
-        match self.round {
-            Some(round) if queries.min(key_width) >= MIN_NARROW_SIZE => MicroKernel::fastest(target, round, key_width),
-            _ => MicroKernel::for_f32(target),
-        }
+    /// Whether the products are in bf16. A gradient gets the same answer as its forward pass, and so the same scores.
+    fn is_narrow(&self, target: Target, queries: usize, key_width: usize) -> bool {
+        let has_pairs = |round| MicroKernel::fastest(target, round, key_width).format == Format::Bf16Pairs;
+        queries.min(key_width) >= MIN_NARROW_SIZE && self.round.is_some_and(has_pairs)
     }
 
     /// The gradient of a mask of floats is that of the scores, so its memory is quadratic in the lengths.
@@ -205,58 +204,30 @@ impl Operator for Attention {
         let [q, k, v] = [0, 1, 2].map(|index| &inputs[index]);
         let seed = inputs.get(3).filter(|_| is_gradient);
         let [mask, condition] = [3, 4].map(|index| inputs.get(index + usize::from(is_gradient)));
-        let sources = [Some(q), Some(k), Some(v), mask, condition, seed];
+        let [shown, terms] = [DType::Bool, DType::F32].map(|dtype| mask.filter(|mask| mask.dtype == dtype));
+        let mut views = vec![Some(q), Some(k), Some(v), shown, terms, condition];
+        views.extend(seed.into_iter().chain(&outputs).map(Some));
         let queries = q.shape[2];
         let keys = v.shape[2];
         let key_width = q.shape[3];
         let value_width = v.shape[3];
-        let strides = |axis: usize| {
-            let [queries, keys, values, mask, condition, seed] =
-                sources.map(|source| source.map_or(0, |source| source.strides[axis]));
-            Strides { queries, keys, values, mask, condition, seed }
-        };
-        let kernel = attention::Attention {
-            kernel: self.micro_kernel(lowering.machine.target, queries, key_width),
-            dtype: q.dtype,
-            queries,
-            keys,
-            key_width,
-            value_width,
-            row_strides: strides(2),
-            heads: 1,
-            head_strides: strides(1),
-            scale,
-            is_causal,
-            is_gradient,
-            adds_mask: mask.is_some_and(|mask| mask.dtype == DType::F32),
-            undefined,
-        };
-        let scratch = Region::contiguous(lowering.scratch(), 0..kernel.scratch_bytes());
+        let is_narrow = self.is_narrow(lowering.machine.target, queries, key_width);
+        let settings = Settings { scale, is_causal, undefined, is_narrow };
+        let codelet = if is_gradient { built_in::attention_gradient } else { built_in::attention }(q.dtype, settings);
 
         let heads = q.shape[1];
         let cycles = q.shape[0] * heads * queries * keys * (key_width + value_width + 20) / lowering.machine.lanes();
-        let mut task = lowering.task(self.name(), SetKind::Compute);
+        let mut calls = lowering.tile_calls(self.name());
         for (tile, share) in lowering.machine.partition(&q.shape[..2], cycles) {
             for (sample, own) in by_sample(share, heads) {
-                let source = |source: Option<&BufferView>| match source {
-                    Some(source) => read(source.at(sample).sliced(0, &own).whole()),
-                    None => read(q.rows(&(0..0), 0)),
-                };
-                let target = |output: &BufferView| {
-                    let rows = output.shape[2];
-                    let width = output.shape[3];
-                    let columns = own.start * width..own.end * width;
-                    write(output.block(&(sample * rows..(sample + 1) * rows), &columns, heads * width))
-                };
-                let sources = sources[..5 + usize::from(is_gradient)].iter().copied().map(source);
-                task.add(
-                    tile,
-                    attention::Attention { heads: own.len(), ..kernel },
-                    [write(scratch)].into_iter().chain(sources).chain(outputs.iter().map(target)).collect(),
-                );
+                let first_head =
+                    |view: &BufferView| Some(view.at(sample).at(own.start).matrix()?.stepping(view, view.strides[1]));
+                let matrices =
+                    Vec::from_iter(views.iter().map(|view| view.and_then(first_head).unwrap_or(q.no_rows())));
+                calls.add_with(tile, &codelet, &matrices, |vertex| vertex.repeats = own.len());
             }
         }
-        lowering.push(task);
+        lowering.push(calls.task);
         Ok(())
     }
 }

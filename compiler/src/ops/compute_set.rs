@@ -8,8 +8,9 @@ use tilewright_codelets::slice::{SliceCodelet, SliceVertex};
 use tilewright_runtime::{Operand, Result, SetKind, fail};
 
 use super::Operator;
-use crate::graph::{Graph, Node, Value};
-use crate::lower::{Lowering, read, row_major, write};
+use crate::Machine;
+use crate::graph::{Area, Graph, Node, Value};
+use crate::lower::{Access, Exchange, Lowering, PartRead, Placements, read, row_major, write};
 use crate::passes::layout::Layouts;
 
 /// Consecutive elements of a tensor, in row-major order.
@@ -90,10 +91,24 @@ impl Operator for ComputeSet {
         node.writes.iter().for_each(|&target| layouts.require(target, row_major(layouts.shape(target).len())));
     }
 
+    fn works_on_parts(&self) -> bool {
+        true
+    }
+
+    fn part_reads(&self, node: &Node, graph: &Graph, _: &Placements, _: &Machine) -> Vec<PartRead> {
+        let spans = self.vertices.iter().flat_map(|vertex| vertex.spans(false).map(|span| (vertex.tile, span)));
+        let read = |((tile, span), &variable): ((usize, &Span), &Value)| {
+            let [area] = Area::of_span(graph.shape(variable), span.elements.clone()).try_into().ok()?;
+            Some(PartRead { variable, tile, area })
+        };
+        spans.zip(&node.inputs).filter_map(read).collect()
+    }
+
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let mut exchange = lowering
             .task(format!("inputs of {}", self.name), SetKind::Exchange)
             .because("a compute set reads a variable that it also writes");
+        let mut of_parts = Exchange::new(lowering, node);
         let mut compute = lowering.task(self.name(), SetKind::Compute).fallible();
         let written: Vec<_> = node.writes.iter().map(|&target| lowering.view_of(target).buffer).collect();
         let mut inputs = node.inputs.iter();
@@ -108,22 +123,29 @@ impl Operator for ComputeSet {
             }
             let mut operands = Vec::new();
             for (span, parameter) in spans.iter().zip(&codelet.parameters) {
-                let value = if parameter.writes { Some(&span.value) } else { inputs.next() };
-                let view = lowering.dense_row_major(*value.unwrap_or(&span.value));
+                let writes = parameter.writes;
+                let value = *if writes { None } else { inputs.next() }.unwrap_or(&span.value);
+                if lowering.is_mapped(value) {
+                    let areas = Area::of_span(lowering.graph.shape(value), span.elements.clone());
+                    let view = of_parts.span(lowering, Access { variable: value, tile: *tile, writes }, &areas);
+                    operands.push(Operand { region: view.rows(&(0..span.elements.len()), 1), writes });
+                    continue;
+                }
+                let view = lowering.dense_row_major(value);
                 let mut region = view.rows(&span.elements, 1);
-                if !parameter.writes && written.contains(&view.buffer) {
+                if !writes && written.contains(&view.buffer) {
                     let copy = lowering.temporary(parameter.name, view.dtype, &[span.elements.len()]).whole();
                     let kernel = Concat { row_bytes: vec![region.row_bytes], skipped: 0 };
                     exchange.add(*tile, kernel, vec![write(copy), read(region)]);
                     region = copy;
                 }
-                operands.push(Operand { region, writes: parameter.writes });
+                operands.push(Operand { region, writes });
             }
             let row_bytes = operands.iter().map(|operand| operand.region.row_bytes).collect();
             compute.add(*tile, SliceVertex { codelet: codelet.clone(), rows: 1, row_bytes, clear: false }, operands);
         }
         lowering.push(exchange);
-        lowering.push(compute);
+        of_parts.around(lowering, compute);
         Ok(())
     }
 }

@@ -274,7 +274,17 @@ impl Operator for Map {
         let (outputs, seed_ids) = rest.split_at(node.outputs.len());
         let mut next_seed = seed_ids.iter().copied();
         let seeds: Vec<Option<Id>> = backward.seeds.iter().map(|seed| seed.and_then(|_| next_seed.next())).collect();
-        let results = expr::gradient(&mut builder, &self.0, inputs, &backward.wanted, outputs, &seeds);
+        let mut results = expr::gradient(&mut builder, &self.0, inputs, &backward.wanted, outputs, &seeds);
+        // A gradient that can do without an input, as that of `tanh` can, saves more by not keeping it.
+        let needs_every_input = |builder: &Builder| {
+            let interpreted = builder.finish(&Vec::from_iter(results.iter().flatten().copied()));
+            (0..inputs.len()).all(|index| interpreted.reads(index))
+        };
+        if let Some(compiled) = expr::generated_gradient(&mut builder, &self.0, inputs, &seeds)
+            && needs_every_input(&builder)
+        {
+            results = results.iter().zip(compiled).map(|(result, compiled)| result.and(compiled)).collect();
+        }
 
         // A gradient that is a seed, as in a sum, needs no work.
         let as_seed = |id: Id| seed_ids.contains(&id).then(|| known[id.0]);

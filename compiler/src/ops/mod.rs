@@ -23,6 +23,7 @@ pub mod roi_align;
 mod rows;
 pub mod scan;
 mod softmax;
+mod tiles;
 pub(crate) mod view;
 
 use std::sync::Arc;
@@ -30,6 +31,7 @@ use std::sync::Arc;
 pub use compute_set::{PlacedVertex, Span};
 pub use map::common_shape;
 pub use primitive::{Operation, Primitive};
+pub use tiles::{MAX_GRID_POINTS, Viewed, grid_point};
 use tilewright_runtime::{DType, Result, fail};
 
 use crate::graph::{Graph, Operator, Stacked, Value};

@@ -4,17 +4,17 @@ use crate::ops::Primitive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tilewright_codelets::built_in;
 use tilewright_codelets::expr::Binary;
-use tilewright_codelets::norm;
 use tilewright_codelets::reduce::Reduction;
-use tilewright_runtime::{DType, Operand, Result, SetKind, fail};
+use tilewright_runtime::{DType, Result, fail};
 
 use super::Operator;
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::{Lowering, read, row_major};
+use crate::lower::{BufferView, Lowering, row_major};
 
-/// The operands are those of the kernel, in its order.
+/// Its node's inputs and then its results are the views of the codelet.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Norm {
     centres: bool,
@@ -110,24 +110,30 @@ impl Operator for Norm {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let mut views: Vec<_> = node.inputs.iter().map(|&input| (lowering.dense_row_major(input), false)).collect();
-        let outputs: Vec<_> = node.outputs.iter().map(|&output| (lowering.output_row_major(output), true)).collect();
-        views.splice(3..3, outputs);
-        let x = &views[0].0;
-        let Self { centres, epsilon, is_gradient } = *self;
+        let mut views = Vec::from_iter(node.inputs.iter().map(|&input| lowering.dense_row_major(input)));
+        views.extend(node.outputs.iter().map(|&output| lowering.output_row_major(output)));
+        let [x, weights, third, fourth, fifth, sixth] = &views[..] else { fail!(Internal, "a norm has six operands") };
         let leading = &x.shape[..x.shape.len() - 1];
         let length = x.shape[x.shape.len() - 1];
         let cycles = x.elements() / length * (60 + 8 * length.div_ceil(lowering.machine.lanes()));
-        let mut task = lowering.task(self.name(), SetKind::Compute);
+        let codelet = match self.is_gradient {
+            true => built_in::norm_gradient(x.dtype, self.centres),
+            false => built_in::norm(x.dtype, self.centres, self.epsilon),
+        };
+        let mut calls = lowering.tile_calls(self.name());
         for (tile, rows) in lowering.machine.partition(leading, cycles) {
-            let operand = |(index, (view, writes)): (usize, &(crate::BufferView, bool))| match index {
-                1 | 2 if index == 1 || !is_gradient => read(view.whole()),
-                _ => Operand { region: view.rows(&rows, if index < 4 { length } else { 1 }), writes: *writes },
+            let matrix = |view: &BufferView| view.matrix_rows(&rows, length);
+            let per_column = |view: &BufferView| view.one_row(&(0..length));
+            let per_row = |view: &BufferView| view.one_row(&rows);
+            let views = match self.is_gradient {
+                true => [matrix(x), per_column(weights), matrix(third), per_row(fourth), per_row(fifth), matrix(sixth)],
+                false => {
+                    [matrix(x), per_column(weights), per_column(third), matrix(fourth), per_row(fifth), per_row(sixth)]
+                }
             };
-            let kernel = norm::Norm { dtype: x.dtype, length, centres, epsilon, is_gradient };
-            task.add(tile, kernel, views.iter().enumerate().map(operand).collect());
+            calls.add(tile, &codelet, &views);
         }
-        lowering.push(task);
+        lowering.push(calls.task);
         Ok(())
     }
 }

@@ -4,16 +4,16 @@ use crate::ops::Primitive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tilewright_codelets::built_in;
 use tilewright_codelets::expr::Op;
-use tilewright_codelets::max_pool::{self, PoolPass};
-use tilewright_codelets::rows::Class;
-use tilewright_runtime::{DType, Result, SetKind, fail};
+use tilewright_codelets::rows::{Class, Windows};
+use tilewright_runtime::{DType, Result, fail};
 
 use super::Operator;
 use super::conv::{Axis, Conv, ConvShape, Geometry, Pass, Window, channels_last};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::{Lowering, read, write};
+use crate::lower::Lowering;
 use crate::passes::layout::Layouts;
 
 /// Gives the maxima and the winning taps; or takes the maxima's gradient and those taps, and gives the input's.
@@ -107,30 +107,33 @@ impl Operator for MaxPool {
         let order = channels_last(self.axes.len() + 2);
         let source = lowering.dense(node.inputs[0], &order);
         let target = lowering.output(node.outputs[0], &order);
-        let (geometry, pass, winners) = if self.is_gradient {
-            (Geometry::backward(&self.axes), PoolPass::Gradient, Some(lowering.dense(node.inputs[1], &order)))
-        } else if lowering.is_used(node.outputs[1]) {
-            (Geometry::forward(&self.axes), PoolPass::MaximaAndWinners, Some(lowering.output(node.outputs[1], &order)))
+        let (geometry, winners) = if self.is_gradient {
+            (Geometry::backward(&self.axes), Some(lowering.dense(node.inputs[1], &order)))
         } else {
-            (Geometry::forward(&self.axes), PoolPass::Maxima, None)
+            let winners = lowering.is_used(node.outputs[1]).then(|| lowering.output(node.outputs[1], &order));
+            (Geometry::forward(&self.axes), winners)
         };
         let channels = target.shape[1];
         let sizes = super::without(&target.shape, 1);
         let vectors = target.elements() / channels * channels.div_ceil(lowering.machine.lanes());
         let winner_dtype = winners.as_ref().map_or(DType::U8, |winners| winners.dtype);
-        let mut task = lowering.task(self.name(), SetKind::Compute);
+        let mut calls = lowering.tile_calls(self.name());
         for (tile, pixels) in lowering.machine.partition(&sizes, vectors * (4 + 3 * geometry.mean_taps() as usize)) {
             let (classes, sources) = geometry.classes(&pixels);
             let classes =
                 classes.into_iter().map(|class| Class { taps: class.taps().collect(), runs: class.runs }).collect();
-            let mut operands = vec![read(source.rows(&sources, channels)), write(target.rows(&pixels, channels))];
-            operands.extend(winners.as_ref().map(|winners| match self.is_gradient {
-                true => read(winners.rows(&sources, channels)),
-                false => write(winners.rows(&pixels, channels)),
-            }));
-            task.add(tile, max_pool::MaxPool { classes, channels, dtype: target.dtype, winner_dtype, pass }, operands);
+            let (read, written) = (source.matrix_rows(&sources, channels), target.matrix_rows(&pixels, channels));
+            let winners =
+                |rows| winners.as_ref().map_or(source.no_rows(), |winners| winners.matrix_rows(rows, channels));
+            if self.is_gradient {
+                let codelet = built_in::max_pool_gradient(target.dtype, winner_dtype, Windows(classes));
+                calls.add(tile, &codelet, &[read, winners(&sources), written]);
+            } else {
+                let codelet = built_in::max_pool(target.dtype, winner_dtype, Windows(classes));
+                calls.add(tile, &codelet, &[read, written, winners(&pixels)]);
+            }
         }
-        lowering.push(task);
+        lowering.push(calls.task);
         Ok(())
     }
 }

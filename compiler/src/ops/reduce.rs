@@ -2,14 +2,15 @@
 
 use crate::ops::Primitive;
 use serde::{Deserialize, Serialize};
+use tilewright_codelets::built_in;
 use tilewright_codelets::expr::{Binary, Comparison};
-use tilewright_codelets::reduce::{self, Reduction};
-use tilewright_runtime::{DType, Result, SetKind, fail};
+use tilewright_codelets::reduce::Reduction;
+use tilewright_runtime::{DType, Result, fail};
 
 use super::{Operator, without};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::{Lowering, read, write};
+use crate::lower::Lowering;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Reduce {
@@ -164,12 +165,12 @@ impl Operator for ArgExtreme {
         let position = order.iter().take_while(|&&axis| axis != self.axis).count();
         let length = sizes[position];
         let inner = sizes[position + 1..].iter().product::<usize>();
-        let mut task = lowering.task(self.name(), SetKind::Compute);
+        let codelet = built_in::arg_extreme(input.dtype, self.smallest);
+        let mut calls = lowering.tile_calls(self.name());
         for (tile, outer) in lowering.machine.partition(&sizes[..position], 2 * input.elements()) {
-            let kernel = reduce::ArgExtreme { smallest: self.smallest, dtype: input.dtype, length, inner };
-            task.add(tile, kernel, vec![read(input.rows(&outer, length * inner)), write(output.rows(&outer, inner))]);
+            calls.add(tile, &codelet, &[input.matrix_rows(&outer, length * inner), output.matrix_rows(&outer, inner)]);
         }
-        lowering.push(task);
+        lowering.push(calls.task);
         Ok(())
     }
 }

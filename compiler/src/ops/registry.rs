@@ -35,6 +35,7 @@ tilewright_codelets::stored_as_one_of! {
     Scatter index::Scatter,
     ScatterSum index::ScatterSum,
     Softmax softmax::Softmax,
+    Tiles tiles::Tiles,
     Uniform random::Uniform,
     View view::View,
     While control::While,

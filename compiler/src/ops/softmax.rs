@@ -4,16 +4,16 @@ use crate::ops::Primitive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tilewright_codelets::built_in;
 use tilewright_codelets::expr::{Binary, Comparison, Op, Unary};
 use tilewright_codelets::reduce::Reduction;
-use tilewright_codelets::softmax;
-use tilewright_runtime::{DType, Region, Result, SetKind, fail};
+use tilewright_runtime::{DType, Result, fail};
 
 use super::index::IndexCheck;
 use super::{Operator, Stacked};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Initial, Node, Origin, Type, Value, is_equal};
-use crate::lower::{Lowering, read, row_major, write};
+use crate::lower::{Lowering, row_major};
 
 /// The classes that an `f32` can count exactly.
 const MAX_CLASSES: usize = 1 << f32::MANTISSA_DIGITS;
@@ -115,18 +115,13 @@ impl Operator for Softmax {
         let sizes = input.permuted(&order).shape;
         let length = input.shape[self.axis];
         let lanes = lowering.machine.lanes();
-        let powers = Region::contiguous(lowering.scratch(), 0..length.next_multiple_of(lanes) * size_of::<f32>());
         let cycles = input.elements() / length * (length.div_ceil(lanes) + 2) * CYCLES_PER_VECTOR;
-        let mut task = lowering.task(self.name(), SetKind::Compute);
+        let codelet = built_in::softmax(input.dtype, self.logarithm);
+        let mut calls = lowering.tile_calls(self.name());
         for (tile, rows) in lowering.machine.partition(&sizes[..sizes.len() - 1], cycles) {
-            let kernel = softmax::Softmax { dtype: input.dtype, length, logarithm: self.logarithm };
-            task.add(
-                tile,
-                kernel,
-                vec![write(powers), read(input.rows(&rows, length)), write(output.rows(&rows, length))],
-            );
+            calls.add(tile, &codelet, &[input.matrix_rows(&rows, length), output.matrix_rows(&rows, length)]);
         }
-        lowering.push(task);
+        lowering.push(calls.task);
         Ok(())
     }
 }
@@ -194,14 +189,13 @@ impl Operator for CrossEntropy {
         let outputs: Vec<_> = node.outputs.iter().map(|&output| lowering.output(output, &row_major(rank))).collect();
         let classes = logits.shape[rank];
         let cycles = labels.elements() * (classes.div_ceil(lowering.machine.lanes()) + 4) * CYCLES_PER_VECTOR;
-        let mut task = lowering.task(self.name(), SetKind::Compute).fallible();
+        let mut calls = lowering.tile_calls(self.name());
         for (tile, rows) in lowering.machine.partition(&labels.shape, cycles) {
-            let kernel = softmax::CrossEntropy { dtype: logits.dtype, labels: self.0.indices(classes, rows.start) };
-            let mut operands = vec![read(logits.rows(&rows, classes)), read(labels.rows(&rows, 1))];
-            operands.extend(outputs.iter().map(|output| write(output.rows(&rows, 1))));
-            task.add(tile, kernel, operands);
+            let mut views = vec![logits.matrix_rows(&rows, classes), labels.one_row(&rows)];
+            views.extend(outputs.iter().map(|output| output.one_row(&rows)));
+            calls.add(tile, &built_in::cross_entropy(logits.dtype, self.0.indices(classes, rows.start)), &views);
         }
-        lowering.push(task);
+        lowering.push(calls.task.fallible());
         Ok(())
     }
 }

@@ -56,6 +56,11 @@ impl Compiled {
         self.untyped.plans()
     }
 
+    /// The name of each exchange, with the bytes that it moves each time that it runs.
+    pub fn exchanges(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.untyped.exchanges()
+    }
+
     /// The memory that a session takes.
     pub fn memory(&self) -> Memory {
         self.untyped.memory()

@@ -81,7 +81,7 @@ macro_rules! integer_operands {
         }
     )*};
 }
-integer_operands!(i32, u32, i64, u8);
+integer_operands!(i32, u32, i64, u8, i8, i16, u16);
 
 /// What [`Tensor::select`] can choose in place of `Other`. Either may be a tensor or a number.
 #[diagnostic::on_unimplemented(
@@ -152,6 +152,11 @@ fn elementwise<U: Element, S: Shape, const N: usize>(
 #[track_caller]
 fn arithmetic<T: Element, S: Shape>(name: &str, op: Binary, a: impl Sealed, b: impl Sealed) -> Tensor<T, S> {
     let op = if T::DTYPE.is_integer() { Op::Integer(IntegerOp::Binary(op, T::DTYPE)) } else { Op::Binary(op) };
+    combine(name, op, a, b)
+}
+
+#[track_caller]
+pub(super) fn combine<T: Element, S: Shape>(name: &str, op: Op, a: impl Sealed, b: impl Sealed) -> Tensor<T, S> {
     elementwise(name, [a.side(), b.side()], |builder, ids| builder.push(op, &ids))
 }
 

@@ -1,5 +1,7 @@
 //! Typed handles of tensors, and the operations on them.
 
+mod bits;
+pub(crate) mod blocks;
 pub(crate) mod codelet;
 mod collectives;
 pub(crate) mod convolution;
@@ -10,6 +12,8 @@ mod inferred;
 mod init;
 mod layout;
 mod loss;
+mod mapping;
+mod mixed_codelet;
 mod narrow;
 pub(crate) mod nested;
 mod network;
@@ -26,6 +30,7 @@ pub use convolution::{Convolution, Window};
 pub use elementwise::{Branch, Operand};
 pub use inferred::InferredDim;
 pub use init::Init;
+pub use mapping::Mapping;
 pub use narrow::Scaled;
 pub(crate) use narrow::scale_factor;
 pub use nested::{Sequences, Tensors};

@@ -12,14 +12,43 @@ use syn::{
 
 const METHODS: &str = "abs atan ceil clamp cos detach erf exp exp2 floor fract is_finite is_infinite is_nan ln ln_1p log10 log2 \
     max maximum min minimum mul_add powf powi recip relu round_ties_even sigmoid signum sin sqrt tan tanh to_f32 trunc";
+const INTEGER_METHODS: &str =
+    "abs clamp max min pow rem_euclid rotate_left rotate_right signum wrapping_add wrapping_mul wrapping_sub";
 
-pub struct Lifter<'a> {
+/// The body of a codelet, lifted. `floats` are the names that mean `f32`.
+pub fn lift(block: &Block, real: &Ident, floats: &[Ident], arguments: &[&Pat]) -> Result<TokenStream> {
+    let mut block = block.clone();
+    ToF32(floats).visit_block_mut(&mut block);
+    let mut exit = FirstReturn(None);
+    exit.visit_block(&block);
+    if let Some(token) = exit.0 {
+        return refuse(token, "a codelet cannot `return` early: end with `if condition { a } else { b }`");
+    }
+    // A mutable integer is taken for a plain counter, which can index an array, until it turns out to vary.
+    let mut varying_integers = Vec::new();
+    loop {
+        let known = varying_integers.len();
+        let mut lifter =
+            Lifter { real, varying_integers, locals: Vec::new(), guard: None, left_sides: Vec::new(), conditions: 0 };
+        arguments.iter().for_each(|pattern| lifter.declare(pattern, true));
+        let outcome = lifter.block(&block);
+        varying_integers = lifter.varying_integers;
+        if outcome.is_ok() || varying_integers.len() == known {
+            return outcome;
+        }
+    }
+}
+
+struct Lifter<'a> {
     real: &'a Ident,
-    floats: &'a [Ident],
+    /// The mutable integers that are given a varying value, or are changed in an `if` that varies.
+    varying_integers: Vec<Ident>,
     /// Every local in scope, and whether it varies. Later ones shadow earlier ones.
     locals: Vec<(Ident, bool)>,
     /// The mask of the elements that reach this point, inside an `if` that varies.
     guard: Option<Ident>,
+    /// The masks of the elements that reach this point on the right of `&&` or `||`.
+    left_sides: Vec<Ident>,
     conditions: usize,
 }
 
@@ -27,22 +56,20 @@ fn refuse<T>(tokens: impl ToTokens, message: &str) -> Result<T> {
     Err(Error::new_spanned(tokens, message))
 }
 
-impl<'a> Lifter<'a> {
-    pub fn new(real: &'a Ident, floats: &'a [Ident], arguments: &[&Pat]) -> Self {
-        let mut lifter = Self { real, floats, locals: Vec::new(), guard: None, conditions: 0 };
-        arguments.iter().for_each(|pattern| lifter.declare(pattern, true));
-        lifter
+impl Lifter<'_> {
+    /// Refuses `effect`, and notes that the locals which it assigns vary, for another attempt.
+    fn refuse_assignment<T>(&mut self, effect: &Expr, places: Vec<Ident>, message: &str) -> Result<T> {
+        for place in places {
+            if !self.varying_integers.contains(&place) {
+                self.varying_integers.push(place);
+            }
+        }
+        refuse(effect, message)
     }
 
-    pub fn body(mut self, block: &Block) -> Result<TokenStream> {
-        let mut block = block.clone();
-        ToF32(self.floats).visit_block_mut(&mut block);
-        let mut exit = FirstReturn(None);
-        exit.visit_block(&block);
-        match exit.0 {
-            Some(token) => refuse(token, "a codelet cannot `return` early: end with `if condition { a } else { b }`"),
-            None => self.block(&block),
-        }
+    /// A name for the mask of one more condition.
+    fn mask_name(&self, name: &str) -> Ident {
+        format_ident!("{name}_{}", self.conditions, span = Span::mixed_site())
     }
 
     fn declare(&mut self, pattern: &Pat, varies: bool) {
@@ -86,7 +113,7 @@ impl<'a> Lifter<'a> {
                     self.lifted(value)?
                 }
                 Stmt::Expr(effect, _) if self.guard.is_some() && !self.varies(effect) => {
-                    return refuse(effect, BOTH_BRANCHES);
+                    return self.refuse_assignment(effect, assigned(effect), BOTH_BRANCHES);
                 }
                 Stmt::Expr(effect, _) => self.expr(effect).map(|effect| quote!(#effect;))?,
                 Stmt::Macro(invocation) if self.guard.is_some() || self.varies(invocation) => {
@@ -120,16 +147,22 @@ impl<'a> Lifter<'a> {
         };
         // A mutable float may be given a varying value later.
         let is_counter = annotation
-            .map_or(matches!(&*init.expr, Expr::Lit(literal) if matches!(literal.lit, Lit::Int(_))), is_integer);
+            .map_or(matches!(&*init.expr, Expr::Lit(literal) if matches!(literal.lit, Lit::Int(_))), |annotation| {
+                super::is_named(annotation, |name| name.to_string().starts_with(['i', 'u']))
+            });
         let is_mutable = pattern
             .to_token_stream()
             .to_string()
             .split(|c: char| !c.is_alphanumeric() && c != '_')
             .any(|word| word == "mut");
-        let varies = self.varies(&init.expr) || is_mutable && !is_counter;
+        let is_known_to_vary = matches!(pattern, Pat::Ident(own) if self.varying_integers.contains(&own.ident));
+        let varies = self.varies(&init.expr) || is_mutable && (!is_counter || is_known_to_vary);
         let attributes = &local.attrs;
         let statement = if varies {
-            self.lifted(&init.expr).map(|value| quote!(#(#attributes)* let #pattern = #value;))?
+            // An integer's type decides where it wraps around.
+            let integer = annotation.filter(|annotation| is_integer(annotation));
+            let annotation = integer.map(|integer| quote!(: ::tilewright::__private::Whole<_, #integer>));
+            self.lifted(&init.expr).map(|value| quote!(#(#attributes)* let #pattern #annotation = #value;))?
         } else {
             self.expr(&init.expr).map(|_| quote!(#local))?
         };
@@ -155,7 +188,7 @@ impl<'a> Lifter<'a> {
     fn expr(&mut self, expr: &Expr) -> Result<TokenStream> {
         if !self.varies(expr) {
             if self.guard.is_some() && assigns(expr) {
-                return refuse(expr, BOTH_BRANCHES);
+                return self.refuse_assignment(expr, assigned(expr), BOTH_BRANCHES);
             }
             return Ok(expr.to_token_stream());
         }
@@ -204,8 +237,10 @@ impl<'a> Lifter<'a> {
             }
             Expr::MethodCall(call) => {
                 let method = &call.method;
-                if !METHODS.split_whitespace().any(|known| method == known) {
-                    let known = METHODS.split_whitespace().collect::<Vec<_>>().join(", ");
+                if !METHODS.split_whitespace().chain(INTEGER_METHODS.split_whitespace()).any(|known| method == known) {
+                    let [floats, integers] =
+                        [METHODS, INTEGER_METHODS].map(|known| Vec::from_iter(known.split_whitespace()).join(", "));
+                    let known = format!("{floats}; or, for integers: {integers}");
                     return refuse(
                         method,
                         &format!("a codelet has no vector code for `{method}`; build it from: {known}"),
@@ -216,6 +251,7 @@ impl<'a> Lifter<'a> {
                     Some(exponent) if method == "powi" => {
                         vec![self.constant(exponent, "`powi` needs a constant: use `powf`")?.to_token_stream()]
                     }
+                    Some(divisor) if method == "rem_euclid" => vec![self.divisor(divisor)?],
                     _ => self.list(&call.args)?,
                 };
                 quote_spanned!(span=> #receiver.#method(#(#arguments),*))
@@ -238,11 +274,11 @@ impl<'a> Lifter<'a> {
             Expr::Cast(cast) if super::is_named(&cast.ty, |name| name == "f32") => {
                 self.expr(&cast.expr).map(|value| quote!((#value).to_f32()))?
             }
+            Expr::Cast(syn::ExprCast { expr, ty, .. }) if is_integer(ty) => {
+                self.expr(expr).map(|value| quote!((#value).to_whole::<#ty>()))?
+            }
             Expr::Cast(cast) => {
-                return refuse(
-                    &cast.ty,
-                    "a codelet computes only in `f32`: for a whole number write `.trunc()` or `.floor()`",
-                );
+                return refuse(&cast.ty, "a codelet computes in `f32`, and in integers from 8 to 64 bits");
             }
             Expr::While(repeat) => return refuse(repeat.while_token, LOOPS),
             Expr::Loop(repeat) => return refuse(repeat.loop_token, LOOPS),
@@ -265,41 +301,62 @@ impl<'a> Lifter<'a> {
         })
     }
 
-    fn binary(&mut self, ExprBinary { left, op, right, .. }: &ExprBinary) -> Result<TokenStream> {
+    /// The right side of `/` or `%`, which cannot fail for the elements that do not reach it.
+    fn divisor(&mut self, divisor: &Expr) -> Result<TokenStream> {
+        let divisor = self.lifted(divisor)?;
+        let masks = self.guard.iter().chain(&self.left_sides);
+        Ok(masks.fold(divisor, |divisor, mask| quote!(::tilewright::__private::Divisor::guarded(#divisor, #mask))))
+    }
+
+    /// `left && right` or `left || right`. Both sides run, but the right one cannot fail where the left decides.
+    fn logical(&mut self, ExprBinary { left, op, right, .. }: &ExprBinary) -> Result<TokenStream> {
+        if assigns(right) {
+            return refuse(right, "both sides always run here, so assign in an `if` instead");
+        }
         let a = self.lifted(left)?;
+        let [first, undecided] = ["first", "undecided"].map(|name| self.mask_name(name));
+        self.conditions += 1;
+        self.left_sides.push(undecided.clone());
         let b = self.lifted(right)?;
+        self.left_sides.pop();
+        let (negation, sign) = match op {
+            BinOp::And(_) => (None, quote_spanned!(op.span()=> &)),
+            _ => (Some(quote!(!)), quote_spanned!(op.span()=> |)),
+        };
+        Ok(quote!(({
+            let #first = #a;
+            #[allow(unused_variables)]
+            let #undecided = #negation #first;
+            #first #sign #b
+        })))
+    }
+
+    fn binary(&mut self, binary @ ExprBinary { left, op, right, .. }: &ExprBinary) -> Result<TokenStream> {
+        if matches!(op, BinOp::And(_) | BinOp::Or(_)) {
+            return self.logical(binary);
+        }
         let span = op.span();
         let plain = without_assignment(*op);
-        let value = match plain.unwrap_or(*op) {
-            op @ (BinOp::Add(_)
-            | BinOp::Sub(_)
-            | BinOp::Mul(_)
-            | BinOp::Div(_)
-            | BinOp::BitAnd(_)
-            | BinOp::BitOr(_)) => quote!((#a #op #b)),
-            BinOp::And(_) | BinOp::Or(_) if assigns(right) => {
-                return refuse(right, "both sides always run here, so assign in an `if` instead");
-            }
-            BinOp::And(_) => quote_spanned!(span=> (#a & #b)),
-            BinOp::Or(_) => quote_spanned!(span=> (#a | #b)),
+        let op = plain.unwrap_or(*op);
+        let a = self.lifted(left)?;
+        let b = if matches!(op, BinOp::Div(_) | BinOp::Rem(_)) { self.divisor(right)? } else { self.lifted(right)? };
+        let value = match op {
             BinOp::Lt(_) => quote_spanned!(span=> #a.less(#b)),
             BinOp::Le(_) => quote_spanned!(span=> #a.less_equal(#b)),
             BinOp::Gt(_) => quote_spanned!(span=> #b.less(#a)),
             BinOp::Ge(_) => quote_spanned!(span=> #b.less_equal(#a)),
             BinOp::Eq(_) => quote_spanned!(span=> #a.equal(#b)),
             BinOp::Ne(_) => quote_spanned!(span=> (!#a.equal(#b))),
-            BinOp::Rem(_) => return refuse(op, "a codelet has no exact remainder: write `x - (x / y).trunc() * y`"),
-            _ => return refuse(op, "a codelet has no such operator for its numbers"),
+            BinOp::Rem(_) => quote_spanned!(span=> ::tilewright::__private::Remainder::remainder(#a, #b)),
+            _ => quote!((#a #op #b)),
         };
         if plain.is_some() { self.assign(left, value) } else { Ok(value) }
     }
 
     fn assign(&mut self, place: &Expr, value: TokenStream) -> Result<TokenStream> {
         if !self.varies(place) {
-            return refuse(
-                place,
-                "this cannot take a value that depends on the arguments: declare it with `let mut` as an `f32`",
-            );
+            let message = "this cannot take a value that depends on the arguments: declare it with `let mut`";
+            return self.refuse_assignment(place, Vec::from_iter(local_name(place)), message);
         }
         let place = match place {
             Expr::Tuple(_) | Expr::Array(_) => place.to_token_stream(),
@@ -330,8 +387,7 @@ impl<'a> Lifter<'a> {
             ));
         }
         let condition = self.lifted(condition)?;
-        let [test, taken, skipped] = ["test", "taken", "skipped"]
-            .map(|name| format_ident!("{name}_{}", self.conditions, span = Span::mixed_site()));
+        let [test, taken, skipped] = ["test", "taken", "skipped"].map(|name| self.mask_name(name));
         self.conditions += 1;
         let outer = self.guard.replace(taken.clone());
         let then = self.block(&branch.then_branch)?;
@@ -349,7 +405,7 @@ impl<'a> Lifter<'a> {
     }
 }
 
-const BOTH_BRANCHES: &str = "both branches of this `if` always run, so only `f32` and `bool` locals may change in them";
+const BOTH_BRANCHES: &str = "both branches of this `if` always run, so only numbers and `bool` may change in them";
 const LOOPS: &str = "a codelet's loops need constant bounds: write `for _ in 0..N`, with an `if` inside";
 const MACROS: &str = "a codelet cannot use a macro on its numbers: write the expression out, or use a slice codelet";
 
@@ -364,22 +420,43 @@ fn without_assignment(op: BinOp) -> Option<BinOp> {
     syn::parse2(tokens.collect()).ok()
 }
 
-fn is_integer(annotation: &Type) -> bool {
-    super::is_named(annotation, |name| name.to_string().starts_with(['i', 'u']))
+/// Whether it is one of the integer types that tensors hold.
+pub fn is_integer(candidate: &Type) -> bool {
+    super::is_named(candidate, |name| {
+        ["i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"].iter().any(|known| name == known)
+    })
 }
 
-fn assigns(expr: &Expr) -> bool {
-    struct Search(bool);
+fn local_name(place: &Expr) -> Option<Ident> {
+    if let Expr::Path(path) = place { path.path.get_ident().cloned() } else { None }
+}
+
+/// For each assignment in `expr`, its target if that is a whole local.
+fn targets(expr: &Expr) -> Vec<Option<Ident>> {
+    struct Search(Vec<Option<Ident>>);
     impl Visit<'_> for Search {
         fn visit_expr(&mut self, expr: &Expr) {
-            self.0 |= matches!(expr, Expr::Assign(_))
-                || matches!(expr, Expr::Binary(binary) if without_assignment(binary.op).is_some());
+            match expr {
+                Expr::Assign(assignment) => self.0.push(local_name(&assignment.left)),
+                Expr::Binary(binary) if without_assignment(binary.op).is_some() => {
+                    self.0.push(local_name(&binary.left))
+                }
+                _ => {}
+            }
             syn::visit::visit_expr(self, expr);
         }
     }
-    let mut search = Search(false);
+    let mut search = Search(Vec::new());
     search.visit_expr(expr);
     search.0
+}
+
+fn assigns(expr: &Expr) -> bool {
+    !targets(expr).is_empty()
+}
+
+fn assigned(expr: &Expr) -> Vec<Ident> {
+    targets(expr).into_iter().flatten().collect()
 }
 
 fn first_jump(branch: &ExprIf) -> Option<Span> {

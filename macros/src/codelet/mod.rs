@@ -1,41 +1,85 @@
 //! `#[codelet]`.
 
 mod element;
+mod inline;
 mod lift;
+mod mixed;
+mod signature;
 mod slice;
+mod tile;
 
 use proc_macro2::TokenStream;
+use quote::{ToTokens, quote};
 use syn::{Error, FnArg, ItemFn, Path, Result, Type, parse::Parser};
 
+/// What stands in the attribute's parentheses. A flag is kept as its name, for errors.
+#[derive(Default)]
+struct Options {
+    derivative: Option<Path>,
+    overwrites: Option<Path>,
+    helper: Option<Path>,
+}
+
+impl Options {
+    fn parse(tokens: TokenStream) -> Result<Self> {
+        let mut options = Self::default();
+        let parser = syn::meta::parser(|option| {
+            match option.path.get_ident().map(ToString::to_string).as_deref() {
+                Some("derivative") => options.derivative = Some(option.value()?.parse()?),
+                Some("overwrites") => options.overwrites = Some(option.path),
+                Some("helper") => options.helper = Some(option.path),
+                _ => {
+                    return Err(
+                        option.error("the options are `derivative = another_codelet`, `overwrites` and `helper`")
+                    );
+                }
+            }
+            Ok(())
+        });
+        parser.parse2(tokens)?;
+        Ok(options)
+    }
+}
+
 pub fn expand(options: TokenStream, function: ItemFn) -> TokenStream {
-    let takes_slice =
-        |argument: &FnArg| matches!(argument, FnArg::Typed(typed) if slice::element_of(&typed.ty).is_some());
-    let expansion = derivative(options).and_then(|derivative| {
-        validate(&function)?;
-        match function.sig.inputs.iter().any(takes_slice) {
-            true => slice::expand(&function, derivative.as_ref()),
-            false => element::expand(&function, derivative.as_ref()),
-        }
-    });
     // The plain function stays, so that its callers give no errors of their own.
-    expansion.unwrap_or_else(|error| {
+    Options::parse(options).and_then(|options| expand_kind(&function, &options)).unwrap_or_else(|error| {
         let error = error.into_compile_error();
-        let ItemFn { vis, sig, .. } = &function;
-        quote::quote!(#error #[allow(warnings)] #vis #sig { loop {} })
+        let ItemFn { vis, mut sig, .. } = function;
+        tile::remove_sizes(&mut sig);
+        quote!(#error #[allow(warnings)] #vis #sig { loop {} })
     })
 }
 
-fn derivative(options: TokenStream) -> Result<Option<Path>> {
-    let mut derivative = None;
-    let parser = syn::meta::parser(|option| {
-        if !option.path.is_ident("derivative") {
-            return Err(option.error("the only option is `derivative = another_codelet`"));
-        }
-        derivative = Some(option.value()?.parse()?);
-        Ok(())
-    });
-    parser.parse2(options)?;
-    Ok(derivative)
+fn expand_kind(function: &ItemFn, options: &Options) -> Result<TokenStream> {
+    if options.helper.is_some() {
+        return match options.derivative.as_ref().or(options.overwrites.as_ref()) {
+            Some(other) => Err(Error::new_spanned(other, "a helper is only inlined, and has no other option")),
+            None => Ok(inline::inlined(function).into_token_stream()),
+        };
+    }
+    validate(function)?;
+    let takes = |accepts: &dyn Fn(&Type) -> bool| {
+        function.sig.inputs.iter().any(|argument| matches!(argument, FnArg::Typed(typed) if accepts(&typed.ty)))
+    };
+    let is = |wanted: &str, ty: &Type| matches!(tile::name_of(ty), Some((name, Some(_))) if name == wanted);
+    let takes_slice = takes(&|ty| slice::element_of(ty).is_some());
+    // A slice codelet may have a scalar of the user's own type `View`.
+    if takes(&|ty| is("ViewMut", ty)) || !takes_slice && takes(&|ty| is("View", ty)) {
+        return tile::expand(function, options);
+    }
+    if let Some(option) = &options.overwrites {
+        return Err(Error::new_spanned(option, "only a tile codelet, which takes a `ViewMut<T>`, has this option"));
+    }
+    if takes_slice {
+        slice::expand(function, options.derivative.as_ref())
+    } else if signature::takes_handle(&function.sig) {
+        let message = "a codelet that takes `Simd` needs slices or views. For a function that codelets call, write \
+                       `#[codelet(helper)]`";
+        Err(Error::new_spanned(&function.sig.ident, message))
+    } else {
+        element::expand(function, options.derivative.as_ref())
+    }
 }
 
 fn validate(function: &ItemFn) -> Result<()> {

@@ -1,12 +1,11 @@
 //! Slice codelets: functions of slices and scalars.
 
 use proc_macro2::{Span, TokenStream};
-use quote::{format_ident, quote, quote_spanned};
-use syn::{
-    Error, FnArg, GenericParam, Ident, ItemFn, Pat, Path, Result, ReturnType, Type, TypeParamBound, spanned::Spanned,
-};
+use quote::{quote, quote_spanned};
+use syn::{Error, FnArg, Ident, ItemFn, Path, Result, ReturnType, Type, spanned::Spanned};
 
-use super::{is_named, unwrapped};
+use super::signature::{argument_name, element_generics, is_handle, linkage, probe, submission};
+use super::{inline::inlined, unwrapped};
 
 const MAX_SLICES: usize = 16;
 
@@ -15,11 +14,6 @@ pub fn element_of(argument_type: &Type) -> Option<(&Type, bool)> {
     let Type::Reference(reference) = unwrapped(argument_type) else { return None };
     let Type::Slice(slice) = unwrapped(&reference.elem) else { return None };
     Some((&slice.elem, reference.mutability.is_some()))
-}
-
-fn has_simd_bound<'a>(bounds: impl IntoIterator<Item = &'a TypeParamBound>) -> bool {
-    let is_simd = |bound: &syn::TraitBound| bound.path.segments.last().is_some_and(|last| last.ident == "Simd");
-    bounds.into_iter().any(|bound| matches!(bound, TypeParamBound::Trait(bound) if is_simd(bound)))
 }
 
 enum Role<'a> {
@@ -39,45 +33,23 @@ impl<'a> Codelet<'a> {
     fn parse(function: &'a ItemFn) -> Result<Self> {
         let signature = &function.sig;
         if let ReturnType::Type(_, result) = &signature.output {
-            return Err(Error::new_spanned(result, "a slice codelet returns nothing: give it a `&mut [T]` to write"));
+            let message = "a slice codelet returns nothing: give it a `&mut [T]` to write. For a function that codelets \
+                           call, write `#[codelet(helper)]`";
+            return Err(Error::new_spanned(result, message));
         }
-        let mut generics = signature.generics.clone();
-        let mut handles = Vec::new();
-        for parameter in std::mem::take(&mut generics.params) {
-            match parameter {
-                GenericParam::Type(handle) if has_simd_bound(&handle.bounds) => handles.push(handle.ident),
-                GenericParam::Type(_) => generics.params.push(parameter),
-                other => {
-                    return Err(Error::new_spanned(
-                        other,
-                        "a slice codelet may be generic only over element types and `Simd`",
-                    ));
-                }
-            }
-        }
+        let generics = element_generics(signature, "slice")?;
         let mut arguments = Vec::new();
         for (index, argument) in signature.inputs.iter().enumerate() {
             let FnArg::Typed(argument) = argument else { continue };
             let role = match (element_of(&argument.ty), unwrapped(&argument.ty)) {
                 (Some((element, writes)), _) => Role::Slice { element, writes },
-                (_, Type::ImplTrait(bounds)) if has_simd_bound(&bounds.bounds) => Role::Simd,
-                (_, handle) if is_named(handle, |name| handles.contains(name)) => Role::Simd,
+                (_, handle) if is_handle(handle, signature) => Role::Simd,
                 (_, Type::Reference(_)) => {
                     return Err(Error::new_spanned(&argument.ty, "a codelet borrows only slices: pass this by value"));
                 }
                 (_, scalar) => Role::Scalar(scalar),
             };
-            let name = match &*argument.pat {
-                // An argument must not hide the function that the generated code calls.
-                Pat::Ident(pattern) if pattern.ident == signature.ident => {
-                    let mut name = pattern.ident.clone();
-                    name.set_span(Span::mixed_site());
-                    name
-                }
-                Pat::Ident(pattern) => pattern.ident.clone(),
-                _ => format_ident!("argument_{index}", span = Span::mixed_site()),
-            };
-            arguments.push((name, role));
+            arguments.push((argument_name(argument, index, signature), role));
         }
         let codelet = Self { function, generics, arguments };
         if !codelet.slices().any(|(_, _, writes)| writes) || codelet.slices().count() > MAX_SLICES {
@@ -101,10 +73,6 @@ impl<'a> Codelet<'a> {
             .iter()
             .filter_map(|(name, role)| if let Role::Scalar(scalar) = role { Some((name, *scalar)) } else { None })
             .unzip()
-    }
-
-    fn takes_simd(&self) -> bool {
-        self.arguments.iter().any(|(_, role)| matches!(role, Role::Simd))
     }
 
     /// The function that makes the codelet as a value.
@@ -131,10 +99,7 @@ impl<'a> Codelet<'a> {
             None => quote!(::core::option::Option::None),
         };
         let text = name.to_string();
-        let probes: Vec<_> = scalar_types
-            .iter()
-            .map(|scalar| quote!((&#private::Scalar::<#scalar>(::core::marker::PhantomData))))
-            .collect();
+        let probes = scalar_types.iter().copied().map(probe);
         let types = self.arguments.iter().filter_map(|(_, role)| match role {
             Role::Simd => None,
             Role::Slice { element, writes } => {
@@ -143,30 +108,10 @@ impl<'a> Codelet<'a> {
             }
             Role::Scalar(scalar) => Some(quote!(::std::string::String::from(::core::stringify!(#scalar)))),
         });
-        let is_generic = !self.generics.params.is_empty();
-        let register = is_generic.then(|| {
-            quote! {
-                /// Lets a saved program that uses the codelet with these types be loaded.
-                pub fn register() {
-                    Self::__LINKED.register();
-                }
-            }
-        });
-        let registration = is_generic.then(|| quote!(Self::register();));
-        let stored = Ident::new("stored", Span::mixed_site());
+        let linkage = linkage(name, quote!(SliceCodelet), &self.generics, &Vec::from_iter(types), &scalar_types);
+        let registration = (!self.generics.params.is_empty()).then(|| quote!(Self::register();));
         quote! {
-            #register
-
-            #[doc(hidden)]
-            #[allow(unused_imports, unused_mut, unused_variables, clippy::needless_borrow)]
-            pub const __LINKED: #private::LinkedSlice = #private::LinkedSlice(
-                || #private::Identity::new(#text, &[#(#types),*], ::core::module_path!()),
-                |#stored| {
-                    use #private::{Storable as _, Unstorable as _};
-                    let mut #stored = #stored.iter();
-                    ::core::option::Option::Some(Self::__codelet(#(#probes.decode(#stored.next()?)?),*))
-                },
-            );
+            #linkage
 
             #[doc(hidden)]
             #[allow(unused_imports, unused_variables, clippy::needless_borrow)]
@@ -252,18 +197,11 @@ pub fn expand(function: &ItemFn, derivative: Option<&Path>) -> Result<TokenStrea
     let methods =
         [Some(codelet.constructor(derivative)), Some(codelet.vertex()), codelet.rows(true), codelet.rows(false)];
     let doc = format!("The ways to put the codelet `{name}` in a graph.");
-    // Inlining is what compiles the body once for each instruction set.
-    let has_inline = function.attrs.iter().any(|attribute| attribute.path().is_ident("inline"));
-    let inline = (codelet.takes_simd() || !has_inline).then(|| quote!(#[inline(always)]));
-    let link = codelet
-        .generics
-        .params
-        .is_empty()
-        .then(|| quote!(::tilewright::__private::inventory::submit!(#name::__LINKED);));
+    let submission = submission(name, &codelet.generics);
+    let function = inlined(function);
     Ok(quote! {
-        #link
+        #submission
 
-        #inline
         #function
 
         #[doc = #doc]

@@ -18,6 +18,7 @@ use std::{
             Ordering::{Acquire, Relaxed, Release, SeqCst},
         },
     },
+    time::{Duration, Instant},
 };
 
 use super::barrier::Barrier;
@@ -25,6 +26,9 @@ use super::clocks::{Clocks, defaults};
 use super::context::Context;
 use super::schedule::{Schedule, Slot};
 use crate::{DefaultFloatMode, Error, Executable, Phase, Result, Verified};
+
+/// How long a pinned tile waits for its own thread. After that the thread is taken to have lost its core.
+const PATIENCE: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -210,7 +214,7 @@ impl Team {
 
     /// Runs a thread's own tiles of a phase, and then those that no other thread has started.
     fn work(&self, executable: &Executable, thread: usize, epoch: u64, slot: Slot) {
-        let Phase { tiles, iterations, .. } = &executable.phases[slot.phase];
+        let Phase { tiles, iterations, is_pinned, .. } = &executable.phases[slot.phase];
         let threads = self.threads();
         let first_of = |thread| tiles.partition_point(|work| work.tile * threads < thread * executable.tiles);
         let own = first_of(thread)..first_of(thread + 1);
@@ -222,9 +226,25 @@ impl Team {
         if *iterations > 1 && self.barrier.ends_soon(epoch) {
             return;
         }
+        if *is_pinned && self.owners_come(epoch, tiles.len()) {
+            return;
+        }
         // Others' tiles are taken from the far end, which their owners reach last.
         let others = in_order(0..own.start, !goes_down).chain(in_order(own.end..tiles.len(), !goes_down));
         self.run_unclaimed(thread, epoch, slot, tiles.len(), others);
+    }
+
+    /// Waits a while for the other threads to claim all of a phase's `count` tiles, and returns whether they have.
+    fn owners_come(&self, epoch: u64, count: usize) -> bool {
+        let start = Instant::now();
+        while start.elapsed() < PATIENCE {
+            if self.barrier.ends_soon(epoch) || self.claims[..count].iter().all(|claim| claim.0.load(Relaxed) >= epoch)
+            {
+                return true;
+            }
+            std::thread::yield_now();
+        }
+        false
     }
 
     /// Runs those of `tiles` that this thread can claim, of the phase's `count`, and adds their arrivals. Returns

@@ -92,6 +92,11 @@ impl Simd for Avx2 {
         fn bits_or(a: __m256, b: __m256) -> __m256 = _mm256_or_ps(a, b);
         fn bits_xor(a: __m256, b: __m256) -> __m256 = _mm256_xor_ps(a, b);
         fn bits_add(a: __m256, b: __m256) -> __m256 = cast(_mm256_add_epi32(cast(a), cast(b)));
+        fn bits_sub(a: __m256, b: __m256) -> __m256 = cast(_mm256_sub_epi32(cast(a), cast(b)));
+        fn bits_mul(a: __m256, b: __m256) -> __m256 = cast(_mm256_mullo_epi32(cast(a), cast(b)));
+        fn bits_less(a: __m256, b: __m256) -> __m256 = cast(_mm256_cmpgt_epi32(cast(b), cast(a)));
+        fn bits_equal(a: __m256, b: __m256) -> __m256 = cast(_mm256_cmpeq_epi32(cast(a), cast(b)));
+        fn shift_right_signed(a: __m256, count: u32) -> __m256 = cast(_mm256_srav_epi32(cast(a), cast([count; 8])));
         fn shift_left(a: __m256, count: u32) -> __m256 = cast(_mm256_sllv_epi32(cast(a), cast([count; 8])));
         fn shift_right(a: __m256, count: u32) -> __m256 = cast(_mm256_srlv_epi32(cast(a), cast([count; 8])));
         fn float_to_int(a: __m256) -> __m256 = cast(_mm256_cvtps_epi32(a));

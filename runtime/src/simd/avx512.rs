@@ -155,6 +155,11 @@ impl Simd for Avx512 {
         fn bits_or(a: __m512, b: __m512) -> __m512 = _mm512_or_ps(a, b);
         fn bits_xor(a: __m512, b: __m512) -> __m512 = _mm512_xor_ps(a, b);
         fn bits_add(a: __m512, b: __m512) -> __m512 = cast(_mm512_add_epi32(cast(a), cast(b)));
+        fn bits_sub(a: __m512, b: __m512) -> __m512 = cast(_mm512_sub_epi32(cast(a), cast(b)));
+        fn bits_mul(a: __m512, b: __m512) -> __m512 = cast(_mm512_mullo_epi32(cast(a), cast(b)));
+        fn bits_less(a: __m512, b: __m512) -> __mmask16 = _mm512_cmplt_epi32_mask(cast(a), cast(b));
+        fn bits_equal(a: __m512, b: __m512) -> __mmask16 = _mm512_cmpeq_epi32_mask(cast(a), cast(b));
+        fn shift_right_signed(a: __m512, count: u32) -> __m512 = cast(_mm512_srav_epi32(cast(a), cast([count; 16])));
         fn shift_left(a: __m512, count: u32) -> __m512 = cast(_mm512_sllv_epi32(cast(a), cast([count; 16])));
         fn shift_right(a: __m512, count: u32) -> __m512 = cast(_mm512_srlv_epi32(cast(a), cast([count; 16])));
         fn float_to_int(a: __m512) -> __m512 = cast(_mm512_cvtps_epi32(a));

@@ -76,7 +76,6 @@ pub fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 /// `e^x` for `x` up to 0, within 1.5 ulp. Below -60 it is 0: such a weight changes no sum, and its products would be
 /// subnormal and slow.
 #[inline(always)]
-#[doc(hidden)]
 pub fn decay<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let is_tiny = simd.less(x, simd.splat(-60.0));
     let bias = simd.splat(WHOLE + 127.0);

@@ -5,7 +5,9 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 #[cfg_attr(feature = "simulate-avx512", path = "simulated.rs")]
 mod avx512;
+mod integers;
 pub mod math;
+mod partial;
 mod portable;
 mod storage;
 mod twice;
@@ -14,6 +16,8 @@ mod twice;
 pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::{Avx512, Avx512Bf16};
+pub use integers::Integers;
+pub use partial::{first_lanes, lanes, load, load_mask, load_or, max_lanes, store};
 pub use portable::Portable;
 pub use storage::{Stored, pair_bf16};
 pub use twice::Twice;
@@ -30,8 +34,8 @@ mod sealed {
 
 /// A handle to the CPU's vector instructions. Having one proves that the CPU has them.
 ///
-/// A helper that takes the handle must be `#[inline(always)]`. Otherwise it is compiled without the instructions,
-/// and is many times slower.
+/// A function outside a codelet that takes the handle must have `#[codelet(helper)]`, which inlines it. Otherwise it
+/// is compiled without the instructions, and is many times slower.
 pub trait Simd: sealed::Sealed + Copy + Send + Sync + 'static {
     /// [`Self::LANES`] values of `f32`.
     type Vector: Copy;
@@ -121,6 +125,17 @@ pub trait Simd: sealed::Sealed + Copy + Send + Sync + 'static {
     fn bits_xor(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     #[doc(hidden)]
     fn bits_add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    #[doc(hidden)]
+    fn bits_sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    #[doc(hidden)]
+    fn bits_mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// As `i32`.
+    #[doc(hidden)]
+    fn bits_less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    #[doc(hidden)]
+    fn bits_equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    #[doc(hidden)]
+    fn shift_right_signed(self, a: Self::Vector, count: u32) -> Self::Vector;
     #[doc(hidden)]
     fn shift_left(self, a: Self::Vector, count: u32) -> Self::Vector;
     #[doc(hidden)]

@@ -114,6 +114,11 @@ impl Simd for Portable {
         fn bits_or(a: f32x4, b: f32x4) -> f32x4 = a | b;
         fn bits_xor(a: f32x4, b: f32x4) -> f32x4 = a ^ b;
         fn bits_add(a: f32x4, b: f32x4) -> f32x4 = cast(bits(a) + bits(b));
+        fn bits_sub(a: f32x4, b: f32x4) -> f32x4 = cast(bits(a) - bits(b));
+        fn bits_mul(a: f32x4, b: f32x4) -> f32x4 = cast(bits(a) * bits(b));
+        fn bits_less(a: f32x4, b: f32x4) -> f32x4 = cast(cast::<_, i32x4>(a).simd_lt(cast::<_, i32x4>(b)));
+        fn bits_equal(a: f32x4, b: f32x4) -> f32x4 = cast(bits(a).simd_eq(bits(b)));
+        fn shift_right_signed(a: f32x4, count: u32) -> f32x4 = cast(cast::<_, i32x4>(a) >> count);
         fn shift_left(a: f32x4, count: u32) -> f32x4 = cast(bits(a) << count);
         fn shift_right(a: f32x4, count: u32) -> f32x4 = cast(bits(a) >> count);
         fn float_to_int(a: f32x4) -> f32x4 = cast(a.fast_round_int());

@@ -50,6 +50,11 @@ impl<S: Simd> Simd for Twice<S> {
         bits_or(a: Vector, b: Vector) -> Vector;
         bits_xor(a: Vector, b: Vector) -> Vector;
         bits_add(a: Vector, b: Vector) -> Vector;
+        bits_sub(a: Vector, b: Vector) -> Vector;
+        bits_mul(a: Vector, b: Vector) -> Vector;
+        bits_less(a: Vector, b: Vector) -> Mask;
+        bits_equal(a: Vector, b: Vector) -> Mask;
+        shift_right_signed(a: Vector; count) -> Vector;
         scale(a: Vector, b: Vector) -> Vector;
         sqrt(a: Vector) -> Vector;
         round(a: Vector) -> Vector;

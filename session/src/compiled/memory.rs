@@ -4,7 +4,8 @@ use std::fmt;
 
 /// The memory of a compiled graph. It prints with its largest tensors.
 ///
-/// A tile's memory is an equal share of the tensors, and the scratch memory of its own vertices.
+/// A tile's memory is its parts of mapped variables with their halos, an equal share of the other tensors, and the
+/// scratch memory of its own vertices.
 #[derive(Clone, Debug)]
 pub struct Memory(pub(crate) tilewright_compiler::Memory);
 

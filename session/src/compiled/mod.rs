@@ -64,7 +64,7 @@ impl Compiled {
 
     /// Compiles such a program for the same machine. Its `variables` keep the layouts that they have here.
     pub(crate) fn at_another_size(&self, graph: Graph, variables: &[[Value; 2]]) -> Result<Self> {
-        let layout = |&[own, known]: &[Value; 2]| Some((own, self.code.views[known.0].as_ref()?));
+        let layout = |&[own, known]: &[Value; 2]| Some((own, self.code.layout(known)?));
         let layouts = &Vec::from_iter(variables.iter().filter_map(layout));
         let code = compiler::compile_with_layouts(&graph, &self.code.settings, layouts, &mut |index, time| {
             self.options.observer.iter().for_each(|observer| observer.0(Progress { index, time }));
@@ -124,6 +124,12 @@ impl Compiled {
     /// The instruction set that it was compiled for.
     pub fn isa(&self) -> Isa {
         self.code.executable.target.isa
+    }
+
+    /// The name of each exchange, with the bytes that it moves each time that it runs.
+    pub fn exchanges(&self) -> impl Iterator<Item = (&str, usize)> {
+        let sets = self.code.executable.sets.iter().filter(|set| set.kind == tilewright_runtime::SetKind::Exchange);
+        sets.map(|set| (set.name.as_str(), set.bytes))
     }
 
     /// The number of tiles.

@@ -55,7 +55,12 @@ fn category_text(info: &SetInfo) -> String {
 }
 
 fn operation_text(info: &SetInfo) -> String {
-    format!("{} {}", info.name, info.shapes)
+    format!("{} {}{}", info.name, info.shapes, bytes_text(info))
+}
+
+/// What an exchange moves each time that it runs.
+fn bytes_text(info: &SetInfo) -> String {
+    if info.bytes == 0 { String::new() } else { format!(" ({} bytes)", info.bytes) }
 }
 
 impl Profile {
@@ -140,7 +145,9 @@ impl Profile {
             let info = reason.costliest();
             let hoisted = if info.is_hoisted { " (hoisted)" } else { "" };
             let why = format!("{}{hoisted}: {}", info.name, info.copy_reason.as_deref().unwrap_or_default());
-            table.push(self.cells(reason.cost, vec![why, format!("{} at {}", info.shapes, info.location)]));
+            table.push(
+                self.cells(reason.cost, vec![why, format!("{}{} at {}", info.shapes, bytes_text(info), info.location)]),
+            );
         }
         self.push_rest(&mut table, &reasons, limit);
         table
@@ -150,7 +157,7 @@ impl Profile {
     pub(super) fn operations_table(&self, limit: usize) -> Table {
         let mut table = Table::of_costs(&["step", "operation"]);
         let operations = group_by(&self.operations, |info| {
-            (&info.step, &info.location, &info.name, &info.shapes, &info.copy_reason)
+            (&info.step, &info.location, &info.name, &info.shapes, &info.copy_reason, info.bytes)
         });
         for operation in operations.iter().take(limit) {
             let info = operation.costliest();

@@ -17,7 +17,8 @@ pub struct SharedProgram {
     index: usize,
     inputs: Vec<Transfer>,
     outputs: Vec<Transfer>,
-    /// The variables that it assigns. Each has the runner's slot at its position here.
+    /// The variables that it assigns, and those that are mapped, whose halos it fills.
+    /// Each has the runner's slot at its position here.
     variables: Vec<Variable>,
     profiled: Option<Profiled>,
 }
@@ -34,6 +35,7 @@ pub struct Transfer {
 
 struct Variable {
     view: BufferView,
+    placement: Option<Arc<compiler::Placement>>,
     first: Contents,
     /// The name of a random counter, from which a call's seed gives it other contents.
     seed_name: Option<String>,
@@ -59,17 +61,16 @@ impl SharedProgram {
         let mut places = Vec::new();
         for source in &code.sources {
             places.push(match *source {
-                Source::Leaf(leaf) if code.programs[index].assigns.contains(&leaf) => {
+                Source::Leaf(leaf) if code.programs[index].assigns.contains(&leaf) || graph.mapping(leaf).is_some() => {
                     let is_counter = graph.values()[leaf.0].role == Role::Random;
-                    variables.extend(
-                        code.views[leaf.0].clone().zip(Some(link::first_contents(graph, leaf, seed)?)).map(
-                            |(view, first)| Variable {
-                                view,
-                                first,
-                                seed_name: is_counter.then(|| link::seed_name(graph, leaf)),
-                            },
-                        ),
-                    );
+                    variables.extend(code.layout(leaf).zip(Some(link::first_contents(graph, leaf, seed)?)).map(
+                        |(layout, first)| Variable {
+                            view: layout.view.clone(),
+                            placement: layout.placement.cloned(),
+                            first,
+                            seed_name: is_counter.then(|| link::seed_name(graph, leaf)),
+                        },
+                    ));
                     Place::Own(variables.len() - 1)
                 }
                 Source::Leaf(leaf) => Place::Shared(link::first_contents(graph, leaf, seed)?),
@@ -137,15 +138,16 @@ impl SharedProgram {
     ) -> Result {
         let slots = &mut call.runner.variables.blobs;
         slots.resize_with(slots.len().max(self.variables.len()), Blob::default);
-        for (Variable { view, first, seed_name }, memory) in self.variables.iter().zip(slots) {
-            if memory.len() < first.len() {
-                *memory = Blob::zeroed(first.len())?;
+        for (Variable { view, placement, first, seed_name }, memory) in self.variables.iter().zip(slots) {
+            let layout = compiler::Layout { view, placement: placement.as_ref() };
+            if memory.len() < layout.bytes() {
+                *memory = Blob::zeroed(layout.bytes())?;
             }
             match seed_name {
                 Some(name) if call.is_reseeded => {
                     Initial::Key.write(DType::I64, call.seed, name, &mut memory[..first.len()])
                 }
-                _ => view.store(&first.bytes()?, memory),
+                _ => layout.store(&first.bytes()?, memory),
             }
         }
         let mut host = CallHost { program: self, input, output };

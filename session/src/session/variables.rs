@@ -6,7 +6,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use tilewright_compiler::{Contents, Initial, Origin, Role, Value};
+use tilewright_compiler::{Contents, Initial, Layout, Origin, Role, Value};
 use tilewright_runtime::{Blob, Result, fail};
 
 use super::{Data, Session};
@@ -47,10 +47,11 @@ impl Session {
         self.plan.assigns.iter().flatten().for_each(|variable| is_assigned[variable.0] = true);
         let is_own = |variable: &Value| match graph.values()[variable.0].role {
             Role::Remote => false,
-            role => role != Role::Weight || is_assigned[variable.0],
+            role => role != Role::Weight || is_assigned[variable.0] || graph.mapping(*variable).is_some(),
         };
         let own: Vec<Value> = graph.variables(|_| true).filter(is_own).collect();
-        let blobs = Blob::side_by_side(&Vec::from_iter(own.iter().map(|&variable| graph.ty(variable).bytes())))?;
+        let bytes = |&variable: &Value| compiled.code().layout(variable).map_or(0, Layout::bytes);
+        let blobs = Blob::side_by_side(&Vec::from_iter(own.iter().map(bytes)))?;
         own.into_iter().zip(blobs).for_each(|(variable, blob)| self.make_own(variable, blob));
 
         for variable in graph.variables(|_| true) {
@@ -147,6 +148,7 @@ impl Session {
         for weight in graph.variables(|role| role == Role::Weight) {
             // Sharing only saves memory, so a weight stays as it is if there is no room for its copy.
             if !self.is_shared(weight)
+                && graph.mapping(weight).is_none()
                 && let Ok(contents) = self.snapshot_of(weight)
             {
                 self.share(weight, &contents);
@@ -265,8 +267,8 @@ impl Session {
     }
 
     fn store_on_tiles(&mut self, variable: Value, bytes: &[u8]) {
-        let Some(view) = &self.plan.compiled.code().views[variable.0] else { return };
-        view.store(bytes, &mut self.common.own.blobs[variable.0]);
+        let Some(layout) = self.plan.compiled.code().layout(variable) else { return };
+        layout.store(bytes, &mut self.common.own.blobs[variable.0]);
         self.note_change(variable);
     }
 
@@ -286,14 +288,14 @@ impl Session {
         if self.missing.contains(&value) {
             fail!(Input, "{} has not been loaded or written", compiled.graph().describe(value));
         }
-        let copy = match (&self.common.places[value.0], &compiled.code().views[value.0]) {
+        let copy = match (&self.common.places[value.0], compiled.code().layout(value)) {
             (Place::Shared(contents), _) => return contents.bytes().map(Elements::Counted),
-            (&Place::Own(slot), Some(view)) if view.is_row_major() => {
+            (&Place::Own(slot), Some(layout)) if layout.is_row_major() => {
                 return Ok(Elements::Borrowed(&self.common.own.blobs[slot]));
             }
-            (&Place::Own(slot), Some(view)) => {
+            (&Place::Own(slot), Some(layout)) => {
                 let mut copy = self.zeroed_copy(value)?;
-                view.load(&self.common.own.blobs[slot], &mut copy);
+                layout.load(&self.common.own.blobs[slot], &mut copy);
                 copy
             }
             (Place::File(file), _) => {

@@ -28,8 +28,8 @@ pub(crate) struct DenseProduct<'a> {
     pub steps: usize,
     pub columns: usize,
     pub accumulates: bool,
-    /// Memory that is prefetched meanwhile.
-    pub upcoming: &'a [f32],
+    /// Memory that is prefetched meanwhile. It need not exist.
+    pub upcoming: *const [f32],
 }
 
 impl MicroKernel {
@@ -70,11 +70,8 @@ fn multiply_panels<M: MultiplyAdd, const ROWS: usize, const WIDEST: usize>(instr
     );
     assert!(last(length, b_pitch).saturating_add(vectors.saturating_mul(lanes)) <= b.len());
     let segments = &[Segment { a: 0, a_step: a.column_step as isize, b: 0, b_step: b_pitch, length }];
-    let mut prefetcher = PanelPrefetcher::new(
-        upcoming.as_ptr(),
-        upcoming.len(),
-        length * rows.div_ceil(ROWS) * vectors.div_ceil(WIDEST),
-    );
+    let mut prefetcher =
+        PanelPrefetcher::new(upcoming.cast(), upcoming.len(), length * rows.div_ceil(ROWS) * vectors.div_ceil(WIDEST));
     // If the optimiser saw that these are equally spaced, it would compute each row's address anew in every step.
     let offsets: [isize; ROWS] = std::hint::black_box(std::array::from_fn(|row| row.wrapping_mul(a.row_step) as isize));
     let mut vector = 0;

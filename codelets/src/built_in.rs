@@ -1,0 +1,111 @@
+//! The built-in tile codelets, for element types that are known only at run time.
+//!
+//! These functions are not generic, so that the kernels are compiled in this crate, which is optimised in every build.
+
+use tilewright_runtime::{DType, with_float, with_stored};
+
+use crate::index::Indices;
+use crate::reduce::{self, Items, Reduction};
+use crate::rows::Windows;
+use crate::strip::with_integer;
+use crate::tile::TileCodelet;
+use crate::{attention, max_pool, norm, softmax};
+
+/// As [`with_float`], for the types that hold the index of a window's winning tap.
+macro_rules! with_winner {
+    ($dtype:expr, |$W:ident| $body:expr) => {
+        with_stored!(@match $dtype, $W, $body, U8 => u8, F32 => f32)
+    };
+}
+
+/// As [`with_float`], for the types that have an order.
+macro_rules! with_ordered {
+    ($dtype:expr, |$T:ident| $body:expr) => {
+        with_stored!(@match $dtype, $T, $body, F32 => f32, F16 => half::f16, Bf16 => half::bf16, I32 => i32, U32 => u32,
+            I64 => i64, U8 => u8, Bool => u8, I8 => i8, I16 => i16, U16 => u16, U64 => u64, F64 => f64)
+    };
+}
+
+/// Views: the logits and the results.
+pub fn softmax(dtype: DType, logarithm: bool) -> TileCodelet {
+    with_float!(dtype, |T| softmax::softmax::<T>::__codelet(logarithm))
+}
+
+/// Views: the logits, the labels, the losses, the maxima and the logarithms of the sums.
+pub fn cross_entropy(dtype: DType, labels: Indices) -> TileCodelet {
+    with_float!(dtype, |T| softmax::cross_entropy::<T>::__codelet(labels))
+}
+
+/// Views: the rows, the weights, the biases, the results, the means and the factors.
+pub fn norm(dtype: DType, centres: bool, epsilon: f32) -> TileCodelet {
+    with_float!(dtype, |T| norm::norm::<T>::__codelet(centres, epsilon))
+}
+
+/// Views: the rows, the weights, the results' gradient, the means, the factors and the rows' gradient.
+pub fn norm_gradient(dtype: DType, centres: bool) -> TileCodelet {
+    with_float!(dtype, |T| norm::norm_gradient::<T>::__codelet(centres))
+}
+
+/// Views: the pixels, their maxima and the winning taps.
+pub fn max_pool(dtype: DType, winner: DType, windows: Windows) -> TileCodelet {
+    with_float!(dtype, |T| with_winner!(winner, |W| max_pool::max_pool::<T, W>::__codelet(windows)))
+}
+
+/// Views: the maxima's gradient, the winning taps and the pixels' gradient.
+pub fn max_pool_gradient(dtype: DType, winner: DType, windows: Windows) -> TileCodelet {
+    with_float!(dtype, |T| with_winner!(winner, |W| max_pool::max_pool_gradient::<T, W>::__codelet(windows)))
+}
+
+/// Views: the rows of `items`, and a row of `f32` or of 64-bit numbers for each. With `is_innermost`, the reduced
+/// axis is the last in memory, and the elements of floats are given as one row.
+pub fn reduce(dtype: DType, reduction: Reduction, items: Items, is_innermost: bool) -> TileCodelet {
+    match (dtype.is_wide(), is_innermost) {
+        (true, _) => with_integer!(dtype, |T| reduce::reduce_wide::<T>::__codelet(reduction, items, dtype)),
+        (false, true) => with_float!(dtype, |T| reduce::reduce_runs::<T>::__codelet(reduction, items)),
+        (false, false) => with_float!(dtype, |T| reduce::reduce_columns::<T>::__codelet(reduction, items)),
+    }
+}
+
+/// Views: a row for each outer index, and a row of positions for each.
+pub fn arg_extreme(dtype: DType, smallest: bool) -> TileCodelet {
+    with_ordered!(dtype, |T| reduce::arg_extreme::<T>::__codelet(smallest))
+}
+
+/// Views: the queries, the keys, the values, the three of [`attention::Masks`], and the result.
+pub fn attention(dtype: DType, settings: attention::Settings) -> TileCodelet {
+    with_float!(dtype, |T| attention::attention::<T>::__codelet(settings))
+}
+
+/// Views: the inputs of [`attention()`], the result's gradient, and the gradients of the queries, keys and values.
+pub fn attention_gradient(dtype: DType, settings: attention::Settings) -> TileCodelet {
+    with_float!(dtype, |T| attention::attention_gradient::<T>::__codelet(settings))
+}
+
+/// Lets executables that use any of them be read.
+pub(crate) fn register_all() {
+    use DType::*;
+    for dtype in [F32, F16, Bf16] {
+        with_float!(dtype, |T| {
+            softmax::softmax::<T>::register();
+            softmax::cross_entropy::<T>::register();
+            norm::norm::<T>::register();
+            norm::norm_gradient::<T>::register();
+            reduce::reduce_runs::<T>::register();
+            reduce::reduce_columns::<T>::register();
+            attention::attention::<T>::register();
+            attention::attention_gradient::<T>::register();
+            for winner in [U8, F32] {
+                with_winner!(winner, |W| {
+                    max_pool::max_pool::<T, W>::register();
+                    max_pool::max_pool_gradient::<T, W>::register();
+                });
+            }
+        });
+    }
+    for dtype in [F32, F16, Bf16, F64, I8, I16, I32, I64, U8, U16, U32, U64] {
+        with_ordered!(dtype, |T| reduce::arg_extreme::<T>::register());
+        if dtype.is_wide() {
+            with_integer!(dtype, |T| reduce::reduce_wide::<T>::register());
+        }
+    }
+}
