@@ -65,7 +65,8 @@ fn run<T: Float>(arguments: &Arguments) -> Outcome {
     graph.bind(Symbols(text.alphabet.len()));
     graph.bind(Rows(common::shard(BATCH).len()));
     let net: Net = graph.module("");
-    let (adam, scale) = arguments.optimiser(&graph);
+    let scale = arguments.loss_scale(&graph);
+    let adam = Adam::new(&graph, arguments.learning_rate());
     let train = train::<T>(&graph, &net, &adam, scale.as_ref());
     let validate = validate::<T>(&graph, &net);
     let next = next::<T>(&graph, &net, &net.gru.state(&graph, "stream"));

@@ -1,5 +1,8 @@
 //! Heat spreads over a plate that is mapped to tiles. Each step exchanges the halos of the parts, and nothing else.
 
+#[path = "common/image.rs"]
+mod image;
+
 use std::error::Error;
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -10,7 +13,7 @@ use clap::Parser;
 use rayon::prelude::*;
 use tilewright::prelude::*;
 use tilewright::tile::{self, View, ViewMut};
-use tilewright::{Isa, Mapping, replace_file, testing};
+use tilewright::{Isa, Mapping, testing};
 
 type Outcome<T = ()> = std::result::Result<T, Box<dyn Error>>;
 type Plate = Tensor<f32, AnyShape>;
@@ -134,11 +137,7 @@ fn bench(session: &mut Session, program: &Program, result: Plate, heat: &[f32], 
 /// From black through red and yellow to white.
 fn write_picture(path: &Path, heat: &[f32], size: u32) -> Outcome {
     let colour = |heat: &f32| [0.0, 1.0, 2.0].map(|start| (255.0 * (3.0 * heat - start).clamp(0.0, 1.0)) as u8);
-    let mut bytes = Vec::new();
-    let mut encoder = png::Encoder::new(&mut bytes, size, size);
-    encoder.set_color(png::ColorType::Rgb);
-    encoder.write_header()?.write_image_data(&Vec::from_iter(heat.iter().flat_map(colour)))?;
-    Ok(replace_file(path, |writer| Ok(writer.write_all(&bytes)?))?)
+    image::write(path, [size as usize; 2], &Vec::from_iter(heat.iter().flat_map(colour)))
 }
 
 fn run(arguments: &Arguments) -> Outcome {

@@ -11,10 +11,22 @@ use std::process::ExitCode;
 use clap::Parser;
 use common::{DataType, Outcome};
 use language::{Arguments, Model};
+use tilewright::Parameters;
+use tilewright::optimisers::Group;
 use tilewright::prelude::*;
 
 const BATCH: usize = 16;
 const WINDOW: usize = 128;
+
+/// Trains on the first 90% of a text, then prints a sample and the loss on the rest.
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    arguments: Arguments,
+    /// As GPT-2: tie the head to the embedding, start all matrices small, and let only those decay
+    #[arg(long)]
+    tied: bool,
+}
 
 dim!(Symbols);
 dim!(Rows);
@@ -50,7 +62,7 @@ fn predict<T: Float, B: Dim>(net: &Net, symbols: Tensor![u32; B, {WINDOW}]) -> T
 #[program]
 fn train<T: Float>(
     net: &Net,
-    adam: &Adam,
+    adam: &AdamW,
     scale: Option<&LossScale>,
     x: Tensor![u32; Rows, {WINDOW}],
     y: Tensor![u32; Rows, {WINDOW}],
@@ -70,16 +82,26 @@ fn next<T: Float>(net: &Net, x: Tensor![u32; 1, {WINDOW}]) -> Tensor![f32; 1, Sy
     predict::<T, _>(net, x).at::<1>(WINDOW - 1).cast::<f32>().softmax::<1>()
 }
 
-fn run<T: Float>(arguments: &Arguments) -> Outcome {
+fn run<T: Float>(Flags { arguments, tied }: &Flags) -> Outcome {
     let text = arguments.text(WINDOW)?;
     let graph = Graph::new();
     graph.bind(Symbols(text.alphabet.len()));
     graph.bind(Rows(common::shard(BATCH).len()));
+    if *tied {
+        graph.tie("head.weight", "embed.weight");
+    }
     let position = Parameter::new(Init::zeros());
     let blocks = tilewright::DefaultModule::default_module();
     let net = graph
         .add("", Net { embed: EmbeddingOf::new(), position, blocks, norm: LayerNorm::new(), head: LinearOf::new() });
-    let (adam, scale) = arguments.optimiser(&graph);
+    let scale = arguments.loss_scale(&graph);
+    // Without decay, this is Adam.
+    let mut adam = AdamW::new(&graph, arguments.learning_rate()).weight_decay(0.0);
+    if *tied {
+        let matrices = Parameters::of(&net).filter(|_, shape| shape.len() == 2);
+        graph.initialise(&matrices, Init::normal(0.02));
+        adam = adam.group(Group::new(matrices).weight_decay(0.1));
+    }
     let train = train::<T>(&graph, &net, &adam, scale.as_ref());
     let validate = validate::<T>(&graph, &net);
     let model = Model { train, validate, batch: BATCH, window: WINDOW, is_time_major: false };
@@ -90,10 +112,10 @@ fn run<T: Float>(arguments: &Arguments) -> Outcome {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
-    common::exit_code(match arguments.data_type {
-        DataType::Float => run::<f32>(&arguments),
-        DataType::Half => run::<f16>(&arguments),
-        DataType::Bfloat16 => run::<bf16>(&arguments),
+    let flags = Flags::parse();
+    common::exit_code(match flags.arguments.data_type {
+        DataType::Float => run::<f32>(&flags),
+        DataType::Half => run::<f16>(&flags),
+        DataType::Bfloat16 => run::<bf16>(&flags),
     })
 }

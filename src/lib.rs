@@ -4,15 +4,15 @@ pub use half::{bf16, f16};
 pub use tilewright_dsl::shape::{AnyShape, Const, Dim, NamedDim, Shape, Times};
 pub use tilewright_dsl::{
     Accumulator, AnySize, Branch, CallbackResult, Compiled, ComputeSet, Convolution, DefaultModule, Elements, Factor,
-    Feed, Fetch, Frozen, Function, Gradients, Graph, HostData, HostFunction, InferredDim, Init, LossScale, Mapping,
-    Module, Offset, Operand, Optimisation, Parameter, Program, Programs, Reduce, RemoteBuffer, Runnable, Scaled, Scan,
-    Sequences, Session, Step, Streams, Tensor, Tensors, Vertex, Window, call, download, if_else, layers, optimisers,
-    plan, repeat, scan, shape, upload, while_loop,
+    Feed, Fetch, Frozen, Function, Gradients, Graph, HostData, HostFunction, InferredDim, Init, Interpolation,
+    LossScale, Mapping, Module, Offset, Operand, Optimisation, Parameter, Parameters, Program, Programs, Reduce,
+    RemoteBuffer, Runnable, Scaled, Scan, Sequences, Session, Step, Streams, Tensor, Tensors, Vertex, Window, call,
+    download, if_else, layers, optimisers, plan, recompute, repeat, scan, shape, upload, while_loop,
 };
 #[cfg(feature = "ndarray")]
 pub use tilewright_dsl::{ArrayShape, FetchArrays};
 #[doc(inline)]
-pub use tilewright_dsl::{testing, tile};
+pub use tilewright_dsl::{losses, signal, testing, tile};
 pub use tilewright_macros::{Module, Shape, Tensor, codelet, dim, graph, program, sequence};
 pub use tilewright_runtime::machine::memory_bytes as machine_memory;
 pub use tilewright_runtime::{
@@ -20,7 +20,7 @@ pub use tilewright_runtime::{
 };
 pub use tilewright_session::serving::{Cancel, Inputs, Output, Outputs, Predictor, RunOptions};
 pub use tilewright_session::{
-    DataParallel, FileKind, Memory, Mismatch, Options, Profile, ProgramInfo, Progress, RandomState, Replica,
+    DataParallel, FileKind, Memory, Mismatch, Options, Profile, ProgramInfo, Progress, RandomState, Replica, Snapshot,
     TensorInfo, replace_file,
 };
 
@@ -46,6 +46,9 @@ pub mod simd {
 ///
 /// No later release adds a name to it, since that could clash with a program's own.
 pub mod prelude {
+    // It adds no name, and only improves a compiler message.
+    #[doc(hidden)]
+    pub use crate::__private::BackwardOfOtherShapes as _;
     #[doc(no_inline)]
     pub use crate::layers::{
         Activation, Attention, BatchNorm, BatchNormOf, Bidirectional, Causal, Conv1d, Conv2d, Conv3d, ConvOf,
@@ -75,6 +78,8 @@ pub use tilewright_dsl::__private;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/tutorial.md")]
 #[doc = include_str!("../docs/shapes.md")]
+#[doc = include_str!("../docs/training.md")]
+#[doc = include_str!("../docs/coming-from.md")]
 #[doc = include_str!("../docs/codelets.md")]
 #[doc = include_str!("../docs/programs.md")]
 #[doc = include_str!("../docs/sessions.md")]

@@ -192,6 +192,28 @@ fn fit(layer: &Linear<2, 1>, sgd: &Sgd, rows: Rows, x: Tensor![f32; Rows, 2]) {
     sgd.update(layer.forward(x).sum_all().backward(layer));
 }
 
+#[program]
+fn visit(table: &Embedding<100, 2>, adam: &Adam, row: Tensor![u32; 1]) {
+    adam.update(table.forward(row).sum_all().backward(table));
+}
+
+#[test]
+fn a_lazy_optimiser_updates_the_rows_of_all_replicas() {
+    on_ranks(|replica| {
+        let graph = Graph::new();
+        let table = graph.module("table");
+        graph.initialise(&table, Init::zeros());
+        let visit = visit(&graph, &table, &Adam::new(&graph, 1.0).lazy());
+        let mut session = graph.compile_with(&together(DataParallel::new())).unwrap();
+        [0, 50].into_iter().for_each(|first| session.run(&visit, [first + replica.index() as u32]).unwrap());
+        let weights = session.read(table.weight()).unwrap();
+        let changed = Vec::from_iter((0..100).filter(|row| weights[2 * row] != 0.0));
+        assert_eq!(changed, Vec::from_iter((0..replica.count()).chain(50..50 + replica.count())));
+        // The second step has left the first step's rows alone.
+        assert!((weights[0] + 1.0).abs() < 1e-4, "{}", weights[0]);
+    });
+}
+
 #[test]
 fn each_replica_may_have_batches_of_its_own_sizes() {
     on_ranks(|replica| {

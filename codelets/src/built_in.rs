@@ -6,10 +6,11 @@ use tilewright_runtime::{DType, with_float, with_stored};
 
 use crate::index::Indices;
 use crate::reduce::{self, Items, Reduction};
+use crate::resample::{self, Lines, PaddedAxes};
 use crate::rows::Windows;
 use crate::strip::with_integer;
 use crate::tile::TileCodelet;
-use crate::{attention, max_pool, norm, softmax};
+use crate::{attention, ctc, cumulative, max_pool, norm, softmax};
 
 /// As [`with_float`], for the types that hold the index of a window's winning tap.
 macro_rules! with_winner {
@@ -66,6 +67,11 @@ pub fn reduce(dtype: DType, reduction: Reduction, items: Items, is_innermost: bo
     }
 }
 
+/// Views: the rows of `items` of two tensors, a row of centres for each, and the two sums with a row for each item.
+pub fn channel_sums(dtype: DType, items: Items) -> TileCodelet {
+    with_float!(dtype, |T| norm::channel_sums::<T>::__codelet(items))
+}
+
 /// Views: a row for each outer index, and a row of positions for each.
 pub fn arg_extreme(dtype: DType, smallest: bool) -> TileCodelet {
     with_ordered!(dtype, |T| reduce::arg_extreme::<T>::__codelet(smallest))
@@ -81,6 +87,26 @@ pub fn attention_gradient(dtype: DType, settings: attention::Settings) -> TileCo
     with_float!(dtype, |T| attention::attention_gradient::<T>::__codelet(settings))
 }
 
+/// Views: the terms and the sums, as `f32` or `i64`, with a row for each outer index.
+pub fn cumulative_sum(dtype: DType, inner: usize, is_reversed: bool) -> TileCodelet {
+    with_stored!(@match dtype, T, cumulative::cumulative_sum::<T>::__codelet(inner, is_reversed), F32 => f32, I64 => i64)
+}
+
+/// Views: the source's elements as one row, and the resulting pixels.
+pub fn resample(dtype: DType, terms: Lines) -> TileCodelet {
+    with_float!(dtype, |T| resample::resample::<T>::__codelet(terms))
+}
+
+/// View: a row for each padded image.
+pub fn fold_padding(dtype: DType, axes: PaddedAxes) -> TileCodelet {
+    with_float!(dtype, |T| resample::fold_padding::<T>::__codelet(axes))
+}
+
+/// Views: the log-probabilities, the labels, the counts of steps and of labels, the losses and the gradient.
+pub fn ctc(settings: ctc::Settings) -> TileCodelet {
+    ctc::ctc::__codelet(settings)
+}
+
 /// Lets executables that use any of them be read.
 pub(crate) fn register_all() {
     use DType::*;
@@ -90,10 +116,13 @@ pub(crate) fn register_all() {
             softmax::cross_entropy::<T>::register();
             norm::norm::<T>::register();
             norm::norm_gradient::<T>::register();
+            norm::channel_sums::<T>::register();
             reduce::reduce_runs::<T>::register();
             reduce::reduce_columns::<T>::register();
             attention::attention::<T>::register();
             attention::attention_gradient::<T>::register();
+            resample::resample::<T>::register();
+            resample::fold_padding::<T>::register();
             for winner in [U8, F32] {
                 with_winner!(winner, |W| {
                     max_pool::max_pool::<T, W>::register();
@@ -102,6 +131,8 @@ pub(crate) fn register_all() {
             }
         });
     }
+    cumulative::cumulative_sum::<f32>::register();
+    cumulative::cumulative_sum::<i64>::register();
     for dtype in [F32, F16, Bf16, F64, I8, I16, I32, I64, U8, U16, U32, U64] {
         with_ordered!(dtype, |T| reduce::arg_extreme::<T>::register());
         if dtype.is_wide() {

@@ -4,11 +4,11 @@ use crate::expr::Binary;
 use crate::strip::integer::combine;
 use std::{ops::Range, sync::Arc};
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::simd::{Simd, Stored};
+use tilewright_runtime::simd::{Simd, Stored, prefetch};
 use tilewright_runtime::text::{self, Text};
-use tilewright_runtime::{Cpu, DType, Error, ErrorKind, Kernel, Operands, Result, with_float, with_simd};
+use tilewright_runtime::{Cpu, DType, Error, ErrorKind, Kernel, Operands, Result, with_simd, with_stored};
 
 use crate::strip::with_integer;
 
@@ -94,12 +94,30 @@ impl Kernel for Gather {
         let table = operands.read::<u8>(0);
         let indices = operands.read::<u8>(1);
         let output = operands.write::<u8>(2);
-        for position in 0..indices.len() / self.indices.dtype.bytes() {
-            let row = &table[self.indices.get(indices, position)? * self.row_bytes..][..self.row_bytes];
-            output[position * self.row_bytes..][..self.row_bytes].copy_from_slice(row);
+        let count = indices.len() / self.indices.dtype.bytes();
+        let row =
+            |position| self.indices.get(indices, position).map(|row| &table[row * self.row_bytes..][..self.row_bytes]);
+        let prefetches = table.len() >= LARGE_TABLE_BYTES;
+        for position in 0..count {
+            if prefetches && position + ROWS_AHEAD < count {
+                // A bad index is reported in its turn.
+                prefetch_bytes(row(position + ROWS_AHEAD).unwrap_or_default());
+            }
+            output[position * self.row_bytes..][..self.row_bytes].copy_from_slice(row(position)?);
         }
         Ok(())
     }
+}
+
+/// A table of this size is beyond the nearer caches, so its rows are asked for ahead of their use.
+const LARGE_TABLE_BYTES: usize = 1 << 20;
+const ROWS_AHEAD: usize = 8;
+
+/// Asks for the start of a row. The CPU fetches the rest of a long one by itself.
+#[inline]
+pub(crate) fn prefetch_bytes(row: &[u8]) {
+    const CACHE_LINE: usize = 64;
+    row.chunks(CACHE_LINE).take(8).for_each(|line| prefetch(line.as_ptr()));
 }
 
 /// Loads or stores some columns of one entry of a remote buffer.
@@ -141,33 +159,39 @@ pub struct ScatterSum {
 }
 
 impl Kernel for ScatterSum {
-    #[allow(clippy::useless_conversion)]
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
+        let updates = operands.read::<u8>(0);
         let indices = operands.read::<u8>(1);
-        let mut output = operands.output(2);
-        output.row::<u8>(0).fill(0);
+        let sums = operands.write::<u8>(2);
+        sums.fill(0);
+        let update_bytes = self.width * self.dtype.bytes();
+        let sum_bytes = sums.len() / self.rows.len().max(1);
         for position in 0..indices.len() / self.indices.dtype.bytes() {
             let row = self.indices.get(indices, position)?;
-            if !self.rows.contains(&row) || self.width == 0 {
-                continue;
-            }
-            let [update, sums] = [position, row - self.rows.start].map(|row| row * self.width..(row + 1) * self.width);
-            if self.dtype.is_integer() {
-                with_integer!(self.dtype, |T| for (sum, &value) in
-                    output.row::<i64>(0)[sums].iter_mut().zip(&operands.read::<T>(0)[update])
-                {
-                    *sum = sum.wrapping_add(value.into());
-                });
-            } else {
-                let sums = &mut output.row::<f32>(0)[sums];
-                with_float!(self.dtype, |T| with_simd!(cpu, |simd| add_row(
-                    simd,
-                    &operands.read::<T>(0)[update],
-                    sums
-                )));
+            if self.rows.contains(&row) && self.width > 0 {
+                let sums = &mut sums[(row - self.rows.start) * sum_bytes..][..sum_bytes];
+                add_row_to(cpu, self.dtype, &updates[position * update_bytes..][..update_bytes], sums);
             }
         }
         Ok(())
+    }
+}
+
+/// Adds a row of `dtype` to `sums`, which are `i64` for integers and otherwise `f32`.
+#[inline]
+#[allow(clippy::useless_conversion)]
+pub(crate) fn add_row_to(cpu: Cpu, dtype: DType, update: &[u8], sums: &mut [u8]) {
+    if dtype.is_integer() {
+        let sums: &mut [i64] = cast_slice_mut(sums);
+        with_integer!(dtype, |T| for (sum, &value) in sums.iter_mut().zip(cast_slice::<u8, T>(update)) {
+            *sum = sum.wrapping_add(value.into());
+        });
+    } else {
+        with_stored!(dtype, |T| with_simd!(cpu, |simd| add_row::<_, T>(
+            simd,
+            cast_slice(update),
+            cast_slice_mut(sums)
+        )));
     }
 }
 

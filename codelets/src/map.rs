@@ -26,6 +26,12 @@ pub struct MapInput {
     pub is_dense: bool,
 }
 
+impl MapInput {
+    fn is_transposed(&self) -> bool {
+        matches!(self.strides[..], [.., 1, step] if step > 1)
+    }
+}
+
 /// What all vertices of a map share.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct MapPlan {
@@ -39,6 +45,8 @@ pub struct MapPlan {
     pub outputs: Vec<DType>,
     /// Whether the outputs are operands of whole rows, which may have gaps between them.
     pub writes_rows: bool,
+    /// Whether an input that [repeats](Self::repeats) is more than one number.
+    pub varies_by_column: bool,
 }
 
 /// Evaluates a range of the outputs' elements, strip by strip.
@@ -55,6 +63,14 @@ pub struct Map {
 }
 
 impl MapPlan {
+    /// Whether an input is the same in every strip that starts in the same column. It is then loaded only once, and so
+    /// is all that is computed from such inputs alone.
+    pub fn repeats(shape: &[usize], inputs: &[MapInput], input: &MapInput) -> bool {
+        let Some((&step, outer)) = input.strides.split_last() else { return false };
+        let has_whole_rows = shape[outer.len()] <= STRIP && !inputs.iter().any(MapInput::is_transposed);
+        input.in_place.is_none() && outer.iter().all(|&stride| stride == 0) && (step == 0 || has_whole_rows)
+    }
+
     fn columns(&self) -> usize {
         self.shape[self.shape.len() - 1]
     }
@@ -84,11 +100,10 @@ impl Kernel for Map {
         let plan = &*self.plan;
         let columns = self.plan.columns();
         let bytes = |input: usize| plan.inputs[input].operand.map_or(&[][..], |operand| operands.read::<u8>(operand));
-        let transposed = plan.inputs.iter().any(|input| matches!(input.strides[..], [.., 1, step] if step > 1));
-        let longest = STRIP.min(self.elements.len());
-        let mut interpreter = plan.program.start(cpu, operands.write(0), longest, &mut |input, slot| {
-            Source { bytes: bytes(input), dtype: plan.inputs[input].dtype, step: 0 }.load(cpu, &[0], longest, slot);
-        })?;
+        let transposed = plan.inputs.iter().any(MapInput::is_transposed);
+        let mut interpreter = plan.program.interpreter(cpu, operands.write(0));
+        // The column that the repeating inputs have been loaded from, and how many of their elements.
+        let mut loaded = None;
 
         // A transposed input is read in squares, so that whole cache lines are used.
         let block_rows =
@@ -107,12 +122,29 @@ impl Kernel for Map {
                 // Whole rows follow one another in the outputs, and in dense inputs.
                 let (runs, run_length) = if width == columns { (1, rows * width) } else { (rows, width) };
                 let start = row * columns + column;
+                let phase = if plan.varies_by_column { column } else { 0 };
+                if loaded.is_none_or(|(own, length)| own != phase || length < rows * width) {
+                    interpreter.set_up(rows * width, &mut |index, slot| {
+                        let MapInput { dtype, ref strides, .. } = plan.inputs[index];
+                        let source = Source { bytes: bytes(index), dtype, step: strides[strides.len() - 1] };
+                        let (rows, width) = if source.step == 0 { (1, rows * width) } else { (rows, width) };
+                        offsets[..rows].fill(column * source.step - self.origins[index]);
+                        source.load(cpu, &offsets[..rows], width, slot);
+                    })?;
+                    loaded = Some((phase, rows * width));
+                }
                 interpreter.run(rows * width, &mut |index, slot: Slot<'_>| {
                     let input = &plan.inputs[index];
                     let origin = self.origins[index];
                     let source = Source { bytes: bytes(index), dtype: input.dtype, step: 1 };
                     if !input.is_dense {
                         let step = input.strides[input.strides.len() - 1];
+                        // Rows that follow one another are one run.
+                        let inner = plan.shape.len() - 2;
+                        let is_run = runs == 1
+                            && input.strides[inner] == columns * step
+                            && row % plan.shape[inner] + rows <= plan.shape[inner];
+                        let (rows, width) = if is_run { (1, run_length) } else { (rows, width) };
                         plan.row_offsets(
                             &input.strides,
                             row,

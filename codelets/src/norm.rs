@@ -1,11 +1,11 @@
-//! Layer norm and RMS norm over contiguous rows, and their input's gradient.
+//! Layer norm and RMS norm over contiguous rows with their input's gradient, and the sums of a batch norm.
 
 use tilewright_macros::codelet;
 use tilewright_runtime::simd::{Simd, load, load_or, store};
 use tilewright_runtime::{Float, View, ViewMut};
 
 use crate::long_sum::SPAN_STEPS;
-use crate::reduce::Reduction;
+use crate::reduce::{Items, Reduction};
 
 /// Runs `$body` for the start and the width of each vector of a row. The body is expanded twice, so that the loop over
 /// whole vectors has a constant width.
@@ -121,5 +121,68 @@ pub(crate) fn norm_gradient<S: Simd, T: Float>(
             let gradient = simd.mul(simd.sub(seed, simd.mul_add(normal, slope, shift)), factor);
             store(simd, gradient, &mut results[at..at + width]);
         });
+    }
+}
+
+/// For each item and each column, the sum of `a - a_centres`, and that of its product with `b - b_centres`.
+#[codelet(overwrites)]
+#[allow(clippy::too_many_arguments)]
+pub(crate) fn channel_sums<S: Simd, T: Float>(
+    simd: S,
+    a: View<T>,
+    b: View<T>,
+    a_centres: View<f32>,
+    b_centres: View<f32>,
+    mut sums: ViewMut<f32>,
+    mut product_sums: ViewMut<f32>,
+    items: Items,
+) {
+    let channels = a.columns();
+    let [a, b] = [a, b].map(|side| side.as_slice().expect("the rows follow one another"));
+    for (item, (sums, product_sums)) in sums.iter_mut().zip(product_sums.iter_mut()).enumerate() {
+        let rows = items.rows(item);
+        let sides = [a, b].map(|side| &side[rows.start * channels..rows.end * channels]);
+        let centres = [a_centres.row(0), b_centres.row(0)];
+        let mut first = 0;
+        while first + 2 * S::LANES <= channels {
+            sum_columns::<S, T, 2>(simd, sides, centres, first..first + 2 * S::LANES, [sums, product_sums]);
+            first += 2 * S::LANES;
+        }
+        while first < channels {
+            sum_columns::<S, T, 1>(simd, sides, centres, first..channels.min(first + S::LANES), [sums, product_sums]);
+            first += S::LANES;
+        }
+    }
+}
+
+/// Up to `VECTORS` vectors of the columns of [`channel_sums()`].
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // Plain counted loops are what unrolls into registers.
+fn sum_columns<S: Simd, T: Float, const VECTORS: usize>(
+    simd: S,
+    [a, b]: [&[T]; 2],
+    centres: [&[f32]; 2],
+    columns: std::ops::Range<usize>,
+    results: [&mut [f32]; 2],
+) {
+    let mut centre = [[simd.splat(0.0); VECTORS]; 2];
+    for side in 0..2 {
+        for vector in 0..VECTORS {
+            centre[side][vector] = simd.load(&centres[side][columns.clone()][vector * S::LANES..]);
+        }
+    }
+    let mut totals = [[simd.splat(0.0); VECTORS]; 2];
+    for (a, b) in a.chunks_exact(centres[0].len()).zip(b.chunks_exact(centres[0].len())) {
+        for vector in 0..VECTORS {
+            let a = simd.sub(load(simd, &a[columns.clone()][vector * S::LANES..]), centre[0][vector]);
+            let b = simd.sub(load(simd, &b[columns.clone()][vector * S::LANES..]), centre[1][vector]);
+            totals[0][vector] = simd.add(totals[0][vector], a);
+            totals[1][vector] = simd.add(totals[1][vector], simd.mul(a, b));
+        }
+    }
+    for side in 0..2 {
+        for vector in 0..VECTORS {
+            simd.store(totals[side][vector], &mut results[side][columns.clone()][vector * S::LANES..]);
+        }
     }
 }

@@ -53,7 +53,7 @@ pub struct Items {
 impl Items {
     /// The rows of the item at this position, counted from the first item's.
     #[inline]
-    fn rows(self, position: usize) -> Range<usize> {
+    pub(crate) fn rows(self, position: usize) -> Range<usize> {
         let origin = self.chunks.rows(self.first).start;
         let rows = self.chunks.rows(self.first + position);
         rows.start - origin..rows.end - origin
@@ -77,7 +77,7 @@ macro_rules! with_constant {
 
 impl Reduction {
     #[inline(always)]
-    fn identity(self) -> f32 {
+    pub(crate) fn identity(self) -> f32 {
         match self {
             Self::Sum => 0.0,
             Self::Max => f32::NEG_INFINITY,

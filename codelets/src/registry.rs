@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize, Serializer, ser::Error as _};
 use tilewright_runtime::Kernel;
 
 use crate::gemm::{self, pack, winograd};
-use crate::{index, map, random, slice, tile};
+use crate::{index, map, random, slice, sparse, tile};
 
 /// Defines `$writer`, which serialises a `dyn $trait` as one of the listed types, and `$reader`, which reads that.
 /// Only those types have the trait `$marker`.
@@ -55,21 +55,26 @@ stored_as_one_of! {
     Entry index::Entry,
     FilterGradientTransform winograd::FilterGradientTransform,
     FilterTransform winograd::FilterTransform,
+    FindNan crate::nan::FindNan,
     Gather index::Gather,
     Gemm gemm::Gemm,
     InputTransform winograd::InputTransform,
+    ListRows sparse::ListRows,
     LiveSteps index::LiveSteps,
     Map map::Map,
+    MapRows sparse::MapRows,
     OutputTransform winograd::OutputTransform,
     Pack pack::Pack,
     PlaneProducts winograd::PlaneProducts,
     Rank crate::rank::Rank,
+    ReduceRows sparse::ReduceRows,
     Refusal crate::refusal::Refusal,
     RoiAlign crate::roi_align::RoiAlign,
     RowProduct gemm::RowProduct,
     Scatter index::Scatter,
     ScatterSum index::ScatterSum,
     Slice slice::SliceVertex,
+    SumRows sparse::SumRows,
     Tile tile::TileVertex,
     Uniform random::Uniform,
     WideProduct gemm::wide::WideProduct,

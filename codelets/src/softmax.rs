@@ -1,12 +1,13 @@
 //! Softmax and cross-entropy over rows.
 
 use tilewright_macros::codelet;
-use tilewright_runtime::simd::{Simd, load, load_or, math, store};
+use tilewright_runtime::simd::{MAX_LANES, Simd, Stored, load, load_or, math, store};
 use tilewright_runtime::{Float, Result, View, ViewMut};
 
 use crate::index::Indices;
 use crate::long_sum::SPAN_STEPS;
 use crate::reduce::Reduction;
+use crate::strip::gather;
 use crate::tile::Scratch;
 
 /// The row's maximum, and the sum of `exp(x - maximum)`. The exponentials are stored in `keep`, unless that is empty.
@@ -59,8 +60,8 @@ pub(crate) fn softmax<S: Simd, T: Float>(
 /// The loss of each row of logits, its largest logit, and the logarithm of the sum of exponentials below that. The
 /// gradient needs the last two. `labels` has the bytes of one row of `indices`, and each result has one row too.
 #[codelet(overwrites)]
-pub(crate) fn cross_entropy<T: Float>(
-    simd: impl Simd,
+pub(crate) fn cross_entropy<S: Simd, T: Float + Stored>(
+    simd: S,
     logits: View<T>,
     labels: View<u8>,
     mut losses: ViewMut<f32>,
@@ -68,14 +69,35 @@ pub(crate) fn cross_entropy<T: Float>(
     mut log_sums: ViewMut<f32>,
     indices: &Indices,
 ) -> Result {
-    for (index, row) in logits.iter().enumerate() {
+    let (maxima, log_sums) = (maxima.row_mut(0), log_sums.row_mut(0));
+    let classes = logits.columns();
+    if let Some(all) = logits.as_slice().filter(|_| (1..S::LANES).contains(&classes)) {
+        // A row would not fill a vector, so each lane takes a row of its own.
+        let results = maxima.chunks_mut(S::LANES).zip(log_sums.chunks_mut(S::LANES));
+        for (rows, (maxima, log_sums)) in all.chunks(classes * S::LANES).zip(results) {
+            let mut columns = [simd.splat(0.0); MAX_LANES];
+            let mut largest = simd.splat(f32::NEG_INFINITY);
+            for (class, column) in columns[..classes].iter_mut().enumerate() {
+                *column = gather(simd, &rows[class..], classes, maxima.len());
+                largest = math::maximum(simd, largest, *column);
+            }
+            let mut sum = simd.splat(0.0);
+            for &column in &columns[..classes] {
+                sum = simd.add(sum, math::exp(simd, simd.sub(column, largest)));
+            }
+            simd.store(largest, maxima);
+            simd.store(math::ln(simd, sum), log_sums);
+        }
+    } else {
+        for (index, row) in logits.iter().enumerate() {
+            let (largest, sum) = exponentials(simd, row, &mut []);
+            maxima[index] = simd.first(largest);
+            log_sums[index] = simd.first(math::ln(simd, sum));
+        }
+    }
+    for (index, (row, loss)) in logits.iter().zip(losses.row_mut(0)).enumerate() {
         let label = indices.get(labels.row(0), index)?;
-        let (largest, sum) = exponentials(simd, row, &mut []);
-        let largest = simd.first(largest);
-        let log_sum = simd.first(math::ln(simd, sum));
-        maxima[[0, index]] = largest;
-        log_sums[[0, index]] = log_sum;
-        losses[[0, index]] = log_sum - (row[label].to_f32() - largest);
+        *loss = log_sums[index] - (row[label].to_f32() - maxima[index]);
     }
     Ok(())
 }

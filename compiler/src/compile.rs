@@ -13,6 +13,7 @@ use crate::graph::{Graph, Value};
 use crate::lower::{self, BufferView, Layout, Lowering, Placements};
 use crate::memory::Memory;
 use crate::ops::replica::Replication;
+use crate::ops::sparse::MapRows;
 use crate::passes::simplify::Fired;
 use crate::passes::{self, State};
 use crate::plan::{Plan, Planned};
@@ -45,7 +46,7 @@ pub enum Optimisation {
     /// Giving the same memory to the tensors of a step whose lives do not overlap.
     MemoryReuse,
     /// The rules of the simplify pass, such as computing a repeated operation once, folding a batch norm into weights,
-    /// and putting together the pieces of an attention. Without it, results may round differently.
+    /// putting together the pieces of an attention, and updating only some rows of a variable. Without it, results may round differently.
     Rewrites,
 }
 
@@ -62,6 +63,8 @@ pub struct Settings {
     pub replication: Replication,
     /// Whether to leave out the texts that only listings and profiles show, which makes a plan smaller.
     pub is_terse: bool,
+    /// Whether the results of every operation are searched for NaN.
+    pub finds_nan: bool,
 }
 
 /// Called when a stage ends, with its index in [`PASSES`] and its duration.
@@ -84,6 +87,8 @@ pub struct Compiled {
     pub hoisted: Vec<Hoisted>,
     /// How often each rule of the simplify pass has fired.
     pub fired: Fired,
+    /// The variables of which a run assigns only some rows.
+    pub updated_by_rows: Vec<Value>,
     /// One for each pass of a convolution.
     pub plans: Vec<PlanUse>,
     /// The memory that a session needs.
@@ -201,6 +206,14 @@ fn compile_once(
         sources,
         hoisted,
         fired: state.graph.fired.clone(),
+        updated_by_rows: state
+            .blocks
+            .nodes
+            .iter()
+            .flatten()
+            .filter(|node| node.op::<MapRows>().is_some())
+            .flat_map(|node| node.writes.clone())
+            .collect(),
         plans: plan_uses(&lowering, &executable, &planned_sets),
         memory: Memory::of(&executable, &lowering.placements),
         placements: lowering.placements.clone(),

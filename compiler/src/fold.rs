@@ -172,7 +172,14 @@ fn run(graph: &Graph) -> Result<Vec<u8>> {
     let mut result = Download(Vec::new());
     run_once(
         graph,
-        &Settings { machine, bytes_per_tile: None, skipped, replication: Replication::ALONE, is_terse: true },
+        &Settings {
+            machine,
+            bytes_per_tile: None,
+            skipped,
+            replication: Replication::ALONE,
+            is_terse: true,
+            finds_nan: false,
+        },
         &mut result,
     )?;
     Ok(result.0)

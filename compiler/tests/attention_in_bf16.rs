@@ -95,6 +95,7 @@ fn run(case: Case, round: Option<DType>, target: Target) -> Result<Vec<Vec<f32>>
         skipped: Vec::new(),
         replication: Replication::ALONE,
         is_terse: false,
+        finds_nan: false,
     };
     let mut downloads = Downloads(Vec::new());
     run_once(&graph, &settings, &mut downloads)?;

@@ -5,7 +5,8 @@
 //! | `shape` | Shapes as types, and the shape of each operation's result |
 //! | `tensor` | Typed handles, and the operations on them |
 //! | `layers` | Modules, and the layers that come with the library |
-//! | `train` | Gradients, optimisers, accumulation and loss scaling |
+//! | `losses`, `signal` | Losses with settings, and spectrograms |
+//! | `train` | Parameters, gradients, optimisers, accumulation and loss scaling |
 //! | `testing` | Checking and timing a user's codelet |
 //! | `program` | Graphs, steps and programs, and typed wrappers around `tilewright_session` |
 //!
@@ -15,8 +16,10 @@
 
 pub mod interop;
 pub mod layers;
+pub mod losses;
 mod program;
 pub mod shape;
+pub mod signal;
 mod tensor;
 pub mod testing;
 mod train;
@@ -34,8 +37,11 @@ pub use tensor::{
     Window, plan, scan,
 };
 pub use tilewright_compiler::Optimisation;
-use tilewright_session::{Memory, Mismatch, Options, Profile, ProgramInfo, Progress, RandomState, TensorInfo};
-pub use train::{Accumulator, Gradients, LossScale, optimisers};
+pub use tilewright_compiler::ops::Interpolation;
+use tilewright_session::{
+    Memory, Mismatch, Options, Profile, ProgramInfo, Progress, RandomState, Snapshot, TensorInfo,
+};
+pub use train::{Accumulator, Gradients, LossScale, Parameters, optimisers, recompute};
 
 /// Tile codelets: the types of their arguments, and the blocks of tensors that they are called on.
 pub mod tile {
@@ -55,8 +61,9 @@ pub mod __private {
     pub use crate::layers::module::{ParameterList, Scope};
     pub use crate::program::step::{BindDim, BindNothing, program};
     pub use crate::program::vertex::{map_rows, span, typed, untyped, vertex};
-    pub use crate::shape::check::{LinkNothing, LinkShapes, Marker, Probe};
+    pub use crate::shape::check::{LinkNothing, LinkShapes, Marker, NoConstant, Probe};
     pub use crate::shape::dim::{SealedDim, Sizes, Term};
     pub use crate::tensor::blocks::call_tiles;
+    pub use crate::train::gradients::BackwardOfOtherShapes;
     pub use crate::with_graphs as in_graphs;
 }

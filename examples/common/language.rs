@@ -59,10 +59,13 @@ impl Arguments {
         if self.bench { Ok(Text::noise(65)) } else { Text::read(self.text.as_deref(), window) }
     }
 
-    /// Half needs a loss scale.
-    pub fn optimiser(&self, graph: &Graph) -> (Adam, Option<LossScale>) {
-        let scale = (self.data_type == DataType::Half).then(|| LossScale::dynamic(graph, 1024.0));
-        (Adam::new(graph, if self.bench { 1e-5 } else { 2e-3 }), scale)
+    pub fn learning_rate(&self) -> f32 {
+        if self.bench { 1e-5 } else { 2e-3 }
+    }
+
+    /// Half needs one.
+    pub fn loss_scale(&self, graph: &Graph) -> Option<LossScale> {
+        (self.data_type == DataType::Half).then(|| LossScale::dynamic(graph, 1024.0))
     }
 
     /// `predict` takes the text so far, which grows by one symbol each time, and gives each next symbol's chance.

@@ -1,5 +1,8 @@
 //! What the training examples share.
 
+// Not every example has replicas.
+#![allow(dead_code)]
+
 use indicatif::ProgressBar;
 use std::ops::Range;
 use std::{error::Error, process::ExitCode, time::Instant};

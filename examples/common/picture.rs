@@ -1,37 +1,14 @@
 //! A picture as the network was evaluated on: its shorter side scaled to 235, the middle 224×224, and normalised.
 
-use std::{error::Error, io::Cursor, path::Path};
+#[path = "image.rs"]
+mod image;
 
-use zune_jpeg::JpegDecoder;
-use zune_jpeg::zune_core::{colorspace::ColorSpace, options::DecoderOptions};
+use std::{error::Error, path::Path};
 
 const SCALED: usize = 235;
 const SIDE: usize = 224;
 const MEANS: [f32; 3] = [0.485, 0.456, 0.406];
 const DEVIATIONS: [f32; 3] = [0.229, 0.224, 0.225];
-
-/// The height, the width, and rows of RGB.
-fn decode(bytes: &[u8]) -> Result<([usize; 2], Vec<u8>), Box<dyn Error>> {
-    if bytes.starts_with(b"\xFF\xD8") {
-        let mut decoder = JpegDecoder::new_with_options(
-            Cursor::new(bytes),
-            DecoderOptions::default().jpeg_set_out_colorspace(ColorSpace::RGB),
-        );
-        let pixels = decoder.decode()?;
-        let (width, height) = decoder.dimensions().ok_or("it has no size")?;
-        return Ok(([height, width], pixels));
-    }
-    if !bytes.starts_with(b"\x89PNG") {
-        return Err("it is neither JPEG nor PNG".into());
-    }
-    let mut decoder = png::Decoder::new(Cursor::new(bytes));
-    decoder.set_transformations(png::Transformations::normalize_to_color8());
-    let mut reader = decoder.read_info()?;
-    let mut pixels = vec![0; reader.output_buffer_size().filter(|&bytes| bytes < 1 << 30).ok_or("it is too big")?];
-    let info = reader.next_frame(&mut pixels)?;
-    let rgb = |pixel: &[u8]| if pixel.len() < 3 { [pixel[0]; 3] } else { [pixel[0], pixel[1], pixel[2]] };
-    Ok(([info.height as usize, info.width as usize], pixels.chunks(info.color_type.samples()).flat_map(rgb).collect()))
-}
 
 /// The first source and the weights for each of the middle `SIDE` results, when `from` pixels are scaled to `to`.
 /// The weights are fractions of 2²², as in Pillow, whose rounding the network's published results include.
@@ -61,10 +38,7 @@ fn blend((first, weights): &(usize, Vec<i64>), source: impl Fn(usize) -> u8) -> 
 
 /// Gives `[3, 224, 224]`.
 pub fn read(path: &Path) -> Result<Vec<f32>, Box<dyn Error>> {
-    let ([height, width], pixels) = decode(&std::fs::read(path)?)?;
-    if pixels.is_empty() || pixels.len() != height * width * 3 {
-        return Err("it has no RGB pixels".into());
-    }
+    let ([height, width], pixels) = image::read(path)?;
     let [rows, columns] = [height, width].map(|size| bicubic(size, size * SCALED / height.min(width)));
     let mut planes = Vec::new();
     for channel in 0..3 {

@@ -10,17 +10,17 @@ use syn::visit_mut::{self, VisitMut};
 use syn::{Block, Expr, GenericArgument, GenericParam, Ident, ImplItem, Item, ItemFn, ItemImpl};
 use syn::{TypeParamBound, Visibility, parse_quote_spanned};
 
-use crate::{method::as_function, shape::NamedDim};
+use crate::{braces::constant_checks, method::as_function, shape::NamedDim};
 
 pub fn expand(options: TokenStream, mut item: Item) -> TokenStream {
     let mut errors = crate::refuse_options("graph", &options).unwrap_or_default();
-    let prepend = |block: &mut Block, checks: Option<TokenStream>| {
-        block.stmts.splice(..0, checks.map(|checks| syn::Stmt::Item(Item::Verbatim(checks))));
-    };
+    let prepend =
+        |block: &mut Block, checks: TokenStream| block.stmts.insert(0, syn::Stmt::Item(Item::Verbatim(checks)));
     match &mut item {
         Item::Fn(function) => {
             let checks = size_checks(function);
-            prepend(&mut function.block, checks);
+            let constants = constant_checks(function, &[&function.sig.generics]);
+            prepend(&mut function.block, quote!(#constants #checks));
         }
         // In a trait's implementation, `Self::Output` needs the trait.
         Item::Impl(ItemImpl { trait_: Some(_), .. }) => {}
@@ -28,7 +28,8 @@ pub fn expand(options: TokenStream, mut item: Item) -> TokenStream {
             for item in items {
                 if let ImplItem::Fn(method) = item {
                     let checks = as_function(method, generics, self_ty).and_then(|function| size_checks(&function));
-                    prepend(&mut method.block, checks);
+                    let constants = constant_checks(method, &[generics, &method.sig.generics]);
+                    prepend(&mut method.block, quote!(#constants #checks));
                 }
             }
         }

@@ -1,5 +1,6 @@
 //! The macros. This crate is internal: programs depend on `tilewright`.
 
+mod braces;
 mod codelet;
 mod graph;
 mod method;

@@ -28,6 +28,7 @@ fn has_tensor(argument_type: &Type) -> bool {
 pub fn expand(options: TokenStream, function: ItemFn) -> TokenStream {
     let mut errors = crate::refuse_options("program", &options).unwrap_or_default();
     let size_checks = crate::graph::size_checks(&function);
+    let constant_checks = crate::braces::constant_checks(&function, &[&function.sig.generics]);
     let ItemFn { attrs, vis, mut sig, block, .. } = function;
     let [graph, tracer] = ["graph", "tracer"].map(|name| Ident::new(name, Span::mixed_site()));
 
@@ -82,6 +83,7 @@ pub fn expand(options: TokenStream, function: ItemFn) -> TokenStream {
         #[track_caller]
         #[allow(clippy::type_complexity, clippy::redundant_closure_call)]
         #vis #sig {
+            #constant_checks
             #size_checks
             ::tilewright::__private::program(#graph, #name, |#tracer| {
                 #[allow(unused_imports)]

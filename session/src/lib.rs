@@ -31,11 +31,13 @@ pub mod serving;
 mod session;
 
 pub use compiled::{Compiled, Memory, Port, Program, ProgramInfo, Signature, TensorInfo};
-pub use files::{BATCH_COUNT, FileKind, Mismatch, read_weights, replace_file};
+pub use files::{BATCH_COUNT, FileKind, Mismatch, ROW_MARKS, read_weights, replace_file};
 pub use options::{Options, Progress};
 pub use profile::Profile;
 pub use replica::{DataParallel, Replica};
-pub use session::{Data, DataList, DimSizes, Elements, Extent, HostCall, RandomState, Resizable, Session, Streams};
+pub use session::{
+    Data, DataList, DimSizes, Elements, Extent, HostCall, RandomState, Resizable, Session, Snapshot, Streams,
+};
 
 /// `names` in backticks and with commas between them, for a message.
 pub fn listed<'a>(names: impl IntoIterator<Item = &'a str>) -> String {

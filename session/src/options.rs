@@ -31,6 +31,7 @@ pub struct Options {
     pub(crate) concurrent_runs: Option<usize>,
     /// Set for the plans of a predictor that has no profile, which nobody can list.
     pub(crate) is_terse: bool,
+    finds_nan: bool,
     pub(crate) profile: bool,
     pub(crate) cache: Option<Cache>,
     pub(crate) remote_files: Vec<(String, PathBuf)>,
@@ -134,6 +135,15 @@ impl Options {
         Self { profile, ..self }
     }
 
+    /// Ends a run at the first operation that makes a NaN, with an error that names it and its source line. A NaN in an
+    /// input or a variable is named where it is first read.
+    ///
+    /// Operations then run one by one as they were written, which is several times slower. Variables that the run has
+    /// assigned before the error keep their new contents.
+    pub fn find_nan(self, finds_nan: bool) -> Self {
+        Self { finds_nan, ..self }
+    }
+
     /// Switches an optimisation off.
     pub fn without(mut self, optimisation: Optimisation) -> Self {
         self.skipped.push(optimisation);
@@ -201,10 +211,16 @@ impl Options {
         Replica::claim();
         let needs_count = self.saved.data_parallel.is_some() || graph.needs_replica_count();
         let count = if needs_count { Replica::try_current()?.count() } else { 1 };
+        let mut skipped = self.skipped.clone();
+        if self.finds_nan {
+            use Optimisation::{BarrierRemoval, Fusion, Hoisting, Rewrites};
+            skipped.extend([Rewrites, Fusion, Hoisting, BarrierRemoval]);
+        }
         Ok(Settings {
             machine: self.machine()?,
             bytes_per_tile: self.saved.bytes_per_tile,
-            skipped: self.skipped.clone(),
+            skipped,
+            finds_nan: self.finds_nan,
             is_terse: self.is_terse,
             replication: Replication { count, averaging: self.saved.data_parallel.map(|own| own.averaging) },
         })
@@ -225,6 +241,7 @@ impl Options {
             && stored.replication == wanted.replication
             && stored.machine.winograd == wanted.machine.winograd
             && stored.bytes_per_tile == wanted.bytes_per_tile
+            && stored.finds_nan == wanted.finds_nan
             && stored.skipped == wanted.skipped)
     }
 

@@ -23,6 +23,7 @@ mod inspection;
 mod integer_codelets;
 mod large_fields;
 mod layers;
+mod learning;
 mod long_sums;
 mod losses;
 mod mapping;

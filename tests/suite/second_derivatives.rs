@@ -2,9 +2,11 @@
 //!
 //! Other files check the first derivatives against `f64` references. Here their differences are the reference.
 
-use tilewright::layers::Activation;
+use tilewright::layers::{Activation, GroupedAttention, PaddingMode};
+use tilewright::losses::{CrossEntropy, Ctc};
 use tilewright::prelude::*;
-use tilewright::{ErrorKind, Window};
+use tilewright::signal::Stft;
+use tilewright::{ErrorKind, Interpolation, Window};
 
 use crate::harness::{Any, assert_close, assert_mentions, evaluate, every_isa, widen};
 use crate::onnx::builder as onnx;
@@ -174,6 +176,47 @@ fn differentiable_twice() -> Vec<Case> {
         "log_softmax" => x.any(ROWS).log_softmax::<1>(),
         "rotary" => x.any(&[3, 6]).rotary(100.0, 1),
         "mean_pool mean_pool_with" => x.any(IMAGE).mean_pool_with::<3, 1, 1>().mean_pool::<2>(),
+        "max_pool" => x.apart(IMAGE).max_pool::<2>(),
+        "max_pool_with" => x.apart(IMAGE).max_pool_with::<3, 1, 1>(),
+        "LayerNormOf" => affine!(x, LayerNorm<7>).forward(x.any(ROWS)),
+        "RmsNormOf" => x.layer(|layer: &RmsNorm<7>| vec![layer.weight().fit()]).forward(x.any(ROWS)),
+        "Attention" => Attention::new().apply_any(x.any(IMAGE), x.any(IMAGE), x.any(IMAGE)),
+        "MultiHeadAttentionOf" => affine!(x, MultiHeadAttention<4, 2>).forward_any(x.any(&[2, 3, 4]), &Attention::new()),
+        "LayerNormOf" => x.graph.add("layer", LayerNorm::<7>::new().without_bias()).forward(x.any(ROWS)),
+        "Attention" => {
+            let same = x.any(IMAGE);
+            let is_seen = x.indices([0, 1, 1]).greater(0);
+            Attention::new().causal().mask(is_seen).apply_any(same, same, same)
+        },
+        "Attention" => Attention::new().causal().bias(x.any(&[3, 3])).apply_any(x.any(IMAGE), x.any(IMAGE), x.any(IMAGE)),
+        "Attention" => Attention::new().dropout(0.3, Mode::Train).apply_any(x.any(IMAGE), x.any(IMAGE), x.any(IMAGE)),
+        "GroupedAttentionOf" => {
+            let layer = x.layer(|layer: &GroupedAttention<4, 2, 1>| vec![layer.weight().fit()]);
+            layer.forward_any(x.any(&[2, 3, 4]), &Attention::new())
+        },
+        "ConvOf" => {
+            let convolution = Convolution::new([Window::new().input_padding(2, 1).padding_mode(PaddingMode::Reflect); 2]);
+            convolution.forward::<f32>(x.any(IMAGE), x.any(&[2, 4, 3, 3]) * 0.5)
+        },
+        "resize resize_to" => x.any(IMAGE).resize::<Shape![5, 2]>(Interpolation::Linear).resize_to(&[3, 3], Interpolation::Nearest),
+        "resize_like" => x.any(IMAGE).resize_like(<Tensor![f32; 1, 1, 4, 4]>::zeros(), Interpolation::LinearAligned),
+        "adaptive_mean_pool" => x.any(IMAGE).adaptive_mean_pool::<Shape![2, 2]>(),
+        "adaptive_max_pool adaptive_max_pool_to" => x.apart(IMAGE).adaptive_max_pool::<Shape![2, 3]>().adaptive_max_pool_to(&[2, 2]),
+        "cumsum sign" => x.any(ROWS).cumsum::<1>() * x.apart(ROWS).sign(),
+        "logsumexp logsumexp_along" => x.any(ROWS).logsumexp::<0>() * x.any(ROWS).logsumexp_along::<1>(),
+        "logsumexp_all logsumexp_over" => x.any(ROWS).logsumexp_all() - x.any(ROWS).logsumexp_over(&[1]),
+        "variance variance_along" => x.any(ROWS).variance::<0>() * x.any(ROWS).variance_along::<1>(),
+        "variance_all variance_over" => x.any(ROWS).variance_all() * x.any(ROWS).variance_over(&[1]),
+        "biased_variance biased_variance_along" => x.any(ROWS).biased_variance::<0>() * x.any(ROWS).biased_variance_along::<1>(),
+        "biased_variance_all biased_variance_over" => x.any(ROWS).biased_variance_all() * x.any(ROWS).biased_variance_over(&[1]),
+        "sort sort_descending" => x.apart(ROWS).sort::<0>().0.sort_descending::<1>().0,
+        "take_along" => x.any(&[7]).take_along::<0, AnyShape>(x.indices([6, 0, 6]).fit()),
+        "tril triu pad_with" => x.any(ROWS).tril(3).triu(-1).pad_with::<1, 2, 3>(PaddingMode::Circular),
+        "mean_absolute_error" => x.apart(ROWS).mean_absolute_error(x.any(ROWS) * 0.05),
+        "huber huber_each" => x.apart(ROWS).huber(x.any(ROWS) * 0.05, 1.0) * x.any(ROWS).huber_each(x.any(ROWS), 3.0),
+        "kl_divergence kl_divergence_each" => x.any(&[3]).kl_divergence(x.positive(&[3])) * x.any(ROWS).kl_divergence_each(x.positive(ROWS)),
+        "CrossEntropy" => CrossEntropy::<0>::new().ignore(1).smoothing(0.2).mean(x.any(&[7, 3]), x.indices([6, 0, 1]).fit()),
+        "Stft" => Stft::new(4, 2).power(x.any(ROWS).fit::<Shape![3, 7]>()) * 0.3,
         "upsample" => x.any(IMAGE).upsample::<2>(),
         "cross_entropy" => x.any(ROWS).cross_entropy(x.indices([6, 0, 1]).fit()),
         "cross_entropy_each" => {
@@ -250,12 +293,7 @@ fn differentiable_twice() -> Vec<Case> {
 
 fn refused() -> Vec<Case> {
     cases! { x;
-        "max_pool" => x.apart(IMAGE).max_pool::<2>(),
-        "max_pool_with" => x.apart(IMAGE).max_pool_with::<3, 1, 1>(),
-        "LayerNormOf" => affine!(x, LayerNorm<7>).forward(x.any(ROWS)),
-        "RmsNormOf" => x.layer(|layer: &RmsNorm<7>| vec![layer.weight().fit()]).forward(x.any(ROWS)),
-        "Attention" => Attention::new().apply_any(x.any(IMAGE), x.any(IMAGE), x.any(IMAGE)),
-        "MultiHeadAttentionOf" => affine!(x, MultiHeadAttention<4, 2>).forward_any(x.any(&[2, 3, 4]), &Attention::new()),
+        "ctc" => Ctc::new().each(x.any(&[3, 2, 4]).fit::<Shape![3, 2, 4]>(), x.indices([1, 2]).reshape::<Shape![2, 1]>(), x.indices([3, 2]), x.indices([1, 1])),
         "RecurrentOf" => x.layer(Gru::<4, 3>::weights).forward_any(x.any(&[2, 3, 4])),
         "RecurrentOf" => x.layer(Lstm::<4, 3>::weights).forward_any(x.any(&[2, 3, 4])),
         "RecurrentOf" => x.layer(Rnn::<4, 3>::weights).activation(Activation::Gelu).forward_any(x.any(&[2, 3, 4])),
@@ -267,7 +305,7 @@ fn refused() -> Vec<Case> {
 /// The methods of `Tensor` that have no gradient rule, or one that by design is not the slope of their value.
 const WITHOUT_A_RULE: &str = "backward backward_with less less_equal greater greater_equal equal not_equal positions \
     one_hot uniform_like normal_like argmax argmin zeros constant shape assign detach full_like elements to_fp8 \
-    cast_stochastic";
+    cast_stochastic sample lower_triangle blocks whole";
 
 /// The methods of `Tensor`, and the layers, in the listing of the public items.
 fn public_operations() -> Vec<&'static str> {

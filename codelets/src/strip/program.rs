@@ -74,7 +74,7 @@ impl RegisterFile {
 }
 
 impl Program {
-    /// Allocates registers for `expr`. Each input is given as its type, and whether it is one broadcast element.
+    /// Allocates registers for `expr`. Each input is given as its type, and whether it is the same in every strip.
     pub fn new(expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Self {
         let expr = simplified(expr, inputs, outputs);
         let mut last_use = vec![0; expr.nodes.len()];
@@ -139,12 +139,17 @@ impl Program {
         length: usize,
         load: &mut dyn FnMut(usize, Slot<'_>),
     ) -> Result<Interpreter<'a>> {
+        let mut interpreter = self.interpreter(cpu, scratch);
+        interpreter.set_up(length, load)?;
+        Ok(interpreter)
+    }
+
+    /// An interpreter that has yet to run its setup.
+    pub fn interpreter<'a>(&'a self, cpu: Cpu, scratch: &'a mut [u8]) -> Interpreter<'a> {
         let (floats, integers) = scratch[..self.scratch_bytes()].split_at_mut(self.floats * size_of::<Register>());
         let floats = cast_slice_mut::<u8, f32>(floats).as_chunks_mut().0;
         let integers = cast_slice_mut::<u8, i64>(integers).as_chunks_mut().0;
-        let mut interpreter = Interpreter { cpu, program: self, floats, integers };
-        interpreter.execute(&self.setup, length, load)?;
-        Ok(interpreter)
+        Interpreter { cpu, program: self, floats, integers }
     }
 }
 
@@ -206,6 +211,11 @@ pub struct Interpreter<'a> {
 }
 
 impl Interpreter<'_> {
+    /// Computes what all strips of up to `length` share. `load` fills that many elements of a register with an input.
+    pub fn set_up(&mut self, length: usize, load: &mut dyn FnMut(usize, Slot<'_>)) -> Result {
+        self.execute(&self.program.setup, length, load)
+    }
+
     /// Computes one strip. `load` fills a register with that many elements of an input.
     pub fn run(&mut self, length: usize, load: &mut dyn FnMut(usize, Slot<'_>)) -> Result {
         self.execute(&self.program.body, length, load)

@@ -72,6 +72,19 @@ impl Graph {
         self.adopted.clear();
     }
 
+    /// Marks the nodes that are added until [`Self::end_recomputed`] to be computed again for their gradients. It
+    /// returns false, and needs no end, within a part that is marked already.
+    pub fn start_recomputed(&mut self) -> bool {
+        let is_outermost = self.recomputed.is_none();
+        self.recomputed.get_or_insert(self.nodes.len());
+        is_outermost
+    }
+
+    /// Ends the marked part.
+    pub fn end_recomputed(&mut self) {
+        self.recomputed = None;
+    }
+
     pub(crate) fn current_block(&self) -> Option<usize> {
         self.open_block
     }
@@ -102,6 +115,7 @@ impl Graph {
             let originals = node.outputs.clone();
             let types: Vec<_> = originals.iter().map(|&output| self.ty(output).clone()).collect();
             let copies = self.push(Node { inputs, block: self.open_block, ..node }, types);
+            self.detours.copies.extend(copies.iter().zip(&originals).map(|(&copy, &original)| [copy, original]));
             self.adopted.extend(originals.into_iter().zip(copies));
         }
         *self.adopted.get(&value).unwrap_or(&value)

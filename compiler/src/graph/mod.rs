@@ -31,7 +31,7 @@ use tilewright_runtime::text::{self, Text};
 use tilewright_runtime::{DType, Result, fail};
 pub use value::{Info, Origin, Role, SourceLocation, Type, Value};
 
-use crate::gradient::Reread;
+use crate::gradient::{Detours, Reread};
 
 /// The inputs or the results of a node. The passes copy nodes often, and most have few.
 pub(crate) type Values = SmallVec<[Value; 2]>;
@@ -51,6 +51,9 @@ pub(crate) struct Node {
     pub step: Text,
     #[serde(rename = "place")]
     pub location: SourceLocation,
+    /// The number of the marked part that it belongs to, if it is computed again for its gradient.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recomputed: Option<usize>,
     /// A map that reads its result, and that fusion has merged into it.
     #[serde(skip)]
     pub epilogue: Option<Box<Node>>,
@@ -64,6 +67,11 @@ impl Node {
     /// Whether it must run even if nothing uses its results.
     pub fn has_effect(&self) -> bool {
         !self.writes.is_empty() || self.op.has_effect()
+    }
+
+    /// Whether a gradient rule added it.
+    pub fn is_gradient(&self) -> bool {
+        self.step == crate::gradient::STEP
     }
 
     /// Its inputs, with those of its epilogue.
@@ -101,6 +109,11 @@ pub struct Graph {
     /// How often each rule of the simplify pass has fired, by its name.
     #[serde(skip)]
     pub(crate) fired: BTreeMap<String, usize>,
+    #[serde(skip)]
+    pub(crate) detours: Detours,
+    /// The marked part that the nodes which are added next belong to.
+    #[serde(skip)]
+    pub(crate) recomputed: Option<usize>,
     /// The source location of the nodes that are added next.
     #[serde(skip)]
     pub location: SourceLocation,
@@ -124,6 +137,8 @@ impl Default for Graph {
             names: FxHashMap::default(),
             roots: FxHashMap::default(),
             fired: BTreeMap::new(),
+            detours: Detours::default(),
+            recomputed: None,
             location: SourceLocation::caller(),
             step: "fwd",
         }
@@ -318,8 +333,9 @@ impl Graph {
 
     /// A node without results, for the block, the step and the source line that nodes are being added for.
     pub(crate) fn new_node(&self, op: Arc<dyn Operator>, inputs: Values) -> Node {
-        let Self { open_block: block, step, location, .. } = *self;
-        Node { op, inputs, outputs: Values::new(), writes: Vec::new(), block, step, location, epilogue: None }
+        let Self { open_block: block, step, location, recomputed, .. } = *self;
+        let (outputs, writes) = Default::default();
+        Node { op, inputs, outputs, writes, block, step, location, recomputed, epilogue: None }
     }
 
     fn push(&mut self, node: Node, outputs: impl IntoIterator<Item = Type>) -> Values {

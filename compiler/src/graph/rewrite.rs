@@ -65,13 +65,15 @@ impl Graph {
         self.nodes.clear();
         self.roots.clear();
         self.adopted.clear();
+        self.detours = Default::default();
         self
     }
 
-    /// Gives the nodes that are added next the block, the step and the source line of `node`.
+    /// Gives the nodes that are added next the block, the step, the marked part and the source line of `node`.
     pub(crate) fn continue_as(&mut self, node: &Node) {
         self.open_block = node.block;
         self.step = node.step;
+        self.recomputed = node.recomputed;
         self.location = node.location;
     }
 

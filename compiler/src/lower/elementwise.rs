@@ -160,11 +160,12 @@ fn map_plan(expr: &Expr, inputs: &[BufferView], outputs: &[BufferView]) -> Arc<M
         MapInput { dtype: input.dtype, strides, in_place, operand, is_dense: input.is_row_major() }
     };
     let described: Vec<MapInput> = inputs.iter().zip(strides).map(describe).collect();
-    let is_uniform = |input: &MapInput| input.in_place.is_none() && input.strides.iter().all(|&stride| stride == 0);
-    let kinds: Vec<_> = described.iter().map(|input| (input.dtype, is_uniform(input))).collect();
+    let repeats = |input: &MapInput| MapPlan::repeats(&shape, &described, input);
+    let kinds: Vec<_> = described.iter().map(|input| (input.dtype, repeats(input))).collect();
+    let varies_by_column = described.iter().any(|input| repeats(input) && input.strides.last() != Some(&0));
     let dtypes: Vec<_> = outputs.iter().map(|output| output.dtype).collect();
     let program = Program::new(expr, &kinds, &dtypes);
-    Arc::new(MapPlan { program, shape, inputs: described, outputs: dtypes, writes_rows })
+    Arc::new(MapPlan { program, shape, inputs: described, outputs: dtypes, writes_rows, varies_by_column })
 }
 
 /// Adds the vertex for some row-major `elements`.

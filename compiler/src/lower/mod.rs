@@ -7,6 +7,7 @@ mod epilogue;
 mod exchange;
 mod fixed_epilogue;
 mod looping;
+mod nan;
 mod placement;
 mod product;
 mod task;
@@ -47,6 +48,7 @@ pub(crate) struct Lowering<'a> {
     pub skipped: &'a [Optimisation],
     /// As in [`Settings`].
     is_terse: bool,
+    finds_nan: bool,
     blocks: &'a Blocks,
     orders: Vec<Option<Vec<usize>>>,
     pub views: Vec<Option<BufferView>>,
@@ -63,6 +65,8 @@ pub(crate) struct Lowering<'a> {
     tasks: Tasks,
     invariant: FxHashSet<BufferId>,
     copies: FxHashMap<(BufferView, Vec<usize>, DType), BufferView>,
+    /// The leaves that have been searched for NaN.
+    checked_leaves: FxHashSet<Value>,
     /// The buffers from this one on are the block's own.
     first_buffer: BufferId,
     /// How work is divided among the tiles, if the block is the body of a loop.
@@ -80,8 +84,9 @@ impl<'a> Lowering<'a> {
         orders: Vec<Option<Vec<usize>>>,
         placements: Placements,
     ) -> Self {
-        let Settings { machine, ref skipped, is_terse, .. } = *settings;
-        let mut lowering = Self { skipped, is_terse, placements, ..Self::empty(graph, machine, blocks, orders) };
+        let Settings { machine, ref skipped, is_terse, finds_nan, .. } = *settings;
+        let mut lowering =
+            Self { skipped, is_terse, finds_nan, placements, ..Self::empty(graph, machine, blocks, orders) };
         for (value, info) in (0..).map(Value).zip(graph.values()) {
             let life = match info.origin {
                 Origin::Variable(_) => Life::Variable,
@@ -117,6 +122,8 @@ impl<'a> Lowering<'a> {
             subject: Subject::default(),
             skipped: &[],
             is_terse: false,
+            finds_nan: false,
+            checked_leaves: FxHashSet::default(),
             tasks: Tasks::default(),
             invariant: FxHashSet::default(),
             copies: FxHashMap::default(),
@@ -143,6 +150,9 @@ impl<'a> Lowering<'a> {
                 continue;
             }
             self.subject = Subject::of(node, self.graph, self.is_terse);
+            if self.finds_nan {
+                self.check_leaves(node);
+            }
             if self.placements.is_empty() || node.op.works_on_parts() {
                 node.op.lower(node, self)?;
             } else {
@@ -154,6 +164,9 @@ impl<'a> Lowering<'a> {
             }
             if !node.writes.is_empty() {
                 self.copies.clear();
+            }
+            if self.finds_nan {
+                self.check_results(node);
             }
         }
         Ok(self.finish())
@@ -208,6 +221,14 @@ impl<'a> Lowering<'a> {
         view
     }
 
+    /// A buffer that holds the scalar `condition`, for a branch to test.
+    pub fn test_buffer(&mut self, condition: Value) -> BufferId {
+        let source = self.view_of(condition).clone();
+        let test = self.for_host(condition);
+        self.copy_into(&source, &test, &[], "the engine reads a branch's condition from a buffer of its own");
+        test.buffer
+    }
+
     pub fn push_host(&mut self, step: Step) {
         self.push_work(Work::Host(step));
     }
@@ -226,6 +247,7 @@ impl<'a> Lowering<'a> {
     fn finish(&mut self) -> Tasks {
         self.copies.clear();
         self.invariant.clear();
+        self.checked_leaves.clear();
         std::mem::take(&mut self.tasks)
     }
 
@@ -321,6 +343,25 @@ impl<'a> Lowering<'a> {
         self.copy_into(source, &copy, order, reason);
         self.copies.insert(key, copy.clone());
         copy
+    }
+
+    /// A copy, dense in `order`, that the caller may change.
+    pub fn copy_to_change(&mut self, source: &BufferView, order: &[usize]) -> BufferView {
+        let name = self.storage[source.buffer.0].name.clone();
+        let buffer = self.buffer(&name, source.elements() * source.dtype.bytes(), Life::Shared);
+        let copy = BufferView::dense(buffer, source.dtype, &source.shape, order);
+        self.copy_into(source, &copy, order, self.reason_for_layout(source, order, source.dtype));
+        copy
+    }
+
+    /// `value`, dense in `order`, for its only user to change. It is copied if its memory serves anything else.
+    pub fn take_to_change(&mut self, value: Value, order: &[usize]) -> BufferView {
+        let view = self.view_of(value).clone();
+        if self.storage[view.buffer.0].life != Life::Temporary || self.is_invariant(&view) || !view.is_dense(order) {
+            return self.copy_to_change(&view, order);
+        }
+        self.storage[view.buffer.0].life = Life::Shared;
+        self.dense(value, order)
     }
 
     /// Notes that `task` copies the bits of `source` to `target`. If those are weights, only one of the two need stay.

@@ -8,7 +8,7 @@ use tilewright_codelets::reduce::Reduction;
 use tilewright_runtime::{DType, Result, fail};
 
 use crate::ops::replica::Averaged;
-use crate::{Graph, Value};
+use crate::{Graph, Type, Value};
 
 /// The statistics that a norm uses.
 #[derive(Clone, Copy, Debug)]
@@ -50,10 +50,17 @@ impl Graph {
         // For any constant `c`, the variance is `mean((x - c)²) - (mean - c)²`. With the mean's own value as `c`, the
         // backward pass sums nothing for it. The last term and its slope are then zero, but its second derivative is not.
         let centre = self.detach(mean)?;
-        let aligned_centre = self.unsqueeze(centre, &axes)?;
-        let squares =
-            self.map_one(&[x, aligned_centre], dtype, |builder, x| squared_difference(builder, dtype, x[0], x[1]))?;
-        let mean_square = self.average(squares, &axes, replicas)?;
+        let count: usize = axes.iter().map(|&axis| self.shape(x)[axis]).product();
+        let mean_square = if self.has_channels(x) && axes.len() + 1 == self.shape(x).len() && !axes.contains(&1) {
+            let [_, sum] = self.channel_sums([x; 2], [centre; 2])?;
+            let own = self.divided(sum, count, dtype)?;
+            self.over_replicas(own, replicas)?
+        } else {
+            let aligned = self.unsqueeze(centre, &axes)?;
+            let squares =
+                self.map_one(&[x, aligned], dtype, |builder, x| squared_difference(builder, dtype, x[0], x[1]))?;
+            self.average(squares, &axes, replicas)?
+        };
         let variance = self.map_one(&[mean_square, mean, centre], dtype, |builder, x| {
             let excess = squared_difference(builder, dtype, x[1], x[2]);
             builder.binary_of(dtype, Binary::Sub, x[0], excess)
@@ -75,11 +82,17 @@ impl Graph {
 
     /// Normalises `x` with moments and parameters whose first axis is that of the channels.
     pub fn batch_norm(&mut self, x: Value, moments: Moments, parameters: Parameters) -> Result<Value> {
-        let bias = self.align_with_channels(parameters.bias, x)?;
         let gain = self.gain(x, moments.variance, parameters)?;
-        let mean = self.align_with_channels(moments.mean, x)?;
-        let gain = self.align_with_channels(gain, x)?;
-        self.scale_and_shift(x, mean, gain, bias)
+        let vectors = [moments.mean, gain, parameters.bias];
+        let build = |graph: &mut Self| {
+            let [mean, gain, bias] = vectors.map(|vector| graph.align_with_channels(vector, x));
+            graph.scale_and_shift(x, mean?, gain?, bias?)
+        };
+        let is_plain = |&vector: &Value| *self.ty(vector) == Type::new(DType::F32, &self.shape(x)[1..2]);
+        if self.has_channels(x) && vectors.iter().all(is_plain) {
+            return self.as_channel_affine([x, moments.mean, gain, parameters.bias], build);
+        }
+        build(self)
     }
 
     /// Normalises each sample over each group of channels and all later axes. The parameters are `[channels]`.
@@ -149,6 +162,10 @@ impl Graph {
         } else {
             self.mean(x, axes, DType::F32)?
         };
+        self.over_replicas(mean, replicas)
+    }
+
+    fn over_replicas(&mut self, mean: Value, replicas: Replicas) -> Result<Value> {
         match replicas {
             Replicas::Own => Ok(mean),
             Replicas::All => self.averaged(mean, Averaged::Statistic),
@@ -156,7 +173,7 @@ impl Graph {
     }
 
     /// Appends axes of size 1 to `value`, so that its first axis broadcasts along the channels of `x`.
-    fn align_with_channels(&mut self, value: Value, x: Value) -> Result<Value> {
+    pub(crate) fn align_with_channels(&mut self, value: Value, x: Value) -> Result<Value> {
         let new_axes: Vec<usize> = (self.shape(value).len()..self.shape(x).len().saturating_sub(1)).collect();
         self.unsqueeze(value, &new_axes)
     }

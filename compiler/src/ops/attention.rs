@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use tilewright_codelets::attention::Settings;
 pub use tilewright_codelets::attention::Undefined;
 use tilewright_codelets::built_in;
-use tilewright_codelets::expr::{Binary, Op};
+use tilewright_codelets::expr::{Binary, Comparison, Op, Unary};
 use tilewright_codelets::gemm::{Format, MicroKernel};
+use tilewright_codelets::reduce::Reduction;
 use tilewright_runtime::{DType, Result, Target, fail};
 
 use super::{Operator, Primitive};
@@ -52,7 +53,26 @@ pub struct Masking {
 
 impl Graph {
     /// `softmax(scale · q kᵀ) v`.
-    pub fn attention(&mut self, [q, k, v]: [Value; 3], masking: Masking, scale: Option<f32>) -> Result<Value> {
+    pub fn attention(&mut self, operands: [Value; 3], masking: Masking, scale: Option<f32>) -> Result<Value> {
+        let (op, inputs) = self.checked_attention(operands, masking, scale)?;
+        let [q, _, v] = operands;
+        let shape = super::replaced(self.shape(q), 3, self.shape(v)[3]);
+        self.apply(op, &inputs, Type::new(self.dtype(q), &shape))
+    }
+
+    /// The `f32` weights that [`Self::attention`] gives the values. Their memory is quadratic in the lengths.
+    pub fn attention_weights(&mut self, operands: [Value; 3], masking: Masking, scale: Option<f32>) -> Result<Value> {
+        let (op, inputs) = self.checked_attention(operands, masking, scale)?;
+        op.weights(self, inputs[0], inputs[1], &inputs[3..])
+    }
+
+    /// The operator and its inputs.
+    fn checked_attention(
+        &mut self,
+        [q, k, v]: [Value; 3],
+        masking: Masking,
+        scale: Option<f32>,
+    ) -> Result<(Attention, Vec<Value>)> {
         let Masking { mask, condition, is_causal, undefined, round } = masking;
         self.check_float(q)?;
         let dtype = self.dtype(q);
@@ -99,11 +119,7 @@ impl Graph {
             let mask = self.map_one(&[mask], dtype, |_, mask| mask[0])?;
             inputs.push(self.broadcast(mask, &[batch, heads, queries, keys])?);
         }
-        self.apply(
-            Attention { scale, is_causal, is_gradient: false, undefined, round },
-            &inputs,
-            Type::new(dtype, &[batch, heads, queries, value_width]),
-        )
+        Ok((Attention { scale, is_causal, is_gradient: false, undefined, round }, inputs))
     }
 }
 
@@ -114,35 +130,68 @@ impl Attention {
         queries.min(key_width) >= MIN_NARROW_SIZE && self.round.is_some_and(has_pairs)
     }
 
-    /// The gradient of a mask of floats is that of the scores, so its memory is quadratic in the lengths.
-    fn mask_gradient(
-        &self,
-        graph: &mut Graph,
-        [q, k, v, seed, mask]: [Value; 5],
-        condition: Option<Value>,
-    ) -> Result<Value> {
-        if self.is_causal {
-            fail!(Graph, "the mask of a causal attention has no gradient");
-        }
-        let round = graph.dtype(q);
+    /// The weights, from other operators. `masks` are the node's last inputs.
+    fn weights(&self, graph: &mut Graph, q: Value, k: Value, masks: &[Value]) -> Result<Value> {
         let keys = graph.transpose(k)?;
-        let values = graph.transpose(v)?;
-        let scores = graph.matmul(q, keys, round, DType::F32)?;
-        let slopes = graph.matmul(seed, values, round, DType::F32)?;
-        let scores = graph.map_one(&[scores, mask], DType::F32, |builder, x| {
-            let scale = builder.constant(self.scale);
-            builder.push(Op::MulAdd, &[x[0], scale, x[1]])
-        })?;
-        let scores = condition.map_or(Ok(scores), |condition| graph.select(condition, scores, mask))?;
-        let mut weights = graph.softmax(scores, 3, false)?;
-        if self.undefined != Undefined::Nan {
-            // `Max` takes the number in place of NaN.
-            weights = graph.map_one(&[weights], DType::F32, |builder, x| {
-                let zero = builder.constant(0.0);
-                builder.binary(Binary::Max, x[0], zero)
-            })?;
+        let products = graph.matmul(q, keys, graph.dtype(q), DType::F32)?;
+        let mut scores = self.scaled(graph, products)?;
+        let hidden = graph.fill(Op::Constant(f32::NEG_INFINITY.to_bits()), DType::F32, &[])?;
+        match *masks {
+            [] => {}
+            [shown] if graph.dtype(shown) == DType::Bool => scores = graph.select(shown, scores, hidden)?,
+            [terms, ..] => scores = graph.binary(Binary::Add, scores, terms)?,
         }
-        graph.softmax_gradient(weights, slopes, 3, false)
+        if let [terms, condition] = *masks {
+            scores = graph.select(condition, scores, terms)?;
+        }
+        if self.is_causal {
+            let shown = graph.lower_triangle([graph.shape(q)[2], graph.shape(k)[2]], 0)?;
+            scores = graph.select(shown, scores, hidden)?;
+        }
+        if self.undefined == Undefined::Nan {
+            return graph.softmax(scores, 3, false);
+        }
+        // A row without a softmax takes that of zeros, so that no NaN reaches a gradient.
+        let largest = graph.reduce(Reduction::Max, scores, &[3])?;
+        let is_defined = graph.map_one(&[largest], DType::Bool, |builder, x| {
+            let [lowest, highest] = [f32::NEG_INFINITY, f32::INFINITY].map(|bound| builder.constant(bound));
+            if self.undefined == Undefined::Zero {
+                let size = builder.unary(Unary::Abs, x[0]);
+                return builder.compare(Comparison::Less, size, highest);
+            }
+            let is_blind = builder.compare(Comparison::Equal, x[0], lowest);
+            builder.not(is_blind)
+        })?;
+        let is_defined = graph.unsqueeze(is_defined, &[3])?;
+        let scores = graph.zero_unless(is_defined, scores)?;
+        let weights = graph.softmax(scores, 3, false)?;
+        graph.zero_unless(is_defined, weights)
+    }
+
+    fn scaled(&self, graph: &mut Graph, value: Value) -> Result<Value> {
+        let scale = graph.fill(Op::Constant(self.scale.to_bits()), DType::F32, &[])?;
+        graph.binary(Binary::Mul, value, scale)
+    }
+
+    /// The weights and the gradient of the scores, from the inputs of a gradient's node.
+    fn score_gradient(&self, graph: &mut Graph, inputs: &[Value]) -> Result<[Value; 2]> {
+        let [q, k, v, seed] = std::array::from_fn(|index| inputs[index]);
+        let weights = self.weights(graph, q, k, &inputs[4..])?;
+        let values = graph.transpose(v)?;
+        let slopes = graph.matmul(seed, values, graph.dtype(q), DType::F32)?;
+        Ok([weights, graph.softmax_gradient(weights, slopes, 3, false)?])
+    }
+
+    /// What the gradient's kernel computes, from other operators.
+    fn gradient_formula(&self, graph: &mut Graph, inputs: &[Value]) -> Result<Vec<Value>> {
+        let [q, k, _, seed] = std::array::from_fn(|index| inputs[index]);
+        let [weights, mut of_scores] = self.score_gradient(graph, inputs)?;
+        if let Some(&condition) = inputs.get(5) {
+            of_scores = graph.zero_unless(condition, of_scores)?;
+        }
+        let of_products = self.scaled(graph, of_scores)?;
+        let sides = [[of_products, k], [graph.transpose(of_products)?, q], [graph.transpose(weights)?, seed]];
+        sides.into_iter().map(|[left, right]| graph.matmul(left, right, graph.dtype(q), DType::F32)).collect()
     }
 }
 
@@ -179,7 +228,7 @@ impl Operator for Attention {
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         if self.is_gradient {
-            return backward.no_second_derivative("attention");
+            return backward.of_formula(|graph, inputs| self.gradient_formula(graph, inputs));
         }
         let mut inputs = (0..backward.wanted.len()).map(|index| backward.input(index)).collect::<Result<Vec<_>>>()?;
         let seed = backward.seed();
@@ -187,8 +236,10 @@ impl Operator for Attention {
         let types = inputs[..3].iter().map(|&input| graph.ty(input).clone()).collect();
         inputs.insert(3, graph.cast(seed, graph.dtype(inputs[0]))?);
         let mut gradients = graph.add(Arc::new(Self { is_gradient: true, ..*self }), &inputs, types, &[])?;
-        if let (&[q, k, v, seed, mask, ..], Some(true)) = (&inputs[..], backward.wanted.get(3)) {
-            gradients.push(self.mask_gradient(graph, [q, k, v, seed, mask], inputs.get(5).copied())?);
+        // The gradient of a mask of floats is that of the scores, so its memory is quadratic in the lengths.
+        if backward.wanted.get(3) == Some(&true) {
+            let [_, of_scores] = self.score_gradient(graph, &inputs)?;
+            gradients.push(of_scores);
         }
         Ok(gradients.into_iter().zip(&backward.wanted).map(|(gradient, wanted)| wanted.then_some(gradient)).collect())
     }

@@ -38,6 +38,7 @@ impl Graph {
                 let types = node.outputs.iter().map(|&output| self.ty(output).clone()).collect();
                 self.add_as(&node, node.op.clone(), &inputs, types)?
             };
+            self.detours.copies.extend(outputs.iter().zip(&node.outputs).map(|(&copy, &original)| [copy, original]));
             replaced.extend(node.outputs.iter().copied().zip(outputs));
         }
         Ok(*replaced.get(&losses).unwrap_or(&losses))

@@ -4,20 +4,23 @@ use crate::ops::Primitive;
 use std::{any::Any, sync::Arc};
 
 use serde::{Deserialize, Serialize};
-use tilewright_codelets::expr::{Binary, IntegerOp, Op};
+use tilewright_codelets::expr::{Binary, Comparison, IntegerOp, Op};
 use tilewright_codelets::index::{self, Indices};
 use tilewright_runtime::text::{self, Text};
 use tilewright_runtime::{DType, Result, SetKind, fail};
 
 use super::{Operator, Stacked};
 use crate::gradient::Backward;
-use crate::graph::{Graph, Node, Type, Value};
+use crate::graph::{Graph, Initial, Node, Origin, Type, Value};
 use crate::lower::{Lowering, read, row_major, write};
 use crate::machine::evenly;
 
+/// A table of positions is computed on the host while the graph is built, so its size is limited.
+const MAX_POSITIONS: usize = 1 << 28;
+
 /// What the error for an index out of range says.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct IndexCheck {
+pub(crate) struct IndexCheck {
     dtype: DType,
     #[serde(rename = "place")]
     location: Arc<str>,
@@ -29,7 +32,7 @@ pub(super) struct IndexCheck {
 }
 
 impl IndexCheck {
-    pub(super) fn indices(&self, limit: usize, first: usize) -> Indices {
+    pub(crate) fn indices(&self, limit: usize, first: usize) -> Indices {
         Indices {
             dtype: self.dtype,
             limit,
@@ -47,7 +50,7 @@ pub(super) struct Gather(IndexCheck);
 
 /// Adds updates to zeros along axis 0.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct ScatterSum(IndexCheck);
+pub(crate) struct ScatterSum(pub IndexCheck);
 
 /// Combines updates with rows, one after another.
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,6 +65,45 @@ impl Graph {
         }
         let location = format!("{operation} at {}: {name}", self.location).into();
         Ok(IndexCheck { dtype, location, counted, wraps: false })
+    }
+
+    /// The constant vector of `position(0)` to `position(count - 1)`, as `u32`.
+    pub fn table(&mut self, count: usize, position: impl Fn(usize) -> usize) -> Result<Value> {
+        if count > MAX_POSITIONS || count > 0 && position(count - 1) > u32::MAX as usize {
+            fail!(Graph, "it needs {count} positions, and the limit is {MAX_POSITIONS} that fit a u32");
+        }
+        let bytes: Vec<u8> = (0..count).flat_map(|index| (position(index) as u32).to_ne_bytes()).collect();
+        self.leaf(None, Type::new(DType::U32, &[count]), Origin::Constant(Initial::Bytes(bytes.into())))
+    }
+
+    /// A matrix that is true where `column - row` is at most `diagonal`.
+    pub fn lower_triangle(&mut self, [rows, columns]: [usize; 2], diagonal: i64) -> Result<Value> {
+        let rows = self.table(rows, |row| row)?;
+        let positions = [self.unsqueeze(rows, &[1])?, self.table(columns, |column| column)?];
+        self.map_one(&positions, DType::Bool, |builder, x| {
+            let distance = builder.binary_of(DType::I64, Binary::Sub, x[1], x[0]);
+            let diagonal = builder.integer(diagonal);
+            builder.compare(Comparison::LessEqual, distance, diagonal)
+        })
+    }
+
+    /// Gathers along the last axis: `result[…, j] = x[…, columns[…, j]]`. `columns` must be `u32` and in range.
+    pub fn gather_within_rows(&mut self, x: Value, columns: Value) -> Result<Value> {
+        let mut shape = self.shape(x).to_vec();
+        let elements = self.ty(x).elements();
+        let width = shape.pop().unwrap_or(1);
+        if elements > u32::MAX as usize {
+            fail!(Graph, "{} has more elements than a u32 can count", self.ty(x));
+        }
+        let starts = self.table(shape.iter().product(), |row| row * width)?;
+        let starts = self.reshape(starts, &[&shape[..], &[1]].concat())?;
+        let positions = self.add_positions(starts, columns)?;
+        self.reshape(x, &[elements]).and_then(|flat| self.gather(flat, 0, positions))
+    }
+
+    /// The sum of two tensors of positions, as `u32`.
+    pub(super) fn add_positions(&mut self, a: Value, b: Value) -> Result<Value> {
+        self.map_one(&[a, b], DType::U32, |builder, x| builder.binary_of(DType::U32, Binary::Add, x[0], x[1]))
     }
 
     /// Replaces `axis` of `table` by the axes of `indices`.

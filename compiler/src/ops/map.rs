@@ -90,7 +90,7 @@ impl Graph {
     }
 
     /// The sum of two parts of a gradient, in the type that both have, or else in `f32`.
-    pub(crate) fn add_gradients(&mut self, a: Value, b: Value) -> Result<Value> {
+    pub fn add_gradients(&mut self, a: Value, b: Value) -> Result<Value> {
         let dtype = if self.dtype(a) == self.dtype(b) { self.dtype(a) } else { DType::F32 };
         self.map_one(&[a, b], dtype, |builder, x| builder.binary(Binary::Add, x[0], x[1]))
     }
@@ -112,7 +112,7 @@ impl Graph {
     }
 
     /// `value` where `condition` is true, and zero elsewhere.
-    pub(crate) fn zero_unless(&mut self, condition: Value, value: Value) -> Result<Value> {
+    pub fn zero_unless(&mut self, condition: Value, value: Value) -> Result<Value> {
         let dtype = self.dtype(value);
         self.map_one(&[condition, value], dtype, |builder, x| {
             let zero = builder.constant_of(dtype, 0.0);
@@ -151,7 +151,7 @@ impl Graph {
     }
 
     /// The expression, and the inputs that it reads, broadcast to `shape`.
-    fn trace(&mut self, inputs: &[Value], shape: &[usize], body: Body<'_>) -> Result<(Expr, Values)> {
+    pub(super) fn trace(&mut self, inputs: &[Value], shape: &[usize], body: Body<'_>) -> Result<(Expr, Values)> {
         let dtypes: SmallVec<[DType; 16]> = inputs.iter().map(|&input| self.dtype(input)).collect();
         let (expr, inputs) = compact(self, Expr::of_body(&dtypes, body), inputs);
         Ok((expr, inputs.into_iter().map(|input| self.broadcast(input, shape)).collect::<Result<_>>()?))

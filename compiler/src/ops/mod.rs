@@ -1,13 +1,17 @@
 //! The primitives. Each file has an operator's shape rule, as a method of the graph, its gradient and its lowering.
 
+pub(crate) mod assign;
 pub mod attention;
 mod call;
+mod channel_sums;
 mod compute_set;
 mod concat;
 pub mod control;
 pub mod conv;
+mod ctc;
+mod cumulative;
 mod ignored_labels;
-mod index;
+pub(crate) mod index;
 pub(crate) mod map;
 mod matmul;
 mod norm;
@@ -19,10 +23,12 @@ mod reduce;
 pub(crate) mod registry;
 mod remote;
 pub mod replica;
+mod resample;
 pub mod roi_align;
 mod rows;
 pub mod scan;
 mod softmax;
+pub(crate) mod sparse;
 mod tiles;
 pub(crate) mod view;
 
@@ -31,6 +37,7 @@ use std::sync::Arc;
 pub use compute_set::{PlacedVertex, Span};
 pub use map::common_shape;
 pub use primitive::{Operation, Primitive};
+pub use resample::Interpolation;
 pub use tiles::{MAX_GRID_POINTS, Viewed, grid_point};
 use tilewright_runtime::{DType, Result, fail};
 

@@ -58,27 +58,8 @@ impl Graph {
     }
 }
 
-impl Operator for Norm {
-    fn name(&self) -> String {
-        format!(
-            "{}{}",
-            if self.centres { "layer_norm" } else { "rms_norm" },
-            if self.is_gradient { " gradient" } else { "" }
-        )
-    }
-
-    fn equals(&self, other: &dyn Operator) -> bool {
-        is_equal(self, other)
-    }
-
-    fn primitive(&self) -> Option<Primitive<'_>> {
-        (!self.is_gradient).then_some(Primitive::Norm { centres: self.centres, epsilon: self.epsilon })
-    }
-
-    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
-        if self.is_gradient || backward.seeds[1..].iter().any(Option::is_some) {
-            return backward.no_second_derivative(&Self { is_gradient: false, ..*self }.name());
-        }
+impl Norm {
+    fn through_result(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         backward.each(|backward, index| {
             let x = backward.input(0)?;
             let seed = backward.seed();
@@ -107,6 +88,91 @@ impl Operator for Norm {
             })?;
             graph.reduce(Reduction::Sum, terms, &rows)
         })
+    }
+
+    /// The gradient of the rows, from those of their means and their factors. Only a second derivative has those.
+    fn through_statistics(&self, backward: &mut Backward<'_>) -> Result<Value> {
+        let x = backward.input(0)?;
+        let graph = &mut *backward.graph;
+        let last = graph.shape(x).len() - 1;
+        let length = graph.shape(x)[last] as f32;
+        let mut inputs = vec![x];
+        let statistics = backward.node.outputs[1..].iter().copied().map(Some);
+        // The mean of an RMS norm is the constant 0.
+        for row in statistics.chain([backward.seeds[1].filter(|_| self.centres), backward.seeds[2]]) {
+            inputs.push(match row {
+                Some(row) => graph.unsqueeze(row, &[last])?,
+                None => graph.zeros(DType::F32, &[])?,
+            });
+        }
+        // `(mean_seed - factor_seed · factor³ · (x - mean)) / length`.
+        graph.map_one(&inputs, DType::F32, |builder, inputs| {
+            let [x, mean, factor, mean_seed, factor_seed] = std::array::from_fn(|index| inputs[index]);
+            let deviation = builder.binary(Binary::Sub, x, mean);
+            let slope = [factor, factor, factor, factor_seed]
+                .into_iter()
+                .fold(deviation, |product, other| builder.binary(Binary::Mul, product, other));
+            let total = builder.binary(Binary::Sub, mean_seed, slope);
+            let length = builder.constant(length);
+            builder.binary(Binary::Div, total, length)
+        })
+    }
+
+    /// What the gradient's kernel computes: `factor · (h - mean(h) - n · mean(h · n))`, where `h` is `seed · weight` and
+    /// `n` the normalised row. An RMS norm lacks `mean(h)`.
+    fn gradient_formula(&self, graph: &mut Graph, inputs: &[Value]) -> Result<Value> {
+        let &[x, weight, seed, mean, factor] = inputs else { fail!(Internal, "a norm's gradient has five inputs") };
+        let last = [graph.shape(x).len() - 1];
+        let row_mean = |graph: &mut Graph, rows: Value| {
+            graph.mean(rows, &last, DType::F32).and_then(|mean| graph.unsqueeze(mean, &last))
+        };
+        let mean = graph.unsqueeze(mean, &last)?;
+        let factor = graph.unsqueeze(factor, &last)?;
+        let deviation = graph.binary(Binary::Sub, x, mean)?;
+        let normal = graph.binary(Binary::Mul, deviation, factor)?;
+        let weighted = graph.binary(Binary::Mul, seed, weight)?;
+        let products = graph.binary(Binary::Mul, weighted, normal)?;
+        let projection = row_mean(graph, products)?;
+        let along = graph.binary(Binary::Mul, normal, projection)?;
+        let mut rest = graph.binary(Binary::Sub, weighted, along)?;
+        if self.centres {
+            let offset = row_mean(graph, weighted)?;
+            rest = graph.binary(Binary::Sub, rest, offset)?;
+        }
+        graph.binary(Binary::Mul, rest, factor)
+    }
+}
+
+impl Operator for Norm {
+    fn name(&self) -> String {
+        format!(
+            "{}{}",
+            if self.centres { "layer_norm" } else { "rms_norm" },
+            if self.is_gradient { " gradient" } else { "" }
+        )
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
+    }
+
+    fn primitive(&self) -> Option<Primitive<'_>> {
+        (!self.is_gradient).then_some(Primitive::Norm { centres: self.centres, epsilon: self.epsilon })
+    }
+
+    fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
+        if self.is_gradient {
+            return backward.of_formula(|graph, inputs| Ok(vec![self.gradient_formula(graph, inputs)?]));
+        }
+        let mut gradients = vec![None; backward.wanted.len()];
+        if backward.seeds[0].is_some() {
+            gradients = self.through_result(backward)?;
+        }
+        if backward.wanted[0] && backward.seeds[1..].iter().any(Option::is_some) {
+            let own = self.through_statistics(backward)?;
+            gradients[0] = Some(gradients[0].map_or(Ok(own), |other| backward.graph.add_gradients(other, own))?);
+        }
+        Ok(gradients)
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {

@@ -67,6 +67,34 @@ impl Graph {
     }
 }
 
+impl MaxPool {
+    /// The element of `field` at the winning tap of each window.
+    fn at_winners(&self, graph: &mut Graph, field: Value, winners: Value) -> Result<Value> {
+        // For each result and tap, the position that it reads in a channel.
+        let mut sources = vec![vec![0]];
+        for axis in &self.axes {
+            let extended = |outer: &Vec<usize>, output: usize| {
+                let mut own = vec![0; axis.kernel];
+                axis.taps(output).for_each(|(tap, input)| own[tap] = input);
+                outer.iter().flat_map(|start| own.iter().map(move |input| start * axis.input + input)).collect()
+            };
+            sources = sources.iter().flat_map(|outer| (0..axis.output).map(|output| extended(outer, output))).collect();
+        }
+        let taps: usize = self.axes.iter().map(|axis| axis.kernel).product();
+        let shape = graph.shape(winners).to_vec();
+        let starts = graph.table(sources.len(), |result| result * taps)?;
+        let table = graph.table(sources.len() * taps, |entry| sources[entry / taps][entry % taps])?;
+        let winners = graph.cast(winners, DType::U32)?;
+        let winners = graph.reshape(winners, &[shape[0], shape[1], sources.len()])?;
+        let entries = graph.add_positions(starts, winners)?;
+        let positions = graph.gather(table, 0, entries)?;
+        let channels =
+            graph.reshape(field, &[shape[0], shape[1], self.axes.iter().map(|axis| axis.input).product()])?;
+        let picked = graph.gather_within_rows(channels, positions)?;
+        graph.reshape(picked, &shape)
+    }
+}
+
 impl Operator for MaxPool {
     fn name(&self) -> String {
         if self.is_gradient { "max_pool gradient" } else { "max_pool" }.into()
@@ -86,7 +114,9 @@ impl Operator for MaxPool {
 
     fn gradient(&self, backward: &mut Backward<'_>) -> Result<Vec<Option<Value>>> {
         if self.is_gradient {
-            return backward.no_second_derivative("max_pool");
+            let winners = backward.input(1)?;
+            let seed = backward.seed();
+            return Ok(vec![Some(self.at_winners(backward.graph, seed, winners)?)]);
         }
         let seed = backward.seed();
         let node = backward.node;

@@ -4,6 +4,7 @@ use tilewright_codelets::expr::{Binary, Expr};
 use tilewright_codelets::reduce::Reduction;
 use tilewright_runtime::DType;
 
+use super::Interpolation;
 use super::attention::Undefined;
 use super::control::{Arm, Subgraph};
 use super::conv::{Axis, ConvShape, Pass};
@@ -29,6 +30,7 @@ pub enum Primitive<'a> {
     ScatterSum,
     Scatter(Binary),
     Reduce(Reduction, &'a [usize]),
+    ChannelSums,
     ArgExtreme {
         axis: usize,
         smallest: bool,
@@ -36,6 +38,11 @@ pub enum Primitive<'a> {
     Rank {
         smallest: bool,
     },
+    CumulativeSum {
+        axis: usize,
+        is_reversed: bool,
+    },
+    Resize(Interpolation),
     RoiAlign(Sampling),
     Matmul {
         round: DType,

@@ -54,7 +54,7 @@ impl Graph {
         self.divided(sum, count, dtype)
     }
 
-    pub(super) fn divided(&mut self, sum: Value, count: usize, dtype: DType) -> Result<Value> {
+    pub(crate) fn divided(&mut self, sum: Value, count: usize, dtype: DType) -> Result<Value> {
         self.map_one(&[sum], dtype, |builder, sum| {
             let count = builder.constant(count as f32);
             builder.binary(Binary::Div, sum[0], count)

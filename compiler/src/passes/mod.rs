@@ -2,21 +2,25 @@
 
 pub mod defer;
 pub mod fuse;
+mod in_place;
 pub mod layout;
 mod print;
 pub mod prune;
+mod recompute;
 mod rewrite;
 pub mod simplify;
+mod sparse;
 #[cfg(test)]
 mod tests;
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 use tilewright_runtime::Result;
 
 use self::prune::Blocks;
-use crate::graph::{Graph, Origin, Value};
+use crate::graph::{Graph, Node, Operator, Origin, Type, Value};
 use crate::memory::check_sizes;
 use crate::ops::replica::expand_collectives;
 use crate::ops::scan::expand_scans;
@@ -26,7 +30,7 @@ use crate::{Optimisation, Settings};
 /// A graph on its way to being lowered.
 pub(crate) struct State<'a> {
     pub graph: Cow<'a, Graph>,
-    /// The nodes that run, in their order. Fusion changes these, and leaves the graph's own as they were.
+    /// The nodes that run, in their order. The passes after `expand` change these, and leave the graph's own as they were.
     pub blocks: Blocks,
     /// What each program takes and gives. No pass changes that.
     pub programs: Vec<ProgramInfo>,
@@ -39,13 +43,15 @@ pub(crate) struct Pass {
     pub run: fn(&mut State<'_>, &Settings) -> Result,
 }
 
-pub(crate) const PASSES: [Pass; 6] = [
+pub(crate) const PASSES: [Pass; 8] = [
     Pass { name: "prune", run: prune_and_analyse },
     Pass { name: "simplify", run: apply_rules },
     Pass { name: "expand", run: expand },
     Pass { name: "defer", run: defer_assignments },
     Pass { name: "layouts", run: choose_layouts },
+    Pass { name: "recompute", run: recompute_marked_parts },
     Pass { name: "fuse", run: fuse_maps },
+    Pass { name: "sparse", run: write_only_changes },
 ];
 
 impl<'a> State<'a> {
@@ -62,6 +68,44 @@ impl<'a> State<'a> {
     fn replace_graph(&mut self, graph: Graph) -> Result {
         self.graph = Cow::Owned(graph);
         self.prune()
+    }
+
+    /// A node with new results, for a block that a pass puts together itself. It is reported as `like` is.
+    fn new_node(
+        &mut self,
+        like: &Node,
+        op: Arc<dyn Operator>,
+        inputs: &[Value],
+        outputs: Vec<Type>,
+        writes: &[Value],
+    ) -> Result<Node> {
+        let graph = self.graph.to_mut();
+        graph.continue_as(like);
+        graph.add(op, inputs, outputs, writes)?;
+        self.layouts.resize(graph.values().len(), None);
+        Ok(graph.nodes[graph.nodes.len() - 1].clone())
+    }
+
+    /// Gives a block those of `nodes` that are needed.
+    fn set_block(&mut self, block: usize, mut nodes: Vec<Node>) {
+        let Blocks { exported, live, .. } = &mut self.blocks;
+        let mut used = exported.clone();
+        nodes.reverse();
+        nodes.retain(|node| {
+            let results = &node.epilogue.as_deref().unwrap_or(node).outputs;
+            for result in results {
+                _ = if used.contains(result) { live.insert(*result) } else { live.remove(result) };
+            }
+            let is_needed = node.has_effect() || results.iter().any(|result| used.contains(result));
+            used.extend(node.reads().filter(|_| is_needed));
+            is_needed
+        });
+        nodes.reverse();
+        self.blocks.nodes[block] = nodes;
+    }
+
+    fn note_rewrite(&mut self, name: &str) {
+        *self.graph.to_mut().fired.entry(name.into()).or_default() += 1;
     }
 
     /// Whether a leaf is the same in every run of a block, until the host or another program changes it.
@@ -117,5 +161,21 @@ fn choose_layouts(state: &mut State<'_>, settings: &Settings) -> Result {
 
 fn fuse_maps(state: &mut State<'_>, settings: &Settings) -> Result {
     state.blocks = fuse::fuse(&state.graph, std::mem::take(&mut state.blocks), &settings.skipped);
+    Ok(())
+}
+
+fn recompute_marked_parts(state: &mut State<'_>, _: &Settings) -> Result {
+    (0..state.blocks.nodes.len()).try_for_each(|block| recompute::recompute(state, block))
+}
+
+/// Lets assignments skip the rows and the slices that they leave as they are.
+fn write_only_changes(state: &mut State<'_>, settings: &Settings) -> Result {
+    if settings.skipped.contains(&Optimisation::Rewrites) {
+        return Ok(());
+    }
+    for block in 0..state.blocks.nodes.len() {
+        sparse::list_rows(state, block)?;
+        in_place::assign_in_place(state, block)?;
+    }
     Ok(())
 }

@@ -22,7 +22,14 @@ fn traced(build: impl FnOnce(&mut Graph) -> Result<Vec<Value>>) -> Graph {
 
 fn settings() -> Settings {
     let machine = Machine::new(Cpu::new(Isa::Portable).unwrap().target(), 1, 1, false);
-    Settings { machine, bytes_per_tile: None, skipped: Vec::new(), replication: Replication::ALONE, is_terse: false }
+    Settings {
+        machine,
+        bytes_per_tile: None,
+        skipped: Vec::new(),
+        replication: Replication::ALONE,
+        is_terse: false,
+        finds_nan: false,
+    }
 }
 
 fn after<'a>(graph: &'a Graph, last: &str) -> State<'a> {

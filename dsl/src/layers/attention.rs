@@ -2,26 +2,31 @@
 
 use std::marker::PhantomData;
 
-use tilewright_compiler::Initial;
+use tilewright_codelets::expr::{Binary, Op};
 use tilewright_compiler::ops::attention::Masking;
-use tilewright_runtime::{DType, Float, fail};
+use tilewright_compiler::{self as compiler, Initial, Value};
+use tilewright_runtime::{DType, Float, Result, fail};
 
-use super::plain_value;
+use super::{Affine, Mode, no_bias, plain_value};
 use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{AnyDim, AnyShape, Const, Dim, Shape, Times, dim::Sizes};
 use crate::tensor::handle::Handle;
 use crate::tensor::product::Product;
+use crate::tensor::random::{dropout, drops};
 use crate::{Module, Tensor};
 
-/// `softmax(q kᵀ / sqrt(width)) v`, with its masks. Both passes take memory that is linear in the lengths.
+/// `softmax(q kᵀ / sqrt(width)) v`, with its masks. A query that may see no key gives zeros, and so do its gradients.
 ///
-/// A query that may see no key gives zeros, and so do its gradients.
+/// Both passes take memory that is linear in the lengths. Dropout, a bias that learns and a second derivative each keep
+/// all scores, whose memory is quadratic.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Attention {
     is_causal: bool,
     scale: Option<f32>,
     masks: Vec<Handle>,
+    biases: Vec<Handle>,
+    dropout: Option<(f32, Mode)>,
 }
 
 impl Attention {
@@ -54,6 +59,17 @@ impl Attention {
         }))
     }
 
+    /// Adds `bias` to the scaled scores. It broadcasts as a [`mask`](Self::mask) does, and may learn.
+    pub fn bias(mut self, bias: Tensor<impl Float, impl Shape>) -> Self {
+        self.biases.push(bias.handle);
+        self
+    }
+
+    /// Applies [`Tensor::dropout`] to the weights of the values.
+    pub fn dropout(self, chance: f32, mode: Mode) -> Self {
+        Self { dropout: Some((chance, mode)), ..self }
+    }
+
     /// Attends, in each of `H` heads, from `Q` queries to `K` keys and values.
     #[track_caller]
     pub fn apply<T: Float, B: Dim, H: Dim, Q: Dim, K: Dim, D: Dim, E: Dim>(
@@ -65,7 +81,18 @@ impl Attention {
         self.untyped([queries.handle, keys.handle, values.handle])
     }
 
-    /// As [`apply`](Self::apply), for shapes that only the graph checks.
+    /// As [`apply`](Self::apply), where each of `G` heads of keys and values serves `H / G` consecutive heads of queries.
+    #[track_caller]
+    pub fn apply_grouped<T: Float, B: Dim, H: Dim, G: Dim, Q: Dim, K: Dim, D: Dim, E: Dim>(
+        &self,
+        queries: Tensor<T, (B, H, Q, D)>,
+        keys: Tensor<T, (B, G, K, D)>,
+        values: Tensor<T, (B, G, K, E)>,
+    ) -> Tensor<T, (B, H, Q, E)> {
+        self.untyped([queries.handle, keys.handle, values.handle])
+    }
+
+    /// As [`apply_grouped`](Self::apply_grouped), for shapes that only the graph checks.
     #[track_caller]
     pub fn apply_any<T: Float>(
         &self,
@@ -78,16 +105,67 @@ impl Attention {
 
     #[track_caller]
     fn untyped<T, S>(&self, operands: [Handle; 3]) -> Tensor<T, S> {
-        Tensor::build("attention", &[&operands[..], &self.masks].concat(), |graph, x| {
-            let both = |all: &[_]| {
-                graph.map_one(all, DType::Bool, |builder, x| x[1..].iter().fold(x[0], |a, &b| builder.both(a, b)))
-            };
-            let mask = Some(&x[3..]).filter(|masks| !masks.is_empty()).map(both).transpose()?;
-            let masking =
-                Masking { mask, is_causal: self.is_causal, round: Some(graph.dtype(x[0])), ..Masking::default() };
-            graph.attention([x[0], x[1], x[2]], masking, self.scale)
+        Tensor::build("attention", &[&operands[..], &self.masks, &self.biases].concat(), |graph, x| {
+            let (masks, biases) = x[3..].split_at(self.masks.len());
+            let dtype = graph.dtype(x[0]);
+            let operands = [x[0], for_each_head(graph, x[1], x[0])?, for_each_head(graph, x[2], x[0])?];
+            let mask = combined_mask(graph, masks, biases)?;
+            let masking = Masking { mask, is_causal: self.is_causal, round: Some(dtype), ..Masking::default() };
+            match self.dropout {
+                Some((chance, mode)) if drops(chance, mode)? => {
+                    let weights = graph.attention_weights(operands, masking, self.scale)?;
+                    let kept = dropout(graph, weights, chance)?;
+                    graph.matmul(kept, operands[2], dtype, dtype)
+                }
+                _ => graph.attention(operands, masking, self.scale),
+            }
         })
     }
+}
+
+/// Repeats grouped keys or values for the heads of `queries`. The attention itself refuses any other difference.
+fn for_each_head(graph: &mut compiler::Graph, grouped: Value, queries: Value) -> Result<Value> {
+    let (&[batch, groups, length, width], &[_, heads, _, _]) = (graph.shape(grouped), graph.shape(queries)) else {
+        return Ok(grouped);
+    };
+    if groups == heads || groups == 0 || !heads.is_multiple_of(groups) {
+        return Ok(grouped);
+    }
+    let single = graph.unsqueeze(grouped, &[2])?;
+    let repeated = graph.broadcast(single, &[batch, groups, heads / groups, length, width])?;
+    graph.reshape(repeated, &[batch, heads, length, width])
+}
+
+/// Whether all masks show a key; or, with biases, their sum where they do and minus infinity elsewhere.
+fn combined_mask(graph: &mut compiler::Graph, masks: &[Value], biases: &[Value]) -> Result<Option<Value>> {
+    let both =
+        |all: &[_]| graph.map_one(all, DType::Bool, |builder, x| x[1..].iter().fold(x[0], |a, &b| builder.both(a, b)));
+    let is_shown = Some(masks).filter(|masks| !masks.is_empty()).map(both).transpose()?;
+    let Some((&first, others)) = biases.split_first() else { return Ok(is_shown) };
+    let sum = others.iter().try_fold(first, |sum, &bias| graph.binary(Binary::Add, sum, bias))?;
+    let Some(is_shown) = is_shown else { return Ok(Some(sum)) };
+    let hidden = graph.fill(Op::Constant(f32::NEG_INFINITY.to_bits()), DType::F32, &[])?;
+    graph.select(is_shown, sum, hidden).map(Some)
+}
+
+/// From `[batch, positions, heads × width]` to `[batch, heads, positions, width]`.
+#[track_caller]
+pub(super) fn split_heads<T>(x: Tensor<T, AnyShape>, heads: usize) -> Tensor<T, AnyShape> {
+    Tensor::build("attention", &[x.handle], |graph, x| {
+        let shape = graph.shape(x[0]);
+        let split = graph.reshape(x[0], &[shape[0], shape[1], heads, shape[2] / heads])?;
+        graph.move_axis(split, 2, 1)
+    })
+}
+
+pub(super) fn head_width(width: usize, heads: usize, key_heads: usize) -> Result<usize> {
+    if heads == 0 || width == 0 || !width.is_multiple_of(heads) {
+        fail!(Graph, "a width of {width} does not make {heads} equal heads");
+    }
+    if key_heads == 0 || !heads.is_multiple_of(key_heads) {
+        fail!(Graph, "{heads} heads do not make {key_heads} equal groups");
+    }
+    Ok(width / heads)
 }
 
 /// A [`MultiHeadAttentionOf`] with a constant width.
@@ -96,9 +174,9 @@ pub type MultiHeadAttention<const D: usize, const HEADS: usize> = MultiHeadAtten
 /// Projects sequences of `[batch, positions, D]` to `HEADS` heads, attends, and projects back.
 pub struct MultiHeadAttentionOf<D, const HEADS: usize> {
     input_weight: Handle,
-    input_bias: Handle,
     output_weight: Handle,
-    output_bias: Handle,
+    /// That of the input, and that of the output.
+    biases: Option<[Handle; 2]>,
     width: PhantomData<fn() -> D>,
 }
 
@@ -107,11 +185,16 @@ impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
     pub fn new() -> Self {
         Self {
             input_weight: Handle::UNATTACHED,
-            input_bias: Handle::UNATTACHED,
             output_weight: Handle::UNATTACHED,
-            output_bias: Handle::UNATTACHED,
+            biases: Some([Handle::UNATTACHED; 2]),
             width: PhantomData,
         }
+    }
+
+    /// Drops the biases.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { biases: None, ..self }
     }
 
     /// The weights of the queries, the keys and the values, one under the other.
@@ -119,9 +202,10 @@ impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
         Tensor::new(self.input_weight)
     }
 
-    /// Their biases.
+    /// Their biases. They are zeros if the layer has none.
+    #[track_caller]
     pub fn bias(&self) -> Tensor<f32, (Times<3, D>,)> {
-        Tensor::new(self.input_bias)
+        if let Some([bias, _]) = self.biases { Tensor::new(bias) } else { no_bias(self.input_weight) }
     }
 
     /// The weight of the last projection.
@@ -129,9 +213,10 @@ impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
         Tensor::new(self.output_weight)
     }
 
-    /// Its bias.
+    /// Its bias, likewise.
+    #[track_caller]
     pub fn output_bias(&self) -> Tensor<f32, (D,)> {
-        Tensor::new(self.output_bias)
+        if let Some([_, bias]) = self.biases { Tensor::new(bias) } else { no_bias(self.output_weight) }
     }
 
     /// Lets a sequence attend to itself.
@@ -147,8 +232,7 @@ impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
     /// As [`forward`](Self::forward), for a shape that only the graph checks.
     #[track_caller]
     pub fn forward_any<T: Float>(&self, x: Tensor<T, AnyShape>, attention: &Attention) -> Tensor<T, AnyShape> {
-        let x = x.fit::<(AnyDim, AnyDim, AnyDim)>();
-        self.forward(x.retyped::<(AnyDim, AnyDim, D)>(), attention).retyped()
+        self.cross_any(x, x, attention)
     }
 
     /// Lets `x` attend to `memory`.
@@ -159,23 +243,32 @@ impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
         memory: Tensor<T, (B, K, D)>,
         attention: &Attention,
     ) -> Tensor<T, (B, Q, D)> {
-        let width = self.output_bias().shape().iter().product::<usize>();
+        let width = self.output_weight().shape().pop().unwrap_or_default();
         let mut heads = [x.handle, memory.handle, memory.handle];
         for (index, source) in heads.iter_mut().enumerate() {
             let part = index * width..(index + 1) * width;
             let weight = self.weight().slice_range(0, part.clone()).transpose();
-            let bias = self.bias().slice_range(0, part);
-            let projected = Product::new(Tensor::<T, AnyShape>::new(*source), weight)
-                .plus(Some(bias.handle))
-                .matmul::<T, AnyShape>("attention");
-            *source = Handle::build("attention", &[projected.handle], |state, x| {
-                let shape = [&state.graph.shape(x[0])[..2], &[HEADS, width / HEADS]].concat();
-                let split = state.graph.reshape(x[0], &shape)?;
-                state.graph.move_axis(split, 2, 1)
-            });
+            let bias = if self.biases.is_some() { Some(self.bias().slice_range(0, part).handle) } else { None };
+            let projected =
+                Product::new(Tensor::<T, AnyShape>::new(*source), weight).plus(bias).matmul::<T, _>("attention");
+            *source = split_heads(projected, HEADS).handle;
         }
         let merged = attention.untyped::<T, AnyShape>(heads).swap_axes::<1, 2>().reshape_to(&x.shape());
-        Product::new(merged, self.output_weight().transpose()).plus(Some(self.output_bias)).matmul("attention")
+        Product::new(merged, self.output_weight().transpose())
+            .plus(self.biases.map(|[_, bias]| bias))
+            .matmul("attention")
+    }
+
+    /// As [`cross`](Self::cross), for shapes that only the graph checks.
+    #[track_caller]
+    pub fn cross_any<T: Float>(
+        &self,
+        x: Tensor<T, AnyShape>,
+        memory: Tensor<T, AnyShape>,
+        attention: &Attention,
+    ) -> Tensor<T, AnyShape> {
+        let x = x.fit::<(AnyDim, AnyDim, AnyDim)>().retyped::<(AnyDim, AnyDim, D)>();
+        self.cross(x, memory.fit::<(AnyDim, AnyDim, AnyDim)>().retyped::<(AnyDim, AnyDim, D)>(), attention).retyped()
     }
 }
 
@@ -183,29 +276,28 @@ impl<D: Dim, const HEADS: usize> Module for MultiHeadAttentionOf<D, HEADS> {
     fn __register(&mut self, scope: &Scope<'_>) {
         let width = |sizes: &Sizes| {
             let width = sizes.required::<(D,)>()?[0];
-            if HEADS == 0 || width == 0 || !width.is_multiple_of(HEADS) {
-                fail!(Graph, "a width of {width} does not make {HEADS} equal heads");
-            }
-            Ok(width)
+            head_width(width, HEADS, HEADS).map(|_| width)
         };
         let uniform = |gain: f32, width: usize| Initial::Uniform { bound: (gain / width as f32).sqrt() };
         scope.variable("in_proj_weight", &mut self.input_weight, |sizes| {
             width(sizes).map(|width| (vec![width.saturating_mul(3), width], uniform(1.5, width)))
         });
-        scope.variable("in_proj_bias", &mut self.input_bias, |sizes| {
-            width(sizes).map(|width| (vec![width.saturating_mul(3)], Initial::Zeros))
-        });
+        if let Some([bias, _]) = &mut self.biases {
+            scope.variable("in_proj_bias", bias, |sizes| {
+                width(sizes).map(|width| (vec![width.saturating_mul(3)], Initial::Zeros))
+            });
+        }
         scope.variable("out_proj.weight", &mut self.output_weight, |sizes| {
             width(sizes).map(|width| (vec![width, width], uniform(1.0, width)))
         });
-        scope.variable("out_proj.bias", &mut self.output_bias, |sizes| {
-            width(sizes).map(|width| (vec![width], Initial::Zeros))
-        });
+        if let Some([_, bias]) = &mut self.biases {
+            scope.variable("out_proj.bias", bias, |sizes| width(sizes).map(|width| (vec![width], Initial::Zeros)));
+        }
     }
 
     fn __parameters(&self, list: &mut ParameterList) {
-        for handle in [self.input_weight, self.input_bias, self.output_weight, self.output_bias] {
-            list.push(handle);
+        for (side, weight) in [self.input_weight, self.output_weight].into_iter().enumerate() {
+            Affine { weight, bias: self.biases.map(|biases| biases[side]) }.parameters(list);
         }
     }
 }

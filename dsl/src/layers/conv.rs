@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use tilewright_compiler::ops::conv::{self, Pass};
 use tilewright_runtime::{Float, Result, fail};
 
-use super::{Affine, AffineShape, Padding, Same, Striding, Unit, plain_value};
+use super::{Affine, AffineShape, Padding, PaddingMode, Same, Striding, Unit, plain_value};
 use crate::layers::module::{ParameterList, Scope};
 use crate::plan::Constraints;
 use crate::shape::{AnyDim, AnyShape, Const, Dim, dim::Sizes};
@@ -43,6 +43,7 @@ macro_rules! layers {
         $(#[$doc])*
         pub struct $name<const RANK: usize, I, O, const K: usize, S = Unit, P = Same, const DILATION: usize = 1, const GROUPS: usize = 1> {
             affine: Affine,
+            mode: PaddingMode,
             constraints: [conv::Constraints; 3],
             types: PhantomData<fn() -> (I, O, S, P)>,
         }
@@ -52,7 +53,7 @@ macro_rules! layers {
 
             /// With a bias.
             pub fn new() -> Self {
-                Self { affine: Affine::NEW, constraints: Default::default(), types: PhantomData }
+                Self { affine: Affine::NEW, mode: PaddingMode::Zeros, constraints: Default::default(), types: PhantomData }
             }
 
             /// Drops the bias.
@@ -81,7 +82,7 @@ macro_rules! layers {
 
             fn convolution(&self) -> Convolution {
                 let [lower, upper] = P::ends(Self::OVERHANG);
-                let window = Window::new().stride(S::STEP).kernel_dilation(L).input_padding(lower, upper);
+                let window = Window::new().stride(S::STEP).kernel_dilation(L).input_padding(lower, upper).padding_mode(self.mode);
                 [Pass::Forward, Pass::Input, Pass::Weights].into_iter().fold(
                     Convolution::new([window; R]).groups(G),
                     |convolution, pass| convolution.constrain(pass, Constraints(self.constraints[pass as usize])),
@@ -118,6 +119,16 @@ layers! {
     ConvOf, weight [O I] "The weight, of shape `[O, I / GROUPS, K…]`.";
     /// The transpose of a [`ConvOf`] from `O` channels to `I`. With [`Same`] padding, it multiplies sizes by the stride.
     ConvTransposeOf, weight [I O] "The weight, of shape `[I, O / GROUPS, K…]`.";
+}
+
+impl<const R: usize, I: Dim, O: Dim, const K: usize, S: Striding, P: Padding, const L: usize, const G: usize>
+    ConvOf<R, I, O, K, S, P, L, G>
+{
+    /// Sets what the padding holds. The input is not copied for it.
+    #[must_use]
+    pub fn padding_mode(self, mode: PaddingMode) -> Self {
+        Self { mode, ..self }
+    }
 }
 
 /// Gives `AnyDim` once for each axis that a macro repeats over.

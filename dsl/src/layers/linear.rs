@@ -45,7 +45,8 @@ impl<I: Dim, O: Dim> LinearOf<I, O> {
     /// Applies the layer.
     #[track_caller]
     pub fn forward<T: Float, S: EndsWith<I>>(&self, x: Tensor<T, S>) -> Tensor<T, S::With<O>> {
-        Product::new(x, self.weight().transpose()).plus(self.affine.bias).matmul("Linear")
+        let weight = Tensor::<f32, (I, O)>::build("Linear", &[self.affine.weight], |graph, x| graph.transpose(x[0]));
+        Product::new(x, weight).plus(self.affine.bias).matmul("Linear")
     }
 }
 

@@ -5,10 +5,12 @@
 mod attention;
 mod conv;
 mod embedding;
+mod grouped_attention;
 mod linear;
 pub(crate) mod module;
 mod norm;
 mod recurrent;
+pub(crate) mod ties;
 mod window;
 
 pub use attention::{Attention, MultiHeadAttention, MultiHeadAttentionOf};
@@ -17,6 +19,7 @@ pub use conv::{
     DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv3d,
 };
 pub use embedding::{Embedding, EmbeddingOf};
+pub use grouped_attention::{GroupedAttention, GroupedAttentionOf};
 pub use linear::{Linear, LinearOf};
 pub use norm::{BatchNorm, BatchNormOf, GroupNorm, GroupNormOf, LayerNorm, LayerNormOf, Mode, RmsNorm, RmsNormOf};
 pub use recurrent::{
@@ -25,9 +28,11 @@ pub use recurrent::{
 };
 use tilewright_compiler::Initial;
 pub use tilewright_compiler::nn::activation::Activation;
-use tilewright_runtime::Result;
+pub use tilewright_compiler::ops::conv::PaddingMode;
+use tilewright_runtime::{DType, Result};
 pub use window::{Causal, Pad, Padding, Same, Stride, Striding, Unit, Valid};
 
+use crate::Tensor;
 use crate::layers::module::{ParameterList, Scope};
 use crate::shape::dim::Sizes;
 use crate::tensor::handle::Handle;
@@ -60,6 +65,12 @@ impl Affine {
             list.push(bias);
         }
     }
+}
+
+/// Zeros in place of the bias that a layer with this weight does not have.
+#[track_caller]
+fn no_bias<S>(weight: Handle) -> Tensor<f32, S> {
+    Tensor::build("bias", &[weight], |graph, x| graph.zeros(DType::F32, &[graph.shape(x[0])[0]]))
 }
 
 struct AffineShape {

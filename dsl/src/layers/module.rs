@@ -2,18 +2,19 @@
 
 use std::{fmt, marker::PhantomData};
 
-use tilewright_compiler::{Initial, Role, SourceLocation, StoredNames, Type};
+use tilewright_compiler::{Initial, SourceLocation, StoredNames, Type};
 use tilewright_runtime::{DType, Element, Result};
 
 use crate::shape::{Shape, dim::Sizes};
 use crate::tensor::handle::Handle;
+use crate::tensor::init::Recipe;
 use crate::tensor::nested::tuples;
 use crate::{Graph, Init, Tensor};
 
 /// A value that holds parameters. Derive it for a struct of modules; there is no other way to implement it.
 ///
 /// Layers and [`Parameter`]s are modules, and so are tuples, arrays, `Vec`s, `Box`es and `Option`s of modules. For
-/// [`Tensor::backward`], so are inputs, variables and references to modules.
+/// [`Tensor::backward`], so are tensors and references to modules.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a module",
     note = "derive `Module` for it, or mark the field with `#[module(skip)]`"
@@ -52,9 +53,13 @@ impl<'a> Scope<'a> {
         [&self.name, name].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(".")
     }
 
+    pub(crate) fn within(&self, name: &str) -> Self {
+        Self { name: self.path(name), ..*self }
+    }
+
     /// Registers a field.
     pub fn child(&self, name: &str, module: &mut impl Module) {
-        module.__register(&Self { name: self.path(name), ..*self });
+        module.__register(&self.within(name));
     }
 
     /// Makes an `f32` variable, unless `handle` is one already. That lets two modules share a layer.
@@ -80,8 +85,9 @@ impl<'a> Scope<'a> {
         let name = self.path(name);
         let value = self.graph.id.with(|state| {
             state.graph.location = self.location;
-            let made = describe(&state.sizes)
-                .and_then(|(shape, initial)| state.graph.variable(&name, Type { dtype, shape }, initial, Role::Weight));
+            let made = describe(&state.sizes).and_then(|(shape, initial)| {
+                state.ties.variable(&mut state.graph, &name, Type { dtype, shape }, initial)
+            });
             match made {
                 Ok(value) => Some(value),
                 Err(error) => {
@@ -124,11 +130,17 @@ impl<'a> Scope<'a> {
 pub struct ParameterList {
     /// The distinct tensors that gradients are taken for.
     pub(crate) trainable: Vec<Handle>,
-    /// The others, such as running statistics.
-    fixed: Vec<Handle>,
+    /// Those and the others, such as running statistics, in the order of the fields.
+    pub(crate) all: Vec<Handle>,
 }
 
 impl ParameterList {
+    pub(crate) fn of(module: impl Module) -> Self {
+        let mut list = Self::default();
+        list.add(&module);
+        list
+    }
+
     /// Adds those of a field.
     pub fn add(&mut self, module: &impl Module) {
         module.__parameters(self);
@@ -136,7 +148,9 @@ impl ParameterList {
 
     /// Adds a variable that gets no gradient.
     pub fn other(&mut self, handle: Handle) {
-        self.fixed.push(handle);
+        if !self.all.contains(&handle) {
+            self.all.push(handle);
+        }
     }
 
     /// Adds a tensor that gets a gradient, unless it is listed already.
@@ -144,16 +158,13 @@ impl ParameterList {
         if !self.trainable.contains(&handle) {
             self.trainable.push(handle);
         }
-    }
-
-    pub(crate) fn into_all(self) -> impl Iterator<Item = Handle> {
-        self.trainable.into_iter().chain(self.fixed)
+        self.other(handle);
     }
 }
 
 /// An `f32` tensor that learns, as a field of a module of your own.
 pub struct Parameter<S> {
-    initial: Initial,
+    initial: Recipe,
     handle: Handle,
     shape: PhantomData<fn() -> S>,
 }
@@ -184,7 +195,10 @@ impl<S: Shape> fmt::Debug for Parameter<S> {
 
 impl<S: Shape> Module for Parameter<S> {
     fn __register(&mut self, scope: &Scope<'_>) {
-        scope.variable("", &mut self.handle, |sizes| Ok((sizes.required::<S>()?, self.initial.clone())));
+        scope.variable("", &mut self.handle, |sizes| {
+            let shape = sizes.required::<S>()?;
+            self.initial.clone().for_shape(&shape).map(|initial| (shape, initial))
+        });
     }
 
     fn __parameters(&self, list: &mut ParameterList) {
@@ -217,9 +231,7 @@ impl<M: Module> Module for Frozen<M> {
     }
 
     fn __parameters(&self, list: &mut ParameterList) {
-        let mut inner = ParameterList::default();
-        inner.add(&self.0);
-        list.fixed.extend(inner.into_all());
+        ParameterList::of(&self.0).all.into_iter().for_each(|handle| list.other(handle));
     }
 }
 

@@ -8,7 +8,7 @@ use tilewright_compiler::{self as compiler, Initial, Value};
 use tilewright_runtime::{DType, Float, Result, fail};
 use tilewright_session::BATCH_COUNT;
 
-use super::plain_value;
+use super::{no_bias, plain_value};
 use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{AnyDim, AnyShape, Const, Dim, EndsWith, HasAxis};
 use crate::tensor::handle::Handle;
@@ -218,13 +218,15 @@ impl<const GROUPS: usize, C: Dim> Module for GroupNormOf<GROUPS, C> {
 plain_value!(GroupNormOf [const GROUPS: usize, C: Dim] [GROUPS, C]);
 
 macro_rules! row_norms {
-    ($($(#[$doc:meta])* $name:ident $alias:ident $variables:literal ($($bias:tt)*);)*) => {$(
+    ($($(#[$doc:meta])* $name:ident $alias:ident $variables:literal { $($methods:tt)* })*) => {$(
         #[doc = concat!("A [`", stringify!($name), "`] with a constant size.")]
         pub type $alias<const C: usize> = $name<Const<C>>;
 
         $(#[$doc])*
         pub struct $name<C> {
             variables: [Handle; $variables],
+            /// How many of them it uses.
+            used: usize,
             epsilon: f32,
             channels: PhantomData<fn() -> C>,
         }
@@ -232,27 +234,33 @@ macro_rules! row_norms {
         impl<C: Dim> $name<C> {
             /// With an epsilon of 1e-5.
             pub fn new() -> Self {
-                Self { variables: [Handle::UNATTACHED; _], epsilon: 1e-5, channels: PhantomData }
+                Self { variables: [Handle::UNATTACHED; _], used: $variables, epsilon: 1e-5, channels: PhantomData }
             }
 
-            accessors!($($bias)*);
+            accessors!();
+
+            $($methods)*
 
             /// Applies the layer.
             #[track_caller]
             pub fn forward<T: Float, S: EndsWith<C>>(&self, x: Tensor<T, S>) -> Tensor<T, S> {
-                Tensor::build(stringify!($alias), &[&[x.handle], &self.variables[..]].concat(), |graph, values| {
-                    graph.norm(values[0], values[1], values.get(2).copied(), self.epsilon)
+                Tensor::build(stringify!($alias), &[&[x.handle], &self.variables[..self.used]].concat(), |graph, values| {
+                    let mut bias = values.get(2).copied();
+                    if self.used < self.variables.len() {
+                        bias = Some(graph.zeros(DType::F32, &graph.ty(values[1]).shape.clone())?);
+                    }
+                    graph.norm(values[0], values[1], bias, self.epsilon)
                 })
             }
         }
 
         impl<C: Dim> Module for $name<C> {
             fn __register(&mut self, scope: &Scope<'_>) {
-                register::<C>(scope, &mut self.variables);
+                register::<C>(scope, &mut self.variables[..self.used]);
             }
 
             fn __parameters(&self, list: &mut ParameterList) {
-                self.variables.iter().for_each(|&handle| list.push(handle));
+                self.variables[..self.used].iter().for_each(|&handle| list.push(handle));
             }
         }
 
@@ -262,9 +270,21 @@ macro_rules! row_norms {
 
 row_norms! {
     /// Gives each row of the last axis, which has `C` channels, a mean of 0 and a variance of 1, then scales and shifts it.
-    LayerNormOf LayerNorm 2 (with bias);
+    LayerNormOf LayerNorm 2 {
+        /// The shift of each channel. It is zeros if the layer has none.
+        #[track_caller]
+        pub fn bias(&self) -> Tensor<f32, (C,)> {
+            if self.used == 2 { Tensor::new(self.variables[1]) } else { no_bias(self.variables[0]) }
+        }
+
+        /// Drops the bias.
+        #[must_use]
+        pub fn without_bias(self) -> Self {
+            Self { used: 1, ..self }
+        }
+    }
     /// Divides each row of the last axis, which has `C` channels, by its root mean square, then scales it.
     ///
     /// PyTorch's default epsilon is smaller. For its results, set `.epsilon(f32::EPSILON)`.
-    RmsNormOf RmsNorm 1 ();
+    RmsNormOf RmsNorm 1 {}
 }

@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use tilewright_compiler::{self as compiler, Initial, Origin, Role, Type, Value};
+use tilewright_compiler::{self as compiler, Origin, Role, Type, Value};
 use tilewright_runtime::{DefaultFloatMode, Element, Result};
 
 use crate::layers::module::Scope;
 use crate::shape::{AnyShape, NamedDim, Shape};
 use crate::tensor::handle::{GraphId, State, lock};
+use crate::tensor::init::Recipe;
 use crate::{Compiled, DefaultModule, Init, Module, Options, Session, Tensor};
 
 /// Tensors, layers and programs, before they are compiled.
@@ -142,7 +143,8 @@ impl Graph {
     pub fn build(&self, options: &Options) -> Result<Compiled> {
         let graph = {
             let state = lock(&self.state);
-            state.error.clone().map_or_else(|| Ok(state.graph.clone()), Err)?
+            state.error.clone().map_or_else(|| state.ties.check(&state.graph), Err)?;
+            state.graph.clone()
         };
         Ok(Compiled { id: self.id, untyped: tilewright_session::Compiled::new(graph, options.clone())? })
     }
@@ -151,9 +153,9 @@ impl Graph {
 /// A tensor that no operation computes, with its name and its first contents.
 enum Leaf<'a> {
     Input(&'a str),
-    Weight(&'a str, Initial),
-    State(&'a str, Initial),
-    Constant(Initial),
+    Weight(&'a str, Recipe),
+    State(&'a str, Recipe),
+    Constant(Recipe),
 }
 
 impl Leaf<'_> {
@@ -168,11 +170,12 @@ impl Leaf<'_> {
     }
 
     fn add_to(self, graph: &mut compiler::Graph, ty: Type) -> Result<Value> {
+        let shape = ty.shape.clone();
         match self {
             Self::Input(name) => graph.leaf(Some(name), ty, Origin::Input),
-            Self::Weight(name, initial) => graph.variable(name, ty, initial, Role::Weight),
-            Self::State(name, initial) => graph.leaf(Some(name), ty, Origin::Variable(initial)),
-            Self::Constant(initial) => graph.leaf(None, ty, Origin::Constant(initial)),
+            Self::Weight(name, recipe) => graph.variable(name, ty, recipe.for_shape(&shape)?, Role::Weight),
+            Self::State(name, recipe) => graph.leaf(Some(name), ty, Origin::Variable(recipe.for_shape(&shape)?)),
+            Self::Constant(recipe) => graph.leaf(None, ty, Origin::Constant(recipe.for_shape(&shape)?)),
         }
     }
 }

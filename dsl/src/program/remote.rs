@@ -58,7 +58,8 @@ impl Graph {
     ) -> RemoteBuffer<T, S> {
         RemoteBuffer::new(self.id.handle(self.id.record("remote_buffer", &[], |state, _| {
             let shape = [vec![entries], state.sizes.required::<S>()?].concat();
-            state.graph.variable(name, Type { dtype: T::DTYPE, shape }, init.into().0, Role::Remote)
+            let initial = init.into().0.for_shape(&shape)?;
+            state.graph.variable(name, Type { dtype: T::DTYPE, shape }, initial, Role::Remote)
         })))
     }
 }

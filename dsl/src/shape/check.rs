@@ -204,3 +204,23 @@ pub trait LinkNothing {
 }
 
 impl<X> LinkNothing for &Probe<'_, X> {}
+
+/// What no type is. Its message is the error for a constant that stands where a dimension should.
+#[diagnostic::on_unimplemented(
+    message = "a constant in a shape needs braces",
+    label = "write `{{NAME}}` in place of `NAME`, as in `Tensor![f32; {{N}}, 10]`"
+)]
+pub trait InBraces {}
+
+impl Probe<'_, usize> {
+    /// It cannot be called: the name is that of a constant.
+    pub fn refuse_constant<Name: InBraces>(&self, _: Name) {}
+}
+
+/// The fallback that method resolution finds for any other name.
+pub trait NoConstant {
+    /// Does nothing.
+    fn refuse_constant<Name>(&self, _: Name) {}
+}
+
+impl<X> NoConstant for Probe<'_, X> {}

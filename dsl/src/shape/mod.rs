@@ -5,7 +5,9 @@ pub(crate) mod dim;
 mod rules;
 
 pub use dim::{AnyDim, Const, Dim, NamedDim, NamedDims, Padded, Pooled, Spread, Strided, Times, Trimmed};
-pub use rules::{Append, Broadcast, EndsWith, HasAxis, Image, Insert, Matmul, Matrices, Rows, Steps};
+pub use rules::{
+    Append, Broadcast, EndsWith, HasAxis, HasField, Image, Insert, Matmul, Matrices, Rows, Steps, WithField,
+};
 use tilewright_runtime::Element;
 
 use dim::{Sizes, Term};

@@ -10,9 +10,10 @@ mod sealed {
 /// Shapes that can meet element by element: one is the other's trailing dimensions.
 #[diagnostic::on_unimplemented(
     message = "the shapes `{Self}` and `{Other}` do not broadcast",
-    label = "one shape must equal the trailing dimensions of the other",
+    label = "if their sizes are equal and only written differently, as after pooling and upsampling, write `.fit::<Shape![…]>()`",
+    note = "otherwise one shape must equal the trailing dimensions of the other",
     note = "to repeat along another axis, write `.insert_axis::<AXIS>()` or `.broadcast::<Shape![…]>()`",
-    note = "for dimensions that are written differently but have equal sizes, write `.fit()`"
+    note = "beside a generic shape `S`, write a scalar on the right, or add the bound `(): Broadcast<S, Output = S>`"
 )]
 pub trait Broadcast<Other>: super::sealed::Sealed {
     /// The longer of the two.
@@ -64,7 +65,8 @@ pub trait Insert<const AXIS: usize>: Shape {
 #[diagnostic::on_unimplemented(message = "this operation needs at least one axis, but the shape is `{Self}`")]
 pub trait Rows: Shape {
     /// The first dimension, and then `D`.
-    type Flat<D: Dim>: Shape;
+    #[rustfmt::skip] // The compiler quotes the next line when it cannot infer `D`.
+    type Flat<D: Dim>: Shape; // Write the size, `flatten::<Const<N>>()`, or the type, `let y: Tensor![…] = …;`
     /// The shape without its last dimension.
     type Leading: Shape;
 }
@@ -111,6 +113,22 @@ pub trait Image: Shape {
     type Pooled<const KERNEL: usize, const STRIDE: usize, const PADDING: usize>: Shape;
     /// The shape with each spatial axis `N` times as long.
     type Enlarged<const N: usize>: Shape;
+}
+
+/// An [`Image`] with its spatial axes as a shape of their own.
+pub trait HasField: Image {
+    /// The axes after the batch and the channels.
+    type Field: Shape;
+}
+
+/// An [`Image`] whose spatial axes can become `F`.
+#[diagnostic::on_unimplemented(
+    message = "the spatial axes of `{Self}` cannot become `{F}`",
+    label = "give one size for each axis after the batch and the channels, as in `Shape![7, 7]`"
+)]
+pub trait WithField<F: Shape>: Image {
+    /// The shape with those axes.
+    type Output: Shape;
 }
 
 /// The tuple of the dimensions, if there is one.
@@ -225,15 +243,29 @@ impl<M: Dim, N: Dim> Matrices for (M, N) {
 }
 
 macro_rules! images {
-    ($([$($field:ident)*])*) => {$(
+    ($([$($field:ident $other:ident),*])*) => {$(
         #[diagnostic::do_not_recommend]
         impl<B: Dim, C: Dim, $($field: Dim),*> Image for (B, C, $($field),*) {
             type Pooled<const K: usize, const S: usize, const P: usize> = (B, C, $(Pooled<K, S, P, $field>),*);
             type Enlarged<const N: usize> = (B, C, $(Times<N, $field>),*);
         }
+
+        impl<B: Dim, C: Dim, $($field: Dim),*> HasField for (B, C, $($field),*) {
+            type Field = ($($field,)*);
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<B: Dim, C: Dim, $($field: Dim, $other: Dim),*> WithField<($($other,)*)> for (B, C, $($field),*) {
+            type Output = (B, C, $($other),*);
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<B: Dim, C: Dim, $($field: Dim),*> WithField<AnyShape> for (B, C, $($field),*) {
+            type Output = AnyShape;
+        }
     )*};
 }
-images!([W] [H W] [D H W]);
+images!([W X] [H Y, W X] [D Z, H Y, W X]);
 
 // `AnyShape` passes every rule, and leaves the checks to the graph.
 
@@ -277,6 +309,15 @@ impl Matrices for AnyShape {
 impl Image for AnyShape {
     type Pooled<const K: usize, const S: usize, const P: usize> = Self;
     type Enlarged<const N: usize> = Self;
+}
+
+impl HasField for AnyShape {
+    type Field = Self;
+}
+
+#[diagnostic::do_not_recommend]
+impl<F: Shape> WithField<F> for AnyShape {
+    type Output = Self;
 }
 
 impl Steps for AnyShape {

@@ -5,6 +5,7 @@ use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{DType, Float, Result, fail};
 use tilewright_session::plan::plan_convolution;
 
+use crate::layers::PaddingMode;
 use crate::plan::{Constraints, Plan};
 use crate::shape::{AnyShape, Shape};
 use crate::tensor::product::{Product, rounding};
@@ -12,7 +13,7 @@ use crate::{Factor, Options, Tensor};
 
 /// What a [`Convolution`] does along one spatial axis.
 ///
-/// The input and the kernel are each truncated, dilated, padded with zeros and flipped, in that order. They are
+/// The input and the kernel are each truncated, dilated, padded and flipped, in that order. They are
 /// correlated, and the result is truncated, strided and padded. None of this costs arithmetic or a copy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Window(pub(crate) conv::Window);
@@ -39,8 +40,10 @@ impl Window {
         input_truncation(lower: usize, upper: usize) => input.truncation = [lower, upper];
         /// Puts `dilation - 1` zeros between the elements of the input.
         input_dilation(dilation: usize) => input.dilation = dilation;
-        /// Adds zeros at the ends of the input.
+        /// Adds elements at the ends of the input.
         input_padding(lower: usize, upper: usize) => input.padding = [lower, upper];
+        /// Sets what those elements are. The default is zeros, and no other goes with a truncated or dilated input.
+        padding_mode(mode: PaddingMode) => input.mode = mode;
         /// Reverses the padded input.
         flip_input(flip: bool) => input.flip = flip;
         /// Drops elements at the ends of the kernel.

@@ -67,6 +67,18 @@ impl<T: Float, S: Shape> Operand<T, S> for f32 {
     type Shape = S;
 }
 
+impl Sealed for isize {
+    fn side(self) -> Side {
+        (self as f32).side()
+    }
+}
+
+/// A whole number beside floats, as in `x * 2`. No tensor holds `isize`, so a literal can have no other meaning.
+#[diagnostic::do_not_recommend]
+impl<T: Float, S: Shape> Operand<T, S> for isize {
+    type Shape = S;
+}
+
 macro_rules! integer_operands {
     ($($integer:ty),*) => {$(
         impl Sealed for $integer {
@@ -171,7 +183,7 @@ macro_rules! operators {
             }
         }
 
-        operators!(@left $trait $method: [T: Float] T => f32, [] i32 => i32, [] u32 => u32, [] i64 => i64, [] u8 => u8);
+        operators!(@left $trait $method: [T: Float] T => f32, [T: Float] T => isize, [] i32 => i32, [] u32 => u32, [] i64 => i64, [] u8 => u8);
     )*};
     (@left $trait:ident $method:ident: $([$($generic:ident: $bound:ident)?] $element:ty => $number:ty),*) => {$(
         impl<$($generic: $bound,)? S: Shape> $trait<Tensor<$element, S>> for $number {
@@ -372,6 +384,16 @@ impl<T: Float, S: Shape> Tensor<T, S> {
     #[track_caller]
     pub fn powf<R: Operand<T, S>>(self, exponent: R) -> Tensor<T, R::Shape> {
         arithmetic("powf", Binary::Pow, self, exponent)
+    }
+
+    /// 1 for a positive element, -1 for a negative one, and otherwise 0.
+    #[track_caller]
+    pub fn sign(self) -> Self {
+        elementwise("sign", [self.side(), 0.0.side()], |builder, [x, zero]| {
+            let is_positive = builder.compare(Comparison::Less, zero, x);
+            let is_negative = builder.compare(Comparison::Less, x, zero);
+            builder.binary(Binary::Sub, is_positive, is_negative)
+        })
     }
 
     /// Each element, held between two bounds. The gradient passes at the bounds too.

@@ -9,6 +9,7 @@ use once_cell::sync::Lazy;
 use tilewright_compiler::{self as compiler, SourceLocation, Value};
 use tilewright_runtime::{DefaultFloatMode, Error, Result, fail};
 
+use crate::layers::ties::Ties;
 use crate::shape::dim::Sizes;
 
 /// What a [`Graph`](crate::Graph) owns.
@@ -17,6 +18,7 @@ pub(crate) struct State {
     pub graph: compiler::Graph,
     pub error: Option<Error>,
     pub sizes: Sizes,
+    pub ties: Ties,
 }
 
 type Work<'a, R> = Box<dyn FnOnce(&mut State, &[Value]) -> Result<R> + 'a>;
@@ -171,8 +173,8 @@ impl Handle {
         if self.graph == GraphId::NONE {
             fail!(
                 Graph,
-                "a tensor belongs to no graph: add layers with `graph.add` or `graph.module`, and outside a step make \
-                 constants with `graph.constant`"
+                "a layer was never added to the graph: use what `graph.add` or `graph.module` returns, as in `let layer = \
+                 graph.add(\"name\", layer)`. For a constant outside a step, write `graph.constant`"
             );
         }
         if self.graph != graph {

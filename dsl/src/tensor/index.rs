@@ -1,7 +1,7 @@
 //! Operations that take or give positions.
 
-use tilewright_codelets::expr::{Binary, Comparison};
-use tilewright_compiler::{self as compiler, Initial, Origin, Type, Value};
+use tilewright_codelets::expr::Comparison;
+use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{DType, Element, Float, Integer, Number, Result, fail};
 
 use super::Tensor;
@@ -9,36 +9,9 @@ use super::layout::axis_size;
 use crate::shape::{Append, Const, Dim, HasAxis, Rows, Shape};
 use crate::tensor::handle::{GraphId, Handle};
 
-/// A table of positions is computed on the host while the graph is built, so its size is limited.
-const MAX_POSITIONS: usize = 1 << 28;
-
-/// The constant vector of `position(0)` to `position(count - 1)`.
-fn table(graph: &mut compiler::Graph, count: usize, position: impl Fn(usize) -> usize) -> Result<Value> {
-    if count > MAX_POSITIONS || count > 0 && position(count - 1) > u32::MAX as usize {
-        fail!(Graph, "it needs {count} positions, and the limit is {MAX_POSITIONS} that fit a u32");
-    }
-    let bytes: Vec<u8> = (0..count).flat_map(|index| (position(index) as u32).to_ne_bytes()).collect();
-    graph.leaf(None, Type::new(DType::U32, &[count]), Origin::Constant(Initial::Bytes(bytes.into())))
-}
-
 /// `indices` as `u32`. One that is not below `limit` makes the run fail.
 fn checked(graph: &mut compiler::Graph, indices: Value, limit: usize) -> Result<Value> {
-    table(graph, limit, |index| index).and_then(|all| graph.gather(all, 0, indices))
-}
-
-/// Gathers along the last axis: `result[…, j] = x[…, columns[…, j]]`. `columns` must be `u32` and in range.
-fn within_rows(graph: &mut compiler::Graph, x: Value, columns: Value) -> Result<Value> {
-    let mut shape = graph.shape(x).to_vec();
-    let elements = graph.ty(x).elements();
-    let width = shape.pop().unwrap_or(1);
-    if elements > u32::MAX as usize {
-        fail!(Graph, "{} has more elements than a u32 can count", graph.ty(x));
-    }
-    let starts = table(graph, shape.iter().product(), |row| row * width)?;
-    let starts = graph.reshape(starts, &[&shape[..], &[1]].concat())?;
-    let positions = graph
-        .map_one(&[starts, columns], DType::U32, |builder, x| builder.binary_of(DType::U32, Binary::Add, x[0], x[1]))?;
-    graph.reshape(x, &[elements]).and_then(|flat| graph.gather(flat, 0, positions))
+    graph.table(limit, |index| index).and_then(|all| graph.gather(all, 0, indices))
 }
 
 impl<T: Element, S: Shape> Tensor<T, S> {
@@ -52,7 +25,7 @@ impl<T: Element, S: Shape> Tensor<T, S> {
         self.then("positions", |graph, x| {
             let size = axis_size(graph, x, AXIS)?;
             let shape = graph.shape(x).to_vec();
-            let vector = table(graph, size, |index| index)?;
+            let vector = graph.table(size, |index| index)?;
             let column = graph.unsqueeze(vector, &(1..shape.len() - AXIS).collect::<Vec<_>>())?;
             graph.broadcast(column, &shape)
         })
@@ -66,7 +39,7 @@ impl<T: Element, S: Shape> Tensor<T, S> {
     {
         self.then("flip", |graph, x| {
             let size = axis_size(graph, x, AXIS)?;
-            table(graph, size, |index| size - 1 - index).and_then(|backwards| graph.gather(x, AXIS, backwards))
+            graph.table(size, |index| size - 1 - index).and_then(|backwards| graph.gather(x, AXIS, backwards))
         })
     }
 
@@ -84,7 +57,30 @@ impl<T: Element, S: Shape> Tensor<T, S> {
             };
             let columns = checked(graph, x[1], width)?;
             let columns = graph.unsqueeze(columns, &[rows.len()])?;
-            within_rows(graph, x[0], columns).and_then(|picked| graph.reshape(picked, &rows))
+            graph.gather_within_rows(x[0], columns).and_then(|picked| graph.reshape(picked, &rows))
+        })
+    }
+
+    /// One element along `AXIS` for each index, as PyTorch's `gather`. The other axes of `indices` are those of this
+    /// tensor. An index out of range makes the run fail.
+    #[track_caller]
+    pub fn take_along<const AXIS: usize, R>(self, indices: Tensor<impl Integer, R>) -> Tensor<T, R>
+    where
+        S: HasAxis<AXIS>,
+        R: HasAxis<AXIS, Without = S::Without>,
+    {
+        Tensor::build("take_along", &[self.handle, indices.handle], |graph, x| {
+            let size = axis_size(graph, x[0], AXIS)?;
+            let mut expected = graph.shape(x[0]).to_vec();
+            expected[AXIS] = axis_size(graph, x[1], AXIS)?;
+            if graph.shape(x[1]) != expected {
+                let [tensor, indices] = [x[0], x[1]].map(|value| graph.shape(value));
+                fail!(Graph, "the tensor {tensor:?} and the indices {indices:?} may differ only in axis {AXIS}");
+            }
+            let last = expected.len() - 1;
+            let columns = checked(graph, x[1], size)?;
+            let [rows, columns] = [graph.move_axis(x[0], AXIS, last)?, graph.move_axis(columns, AXIS, last)?];
+            graph.gather_within_rows(rows, columns).and_then(|taken| graph.move_axis(taken, last, AXIS))
         })
     }
 
@@ -98,6 +94,8 @@ impl<T: Element, S: Shape> Tensor<T, S> {
     }
 
     /// Adds `updates` at the positions of `AXIS` that `indices` names. Repeated indices add up, in order.
+    ///
+    /// Along axis 0, `table.assign(table.scatter_add(…))` touches only the rows that are named.
     #[track_caller]
     pub fn scatter_add<const AXIS: usize, N: Dim>(
         self,
@@ -124,14 +122,45 @@ impl<T: Number, S: Shape> Tensor<T, S> {
     where
         S: HasAxis<AXIS>,
     {
+        self.ranked("top_k", AXIS, Some(K), false)
+    }
+
+    /// The elements along `AXIS` in rising order, and their positions. NaN comes last, and equal ones keep their order.
+    #[track_caller]
+    pub fn sort<const AXIS: usize>(self) -> (Self, Tensor<u32, S>)
+    where
+        S: HasAxis<AXIS>,
+    {
+        self.ranked("sort", AXIS, None, true)
+    }
+
+    /// As [`sort`](Self::sort), in falling order. NaN comes first.
+    #[track_caller]
+    pub fn sort_descending<const AXIS: usize>(self) -> (Self, Tensor<u32, S>)
+    where
+        S: HasAxis<AXIS>,
+    {
+        self.ranked("sort", AXIS, None, false)
+    }
+
+    /// The first `count` elements along `axis` in sorted order, or all of them, and their positions.
+    #[track_caller]
+    fn ranked<R: Shape>(
+        self,
+        name: &str,
+        axis: usize,
+        count: Option<usize>,
+        rises: bool,
+    ) -> (Tensor<T, R>, Tensor<u32, R>) {
         let graph = GraphId::of(&[self.handle]);
-        let results = graph.record("top_k", &[self.handle], |state, x| {
-            let last = state.graph.shape(x[0]).len().saturating_sub(1);
+        let results = graph.record(name, &[self.handle], |state, x| {
             let graph = &mut state.graph;
-            let rows = graph.move_axis(x[0], AXIS, last)?;
-            let columns = graph.top_k(rows, K, false)?;
-            let largest = within_rows(graph, rows, columns)?;
-            Ok([graph.move_axis(largest, last, AXIS)?, graph.move_axis(columns, last, AXIS)?])
+            let size = axis_size(graph, x[0], axis)?;
+            let last = graph.shape(x[0]).len() - 1;
+            let rows = graph.move_axis(x[0], axis, last)?;
+            let columns = graph.top_k(rows, count.unwrap_or(size), rises)?;
+            let elements = graph.gather_within_rows(rows, columns)?;
+            Ok([graph.move_axis(elements, last, axis)?, graph.move_axis(columns, last, axis)?])
         });
         graph.tensors(results.into_iter().flatten())
     }
@@ -145,7 +174,7 @@ impl<T: Integer, S: Append> Tensor<T, S> {
             let count = state.sizes.required::<(D,)>()?[0];
             let graph = &mut state.graph;
             let indices = checked(graph, x[0], count)?;
-            let all = table(graph, count, |index| index)?;
+            let all = graph.table(count, |index| index)?;
             let column = graph.unsqueeze(indices, &[graph.shape(indices).len()])?;
             let is_hot = graph.map_one(&[column, all], DType::Bool, |builder, x| {
                 builder.compare_of(DType::U32, Comparison::Equal, x[0], x[1])

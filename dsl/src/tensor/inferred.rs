@@ -9,7 +9,8 @@ use crate::shape::{Dim, HasAxis, Insert, Shape};
 use crate::tensor::handle::Handle;
 
 /// The operations of a tensor whose result has a dimension `D` that is inferred from what takes it.
-pub trait InferredDim<T, S, D: Dim>: Sized + sealed::Sealed {
+#[rustfmt::skip] // The compiler quotes the next line when it cannot infer `D`, and cannot be told to give advice.
+pub trait InferredDim<T, S, D: Dim>: Sized + sealed::Sealed { // Write the result's type: `let y: Tensor![…] = …;`
     /// Joins two tensors along `AXIS`.
     #[track_caller]
     fn concat<const AXIS: usize>(self, other: Tensor<T, impl Shape>) -> Tensor<T, S::With<D>>

@@ -4,6 +4,7 @@ use tilewright_compiler::{self as compiler, Value};
 use tilewright_runtime::{Element, Result, fail};
 
 use super::Tensor;
+use crate::layers::PaddingMode;
 use crate::shape::check::{Flatten, Marker, Reshape};
 use crate::shape::{AnyShape, Const, Dim, HasAxis, Insert, Matrices, Padded, Rows, Shape};
 use crate::tensor::handle::{GraphId, Handle, State};
@@ -196,6 +197,18 @@ impl<T: Element, S: Shape> Tensor<T, S> {
         self.then("pad", |graph, x| graph.pad(x, AXIS, [BEFORE, AFTER]))
     }
 
+    /// As [`pad`](Self::pad), with elements of the tensor itself unless `mode` says zeros.
+    #[track_caller]
+    pub fn pad_with<const AXIS: usize, const BEFORE: usize, const AFTER: usize>(
+        self,
+        mode: PaddingMode,
+    ) -> Tensor<T, S::With<Padded<BEFORE, AFTER, S::Dim>>>
+    where
+        S: HasAxis<AXIS>,
+    {
+        self.then("pad", |graph, x| graph.pad_with(x, AXIS, [BEFORE, AFTER], mode))
+    }
+
     /// Moves the elements `by` positions towards the end of `AXIS`, or towards its start if that is negative. Zeros
     /// come in.
     #[track_caller]
@@ -226,6 +239,8 @@ impl<T: Element, S: Shape> Tensor<T, S> {
     }
 
     /// This tensor with `part` in place of as many positions of `AXIS`, from `start` on.
+    ///
+    /// `variable.assign(variable.with_slice(…))` writes only the part.
     #[track_caller]
     pub fn with_slice<const AXIS: usize>(self, start: usize, part: Tensor<T, impl Shape>) -> Self
     where

@@ -9,7 +9,7 @@ mod elementwise;
 pub(crate) mod handle;
 mod index;
 mod inferred;
-mod init;
+pub(crate) mod init;
 mod layout;
 mod loss;
 mod mapping;
@@ -19,9 +19,11 @@ pub(crate) mod nested;
 mod network;
 pub mod plan;
 pub(crate) mod product;
-mod random;
+pub(crate) mod random;
 mod reduce;
+mod resize;
 mod scan;
+mod triangle;
 
 use std::{fmt, marker::PhantomData};
 
@@ -38,10 +40,10 @@ pub use product::Factor;
 pub use scan::{Scan, scan};
 use tilewright_codelets::expr::Op;
 use tilewright_compiler::{self as compiler, Origin, Type, Value};
-use tilewright_runtime::{Element, Float, Result};
+use tilewright_runtime::{DType, Element, Float, Result};
 
-use self::handle::Handle;
-use crate::shape::Shape;
+use self::handle::{GraphId, Handle};
+use crate::shape::{AnyShape, Shape};
 
 /// A tensor in a graph, with elements `T` and shape `S`. Write its type with `Tensor![f32; B, 784]`.
 ///
@@ -94,6 +96,24 @@ impl<T, S> Tensor<T, S> {
     }
 }
 
+impl Tensor<f32, AnyShape> {
+    /// A tensor of any type. If it is an `f32` variable, this is the variable itself, which can be assigned.
+    #[track_caller]
+    pub(crate) fn as_f32(handle: Handle) -> Self {
+        let graph = GraphId::of(&[handle]);
+        graph.tensors(graph.record("cast", &[handle], |state, x| state.graph.cast(x[0], DType::F32)))
+    }
+}
+
+impl GraphId {
+    /// A number or a scalar tensor, as a tensor of this graph.
+    #[track_caller]
+    pub(crate) fn scalar(self, value: impl Operand<f32, (), Shape = ()>) -> Tensor<f32, ()> {
+        let one = Op::Constant(1f32.to_bits());
+        Tensor::<f32, ()>::build("scalar", &[self.handle(None)], |graph, _| graph.fill(one, DType::F32, &[])) * value
+    }
+}
+
 impl<T: Element, S: Shape> Tensor<T, S> {
     /// Zeros, in the graph of the program or step that is being built.
     #[track_caller]
@@ -104,9 +124,11 @@ impl<T: Element, S: Shape> Tensor<T, S> {
     /// A constant, in the graph of the program or step that is being built.
     #[track_caller]
     pub fn constant(init: impl Into<Init<T>>) -> Self {
-        let origin = Origin::Constant(init.into().0);
+        let recipe = init.into().0;
         Self::new(Handle::build("constant", &[], |state, _| {
-            state.graph.leaf(None, Type { dtype: T::DTYPE, shape: state.sizes.required::<S>()? }, origin)
+            let shape = state.sizes.required::<S>()?;
+            let origin = Origin::Constant(recipe.for_shape(&shape)?);
+            state.graph.leaf(None, Type { dtype: T::DTYPE, shape }, origin)
         }))
     }
 

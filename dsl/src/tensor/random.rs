@@ -3,11 +3,12 @@
 use std::f32::consts::TAU;
 
 use tilewright_codelets::expr::{Binary, Comparison, Unary};
-use tilewright_runtime::{DType, Float, fail};
+use tilewright_compiler::{self as compiler, Value};
+use tilewright_runtime::{DType, Float, Result, fail};
 
 use super::Tensor;
 use crate::layers::Mode;
-use crate::shape::Shape;
+use crate::shape::{HasAxis, Shape};
 
 /// [`Options::seed`](crate::Options::seed) decides all draws.
 impl<T: Float, S: Shape> Tensor<T, S> {
@@ -40,26 +41,42 @@ impl<T: Float, S: Shape> Tensor<T, S> {
         (radius * (wide.uniform_like() * TAU).cos()).cast()
     }
 
+    /// Draws a position along `AXIS`, with the softmax of these logits as its chances. Each run draws anew.
+    #[track_caller]
+    pub fn sample<const AXIS: usize>(self) -> Tensor<u32, S::Without>
+    where
+        S: HasAxis<AXIS>,
+    {
+        // The largest logit after Gumbel's noise has been added. A draw of 0 would rule a position out.
+        let logits = self.cast::<f32>();
+        let draws = logits.uniform_like().maximum(f32::EPSILON / 4.0);
+        (logits - (-draws.ln()).ln()).argmax::<AXIS>()
+    }
+
     /// In training, zeroes each element with this `chance`, and scales the rest to keep the mean. Each run draws anew.
     #[track_caller]
     pub fn dropout(self, chance: f32, mode: Mode) -> Self {
-        self.then("dropout", |graph, x| {
-            if !(0.0..=1.0).contains(&chance) {
-                fail!(Graph, "the chance is {chance}, but must be from 0 to 1");
-            }
-            if mode == Mode::Infer || chance == 0.0 {
-                return Ok(x);
-            }
-            let draws = graph.uniform(&graph.ty(x).shape.clone(), false)?;
-            let is_kept = graph.map_one(&[draws], DType::Bool, |builder, draws| {
-                let chance = builder.constant(chance);
-                builder.compare(Comparison::LessEqual, chance, draws[0])
-            })?;
-            graph.map_one(&[x, is_kept], T::DTYPE, |builder, x| {
-                let [gain, zero] = [(1.0 - chance).recip(), 0.0].map(|value| builder.constant(value));
-                let scaled = builder.binary(Binary::Mul, x[0], gain);
-                builder.select(x[1], scaled, zero)
-            })
-        })
+        self.then("dropout", |graph, x| if drops(chance, mode)? { dropout(graph, x, chance) } else { Ok(x) })
     }
+}
+
+/// Whether a dropout does anything.
+pub(crate) fn drops(chance: f32, mode: Mode) -> Result<bool> {
+    if !(0.0..=1.0).contains(&chance) {
+        fail!(Graph, "the chance is {chance}, but must be from 0 to 1");
+    }
+    Ok(mode == Mode::Train && chance > 0.0)
+}
+
+pub(crate) fn dropout(graph: &mut compiler::Graph, x: Value, chance: f32) -> Result<Value> {
+    let draws = graph.uniform(&graph.ty(x).shape.clone(), false)?;
+    let is_kept = graph.map_one(&[draws], DType::Bool, |builder, draws| {
+        let chance = builder.constant(chance);
+        builder.compare(Comparison::LessEqual, chance, draws[0])
+    })?;
+    graph.map_one(&[x, is_kept], graph.dtype(x), |builder, x| {
+        let [gain, zero] = [(1.0 - chance).recip(), 0.0].map(|value| builder.constant(value));
+        let scaled = builder.binary(Binary::Mul, x[0], gain);
+        builder.select(x[1], scaled, zero)
+    })
 }

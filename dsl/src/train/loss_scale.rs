@@ -60,7 +60,7 @@ impl LossScale {
     pub fn backward(&self, loss: Tensor<f32, ()>, module: impl Module) -> Gradients {
         let mut gradients = loss.backward_with(self.scale().detach(), module);
         let handles: Vec<Handle> = [self.scale].into_iter().chain(self.streak).collect();
-        gradients.is_usable = gradients.graph.record("LossScale", &handles, |state, values| {
+        gradients.is_finite = gradients.graph.record("LossScale", &handles, |state, values| {
             let step = std::mem::replace(&mut state.graph.step, "update");
             let is_usable = unscale(&mut state.graph, &mut gradients, values[0])?;
             if let [scale, streak] = *values {

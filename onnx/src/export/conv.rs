@@ -1,9 +1,10 @@
-//! Convolutions and pooling. What ONNX has no attribute for is done to the operands or the result.
+//! Convolutions, pooling and resizing. What ONNX has no attribute for is done to the operands or the result.
 
-use tilewright_compiler::ops::conv::{Axis, ConvShape, Pass, Transform, Window};
+use tilewright_compiler::ops::Interpolation;
+use tilewright_compiler::ops::conv::{Axis, ConvShape, PaddingMode, Pass, Transform, Window};
 use tilewright_runtime::{Result, fail};
 
-use super::writer::{Wire, Writer, int, ints};
+use super::writer::{Wire, Writer, int, ints, text};
 use crate::proto::Attribute;
 
 /// Whether ONNX's attributes can express the window: they have a stride, the input's padding and the kernel's dilation.
@@ -33,13 +34,39 @@ pub fn max_pool(w: &Writer, x: Wire, axes: &[Axis]) -> Result<Wire> {
     ))
 }
 
+pub fn resize(w: &Writer, mut x: Wire, from: &[usize], to: &[usize], interpolation: Interpolation) -> Wire {
+    let coordinates = match interpolation {
+        Interpolation::Linear => Some("half_pixel"),
+        Interpolation::LinearAligned => Some("align_corners"),
+        _ => None,
+    };
+    if let Some(coordinates) = coordinates {
+        let attributes = [text("mode", "linear"), text("coordinate_transformation_mode", coordinates)];
+        let nothing = w.constant::<f32>(&[0], &[]);
+        return w.op_with("Resize", &[x, nothing, nothing, w.sizes(to)], attributes);
+    }
+    // Runtimes differ in how they round to the nearest source, and ONNX has no adaptive pooling. So the terms are listed.
+    for axis in (2..to.len()).filter(|&axis| from[axis] != to[axis]) {
+        let terms = interpolation.terms(from[axis], to[axis]);
+        let weights_shape = [&to[axis..=axis], &vec![1; to.len() - axis - 1]].concat();
+        let term = |index: usize| {
+            let sources = Vec::from_iter(terms.iter().map(|own| own[index.min(own.len() - 1)].offset));
+            let weights = Vec::from_iter(terms.iter().map(|own| own.get(index).map_or(0.0, |term| term.weight)));
+            let picked = w.op_with("Gather", &[x, w.sizes(&sources)], [int("axis", axis)]);
+            w.op("Mul", &[picked, w.constant(&weights_shape, &weights)])
+        };
+        x = w.op("Sum", &Vec::from_iter((0..terms.iter().map(Vec::len).max().unwrap_or(0)).map(term)));
+    }
+    x
+}
+
 /// Applies a transform to one axis, and notes the new size in `shape`.
 fn transformed(
     w: &Writer,
     x: Wire,
     shape: &mut [usize],
     axis: usize,
-    Transform { truncation, dilation, padding, flip }: Transform,
+    Transform { truncation, dilation, padding, mode, flip }: Transform,
 ) -> Wire {
     let kept = shape[axis] - truncation[0] - truncation[1];
     let mut x = w.slice(x, axis, [truncation[0] as i64, (truncation[0] + kept) as i64, 1]);
@@ -49,7 +76,13 @@ fn transformed(
         x = w.slice(w.reshape(spread, shape), axis, [0, 1 - dilation as i64, 1]);
     }
     shape[axis] = shape[axis].saturating_sub(dilation - 1) + padding[0] + padding[1];
-    x = w.pad(x, axis, padding);
+    let name = match mode {
+        PaddingMode::Reflect => "reflect",
+        PaddingMode::Replicate => "edge",
+        PaddingMode::Circular => "wrap",
+        _ => "constant",
+    };
+    x = w.pad_as(x, axis, padding, name);
     if flip { w.slice(x, axis, [-1, i64::MIN, -1]) } else { x }
 }
 

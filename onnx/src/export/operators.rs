@@ -10,7 +10,7 @@ use tilewright_compiler::{Graph, Type, Value};
 use tilewright_runtime::{DType, Result, fail};
 
 use super::control;
-use super::conv::{conv, max_pool};
+use super::conv::{conv, max_pool, resize};
 use super::expression::{TypedWire, write_expression};
 use super::writer::{Wire, Writer, carrier, float, int, ints, text};
 
@@ -110,6 +110,14 @@ impl<'a> Translation<'a> {
                 };
                 w.op_with(op, &[first_as(own)?, w.sizes(axes)], [int("keepdims", 0)])
             }
+            Primitive::ChannelSums => {
+                let later = w.sizes(&Vec::from_iter(1..rank - 1));
+                let aligned = |centre: Wire| if rank > 2 { w.op("Unsqueeze", &[centre, later]) } else { centre };
+                let [a, b] = [0, 1].map(|side| w.op("Sub", &[x[side], aligned(x[2 + side])]));
+                let axes = w.sizes(&Vec::from_iter((0..rank).filter(|&axis| axis != 1)));
+                let sum = |terms: Wire| w.op_with("ReduceSum", &[terms, axes], [int("keepdims", 0)]);
+                return Ok(vec![sum(a), sum(w.op("Mul", &[a, b]))]);
+            }
             Primitive::ArgExtreme { axis, smallest } => {
                 let numbers = if graph.dtype(inputs[0]) == DType::Bool { first_as(DType::F32)? } else { x[0] };
                 w.op_with(
@@ -123,6 +131,10 @@ impl<'a> Translation<'a> {
                 w.node("TopK", &[x[0], w.sizes(&shape[rank - 1..])], &results, vec![int("largest", !smallest)]);
                 results[1]
             }
+            Primitive::CumulativeSum { axis, is_reversed } => {
+                w.op_with("CumSum", &[x[0], w.scalar(axis as i64)], [int("reverse", is_reversed)])
+            }
+            Primitive::Resize(interpolation) => stored(resize(w, x[0], graph.shape(inputs[0]), shape, interpolation)),
             Primitive::Matmul { round } if round.is_wide() => w.op("MatMul", &x),
             Primitive::Matmul { round } => stored(w.op("MatMul", &rounded(round))),
             Primitive::Conv { shape, pass, round } => stored(conv(w, rounded(round), shape, pass)?),

@@ -125,11 +125,15 @@ impl Writer {
 
     /// Adds zeros to an axis of floats.
     pub fn pad(&self, x: Wire, axis: usize, counts: [usize; 2]) -> Wire {
+        self.pad_as(x, axis, counts, "constant")
+    }
+
+    /// As [`Self::pad`], in any of ONNX's modes.
+    pub fn pad_as(&self, x: Wire, axis: usize, counts: [usize; 2], mode: &'static str) -> Wire {
         if counts == [0; 2] {
-            x
-        } else {
-            self.op("Pad", &[x, self.sizes(&counts), self.scalar(0f32), self.sizes(&[axis])])
+            return x;
         }
+        self.op_with("Pad", &[x, self.sizes(&counts), self.scalar(0f32), self.sizes(&[axis])], [text("mode", mode)])
     }
 
     pub fn cast(&self, x: Wire, from: DType, to: DType) -> Wire {

@@ -11,7 +11,7 @@ use tilewright_runtime::DType;
 
 use super::conversion::{converted, floats};
 use super::tensor_file::{StoredTensor, TensorFile};
-use super::{BATCH_COUNT, Mismatch};
+use super::{BATCH_COUNT, Mismatch, ROW_MARKS};
 
 /// The new contents of variables.
 pub type Matched = Vec<(Value, Contents)>;
@@ -33,6 +33,9 @@ pub(super) fn match_variables(
         let Some(&source) = sources.first() else {
             if matcher.starts_learning(name) {
                 matched.push((value, vec![0; graph.ty(value).bytes()].into()));
+            } else if matcher.state_name(name).is_some_and(|state| state.field == ROW_MARKS) {
+                // Older checkpoints lack the marks, so any row of their sums may be in use.
+                matched.push((value, vec![1; graph.ty(value).bytes()].into()));
             } else {
                 mismatch.missing.push(name.into());
             }

@@ -36,3 +36,6 @@ fn read<R>(path: &Path, load: impl FnOnce(File) -> Result<R>) -> Result<R> {
     let loaded = File::open(path).map_err(Error::from).and_then(load);
     loaded.map_err(|error| error.about(format_args!("cannot load {}", path.display())))
 }
+
+/// The last part of the name of an accumulator's marks, which tell the rows of a sum that may be in use.
+pub const ROW_MARKS: &str = "marked_rows";

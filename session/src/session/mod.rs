@@ -7,6 +7,7 @@ mod remote;
 mod replicas;
 mod run;
 mod sizes;
+mod snapshot;
 mod staging;
 mod stale_inputs;
 mod streams;
@@ -20,6 +21,7 @@ use std::sync::{Arc, Once};
 
 pub use data::{Data, DataList, Extent};
 pub use sizes::{DimSizes, Resizable};
+pub use snapshot::Snapshot;
 pub(crate) use staging::check_room;
 pub use streams::{HostCall, Streams};
 use tilewright_compiler::{Role, Value};

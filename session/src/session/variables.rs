@@ -61,6 +61,9 @@ impl Session {
             // New memory is zero already.
             if !(keeps_file || is_new && matches!(info.origin, Origin::Variable(Initial::Zeros))) {
                 self.initialise(variable)?;
+            } else if compiled.code().updated_by_rows.contains(&variable) {
+                // The system provides each page at its first write, which would slow down thousands of steps.
+                self.common.own.blobs[variable.0].fill(0);
             }
         }
         Ok(())

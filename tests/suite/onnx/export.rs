@@ -70,6 +70,29 @@ fn codelets_and_element_operations() {
 }
 
 #[test]
+fn resizing_padding_and_sums() {
+    use tilewright::Interpolation::{Area, Linear, LinearAligned, Nearest};
+    use tilewright::layers::PaddingMode::{Circular, Reflect, Replicate};
+    check("resizing", &[2, 3, 5, 7], |_, x| {
+        [Nearest, Linear, LinearAligned, Area]
+            .map(|interpolation| x.resize_to(&[8, 3], interpolation))
+            .into_iter()
+            .fold(x.adaptive_max_pool_to(&[8, 3]), |sum, y| sum + y)
+    });
+    check("padding_modes", &[2, 3, 5, 7], |graph, x| {
+        let conv = |mode| graph.add(&format!("{mode:?}"), Conv2d::<3, 3, 3>::new().padding_mode(mode));
+        [Reflect, Replicate, Circular].into_iter().fold(x, |x, mode| conv(mode).forward_any(x))
+    });
+    check("sums", &[4, 3, 40], |graph, x| {
+        let power = tilewright::signal::Stft::new(6, 4).power(x.at::<0>(0).fit::<Shape![3, 40]>());
+        let norm = graph.module::<BatchNorm<3>>("norm");
+        let y = norm.forward_any(x.cumsum::<2>().tril(9), Mode::Infer);
+        // The gradient of the norm's gain is a sum for each channel.
+        y + power.logsumexp_all() + y.backward_with(x, &norm).of(norm.weight()).mean_all()
+    });
+}
+
+#[test]
 fn convolutions_and_norms() {
     check("layers", &[2, 3, 8, 8], |graph, x| {
         let (conv, norm, up): (Conv2d<3, 4, 3, Stride<2>>, BatchNorm<4>, ConvTranspose2d<4, 6, 3, Stride<2>>) =

@@ -133,10 +133,7 @@ impl Operator for Branch {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let condition = lowering.view_of(node.inputs[0]).clone();
-        let test = lowering.for_host(node.inputs[0]);
-        lowering.copy_into(&condition, &test, &[], "the engine reads a branch's condition from a buffer of its own");
-
+        let test = lowering.test_buffer(node.inputs[0]);
         let arguments: Vec<BufferView> =
             node.inputs[1..].iter().map(|&input| lowering.view_of(input).clone()).collect();
         let invariant: Vec<bool> = arguments.iter().map(|argument| lowering.is_invariant(argument)).collect();
@@ -149,7 +146,7 @@ impl Operator for Branch {
                 Ok(vec![Work::Task(task)])
             }
         });
-        lowering.push_work(Work::If(test.buffer, [then?, otherwise?]));
+        lowering.push_work(Work::If(test, [then?, otherwise?]));
         for (&output, target) in node.outputs.iter().zip(targets) {
             lowering.keep(output, target);
         }

@@ -102,16 +102,14 @@ impl Geometry {
     fn tap_runs(&self, classes: impl Iterator<Item = usize>) -> Vec<Run> {
         let mut runs = vec![ONE_TAP];
         for (reach, class) in self.0.iter().zip(classes) {
-            let own = reach.classes[class].taps;
-            if own.count == 0 {
-                return Vec::new();
-            }
-            let extend = |(offset, index): (isize, usize)| Run {
-                source: offset * reach.sources as isize,
-                row: index * reach.kernel + own.row,
-                ..own
+            let extend = |(offset, index): (isize, usize)| {
+                reach.classes[class].taps.iter().map(move |own| Run {
+                    source: offset * reach.sources as isize + own.source,
+                    row: index * reach.kernel + own.row,
+                    ..*own
+                })
             };
-            runs = runs.into_iter().flat_map(Run::rows).map(extend).collect();
+            runs = runs.into_iter().flat_map(Run::rows).flat_map(extend).collect();
         }
         runs
     }

@@ -3,6 +3,7 @@
 
 pub(crate) mod direct;
 mod geometry;
+mod padding;
 mod partial;
 mod reach;
 mod staging;
@@ -14,6 +15,8 @@ pub(crate) mod winograd;
 use std::{fmt, sync::Arc};
 
 pub(crate) use geometry::Geometry;
+pub(super) use padding::FoldPadding;
+pub use padding::PaddingMode;
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{DType, Result, fail};
 pub(super) use wide::WideConv;
@@ -120,6 +123,12 @@ impl ConvShape {
         leading.into_iter().chain(self.axes.iter().map(size)).collect()
     }
 
+    /// If some padding repeats the input: the same convolution of an input that holds that padding.
+    fn over_padded_field(&self) -> Option<Self> {
+        let repeats = self.axes.iter().any(|axis| axis.window.input.mode != PaddingMode::Zeros);
+        repeats.then(|| Self { axes: self.axes.iter().map(Axis::over_padded_field).collect(), ..*self })
+    }
+
     /// The channels of a group that a pass sums over. For the weights' gradient, those of the input.
     fn summed_channels(&self, pass: Pass) -> usize {
         if pass == Pass::Input { self.output_channels } else { self.input_channels }
@@ -161,8 +170,14 @@ impl Conv {
 
     /// What the planner is asked, for operands of these types.
     pub fn request(&self, dtypes: [DType; 2]) -> Request {
-        let Self { shape, pass, round, constraints } = self.clone();
+        let Self { shape, pass, round, constraints } = self.before_folding().unwrap_or_else(|| self.clone());
         Request { shape, pass, dtypes, round, constraints: constraints[pass as usize] }
+    }
+
+    /// If this is an input's gradient that needs a [`FoldPadding`], the pass that comes before that.
+    fn before_folding(&self) -> Option<Self> {
+        let shape = (self.pass == Pass::Input).then(|| self.shape.over_padded_field()).flatten()?;
+        Some(Self { shape: Arc::new(shape), ..*self })
     }
 }
 
@@ -172,6 +187,10 @@ impl Graph {
         operands.iter().try_for_each(|&operand| self.check_float(operand))?;
         self.check_conv_operands(&conv.shape, conv.pass, operands)?;
         let shape = conv.shape.result(conv.pass);
+        if let Some(padded) = conv.before_folding() {
+            let field = self.conv(padded, operands, dtype)?;
+            return self.apply(FoldPadding(conv.shape.axes.clone()), &[field], Type { dtype, shape });
+        }
         let summed = if conv.pass == Pass::Weights { DType::F32 } else { dtype };
         let sums = self.apply(conv, &operands, Type { dtype: summed, shape })?;
         self.cast(sums, dtype)

@@ -6,10 +6,11 @@
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 use tilewright_codelets::rows::{Run, push_row};
 
-use super::Axis;
 use super::window::Relation;
+use super::{Axis, PaddingMode};
 
 /// The kernel indices that meet data at one position.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -119,8 +120,9 @@ fn extended_gcd(a: isize, b: isize) -> (isize, isize) {
 /// Positions that have the same taps.
 #[derive(Debug)]
 pub(super) struct AxisClass {
-    /// Its rows are kernel indices, and its sources count from a position's *anchor*, the source of the first tap.
-    pub taps: Run,
+    /// Its rows are kernel indices, and its sources count from a position's *anchor*, the source of the first tap. They
+    /// make one run, unless some meet padding that repeats the input.
+    pub taps: SmallVec<[Run; 1]>,
     /// Their rows are the positions, in rising order, and their sources the anchors.
     pub positions: Vec<Run>,
 }
@@ -130,6 +132,8 @@ pub(super) struct AxisClass {
 pub(super) struct Reach {
     formula: Formula,
     numbers: FxHashMap<Taps, usize>,
+    /// The class and the anchor of each position that meets padding which repeats the input.
+    borders: FxHashMap<usize, (usize, usize)>,
     /// In the order of their first positions.
     pub classes: Vec<AxisClass>,
     /// The size of the result.
@@ -141,11 +145,12 @@ pub(super) struct Reach {
 }
 
 impl Reach {
-    /// The result is the output, or the input's gradient if it `is_backward`.
+    /// The result is the output, or the input's gradient if it `is_backward`. The latter's padding must be zeros.
     pub fn new(axis: &Axis, is_backward: bool) -> Self {
         let formula = Formula::new(axis.relation(), is_backward);
         let (length, sources) = if is_backward { (axis.input, axis.output) } else { (axis.output, axis.input) };
         let mut numbers = FxHashMap::default();
+        let mut borders = FxHashMap::default();
         let mut classes: Vec<AxisClass> = Vec::new();
         // One cycle of the interior stands for all. Positions without taps share a class, so their runs would interleave.
         let interior = formula.interior();
@@ -154,6 +159,13 @@ impl Reach {
         let repeats = interior.len() >= cycle && first_cycle.clone().all(|position| formula.solve(position).is_some());
         let cycles = if repeats { interior.len() / cycle } else { 1 };
         for position in (0..first_cycle.end.min(length)).chain(interior.start + cycles * cycle..length) {
+            let meets_padding = !interior.contains(&position) && formula.positions.contains(&position);
+            if meets_padding && axis.window.input.mode != PaddingMode::Zeros {
+                let (class, anchor) = AxisClass::of_border(axis, position);
+                borders.insert(position, (classes.len(), anchor));
+                classes.push(class);
+                continue;
+            }
             let (taps, anchor) = formula.solve(position).unwrap_or_default();
             let number = *numbers.entry(taps).or_insert(classes.len());
             if number == classes.len() {
@@ -164,26 +176,31 @@ impl Reach {
                     row_step: formula.period() as usize,
                     count: taps.count,
                 };
-                classes.push(AxisClass { taps, positions: Vec::new() });
+                classes.push(AxisClass {
+                    taps: (taps.count > 0).then_some(taps).into_iter().collect(),
+                    positions: Vec::new(),
+                });
             }
             let count = if first_cycle.contains(&position) { cycles } else { 1 };
             let run = Run { source: anchor as isize, source_step, row: position, row_step: cycle, count };
             push_run(&mut classes[number].positions, run);
         }
-        Self { formula, numbers, classes, length, sources, kernel: axis.kernel }
+        Self { formula, numbers, borders, classes, length, sources, kernel: axis.kernel }
     }
 
     /// The number of a position's class, and its anchor.
     pub fn at(&self, position: usize) -> (usize, usize) {
+        if let Some(&found) = self.borders.get(&position) {
+            return found;
+        }
         let (taps, anchor) = self.formula.solve(position).unwrap_or_default();
         (self.numbers[&taps], anchor)
     }
 
     /// The mean number of taps of a position.
     pub fn mean_taps(&self) -> f64 {
-        let taps_of = |class: &AxisClass| {
-            class.taps.count as f64 * class.positions.iter().map(|run| run.count).sum::<usize>() as f64
-        };
+        let count = |runs: &[Run]| runs.iter().map(|run| run.count).sum::<usize>() as f64;
+        let taps_of = |class: &AxisClass| count(&class.taps) * count(&class.positions);
         self.classes.iter().map(taps_of).sum::<f64>() / self.length.max(1) as f64
     }
 
@@ -191,11 +208,20 @@ impl Reach {
     pub fn is_identity(&self) -> bool {
         let [AxisClass { taps, positions }] = &self.classes[..] else { return false };
         let is_in_place = matches!(positions[..], [run] if run.source == 0 && (run.source_step == 1 || run.count == 1));
-        self.kernel == 1 && taps.count == 1 && self.length == self.sources && is_in_place
+        self.kernel == 1 && taps.len() == 1 && self.length == self.sources && is_in_place
     }
 }
 
 impl AxisClass {
+    /// The class of one output position whose taps are listed one by one, and its anchor.
+    fn of_border(axis: &Axis, position: usize) -> (Self, usize) {
+        let anchor = axis.taps(position).next().map_or(0, |(_, source)| source);
+        let mut taps = Vec::new();
+        axis.taps(position).for_each(|(tap, source)| push_row(&mut taps, source as isize - anchor as isize, tap));
+        let only = Run { source: anchor as isize, source_step: 0, row: position, row_step: 1, count: 1 };
+        (Self { taps: taps.into(), positions: vec![only] }, anchor)
+    }
+
     /// Its positions within a range.
     pub fn within(&self, range: Range<usize>) -> impl Iterator<Item = Run> {
         let before = self.positions.partition_point(|run| run.row + (run.count - 1) * run.row_step < range.start);
@@ -242,7 +268,12 @@ mod tests {
                 dilation: 1 + below(2) * below(6),
                 padding: [below(2) * below(9), below(2) * below(9)],
                 flip: below(2) == 0,
+                mode: PaddingMode::Zeros,
             });
+            let input = match [PaddingMode::Reflect, PaddingMode::Replicate, PaddingMode::Circular].get(below(9)) {
+                Some(&mode) => Transform { mode, truncation: [0; 2], dilation: 1, ..input },
+                None => input,
+            };
             let [output_truncation, output_padding] = [(); 2].map(|()| [below(3), below(3)]);
             let window = Window { input, kernel, output_truncation, stride: 1 + below(2) * below(6), output_padding };
             Axis::new(window, below(60), below(9)).ok()
@@ -254,7 +285,8 @@ mod tests {
         for axis in axes() {
             let of_output = |output| axis.taps(output).map(move |(tap, input)| [output, tap, input]);
             let expected = Vec::from_iter((0..axis.output).flat_map(of_output));
-            for is_backward in [false, true] {
+            let has_zeros = axis.window.input.mode == PaddingMode::Zeros;
+            for is_backward in [false, has_zeros] {
                 let reach = Reach::new(&axis, is_backward);
                 let mut meetings = Vec::new();
                 let mut positions = 0;
@@ -264,7 +296,7 @@ mod tests {
                     {
                         assert_eq!(reach.at(position), (number, anchor as usize), "{axis:?}");
                         positions += 1;
-                        for (offset, tap) in class.taps.rows() {
+                        for (offset, tap) in class.taps.iter().flat_map(|run| run.rows()) {
                             let source = (anchor + offset) as usize;
                             meetings.push(if is_backward { [source, tap, position] } else { [position, tap, source] });
                         }

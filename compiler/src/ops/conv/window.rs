@@ -5,6 +5,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{Result, fail};
 
+use super::PaddingMode;
+
 /// What is done to one axis of the input or the kernel, in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Transform {
@@ -12,15 +14,18 @@ pub struct Transform {
     pub truncation: [usize; 2],
     /// One more than the zeros put between neighbours.
     pub dilation: usize,
-    /// Zeros added at each end.
+    /// Elements added at each end.
     pub padding: [usize; 2],
+    /// What those hold. For a kernel, they are zeros.
+    #[serde(default)]
+    pub mode: PaddingMode,
     /// Whether the result is reversed.
     pub flip: bool,
 }
 
 impl Default for Transform {
     fn default() -> Self {
-        Self { truncation: [0; 2], dilation: 1, padding: [0; 2], flip: false }
+        Self { truncation: [0; 2], dilation: 1, padding: [0; 2], mode: PaddingMode::Zeros, flip: false }
     }
 }
 
@@ -62,6 +67,10 @@ impl Transform {
         if self.dilation == 0 {
             fail!(Graph, "the {what}'s dilation is 0, and must be at least 1");
         }
+        if self.mode != PaddingMode::Zeros && (self.dilation, self.truncation) != (1, [0, 0]) {
+            fail!(Graph, "{:?} padding needs an {what} that is neither dilated nor truncated", self.mode);
+        }
+        self.mode.check(size, self.padding)?;
         match both(self.padding) + if kept == 0 { 0 } else { (kept - 1) * self.dilation as u128 + 1 } {
             size if size < MAX_SIZE => Ok(size as usize),
             size => fail!(OutOfMemory, "the {what} has {size} elements along one axis after dilation and padding"),
@@ -76,7 +85,11 @@ impl Transform {
 
     /// The element that is at `position`, unless a zero is.
     fn index(&self, position: usize, size: usize, transformed: usize) -> Option<usize> {
-        let position = if self.flip { transformed - 1 - position } else { position }.checked_sub(self.padding[0])?;
+        let position = if self.flip { transformed - 1 - position } else { position };
+        if self.mode != PaddingMode::Zeros {
+            return self.mode.source(position as isize - self.padding[0] as isize, size);
+        }
+        let position = position.checked_sub(self.padding[0])?;
         let index = position / self.dilation + self.truncation[0];
         (position.is_multiple_of(self.dilation) && index < size - self.truncation[1]).then_some(index)
     }
@@ -94,6 +107,9 @@ pub struct Axis {
     /// The size of the result.
     pub output: usize,
     transformed: [usize; 2],
+    /// The padding that the input holds already, and that is therefore not the window's.
+    #[serde(default)]
+    held_padding: [usize; 2],
 }
 
 /// Which elements of an [`Axis`] meet. With `i`, `o` and `t` counted from the starts of `inputs`, `outputs` and `taps`,
@@ -113,7 +129,10 @@ pub(super) struct Relation {
 
 impl Axis {
     /// Checks the parameters.
-    pub fn new(window: Window, input: usize, kernel: usize) -> Result<Self> {
+    pub fn new(mut window: Window, input: usize, kernel: usize) -> Result<Self> {
+        if window.input.padding == [0, 0] {
+            window.input.mode = PaddingMode::Zeros;
+        }
         let transformed = [window.input.size("input", input)?, window.kernel.size("kernel", kernel)?];
         let [field, span] = transformed;
         if span == 0 {
@@ -130,9 +149,33 @@ impl Axis {
             fail!(Graph, "the output's truncation {:?} is more than its size, {full}", window.output_truncation);
         };
         match kept.div_ceil(window.stride as u128) + both(window.output_padding) {
-            output if output < MAX_SIZE => Ok(Self { window, input, kernel, output: output as usize, transformed }),
+            output if output < MAX_SIZE => {
+                Ok(Self { window, input, kernel, output: output as usize, transformed, held_padding: [0; 2] })
+            }
             output => fail!(OutOfMemory, "the output has {output} elements along one axis"),
         }
+    }
+
+    /// The same axis with an input that holds its padding, unless that is zeros.
+    pub(super) fn over_padded_field(&self) -> Self {
+        let Transform { padding, mode, .. } = self.window.input;
+        if mode == PaddingMode::Zeros {
+            return *self;
+        }
+        let input = Transform { padding: [0; 2], mode: PaddingMode::Zeros, ..self.window.input };
+        Self { window: Window { input, ..self.window }, input: self.transformed[0], held_padding: padding, ..*self }
+    }
+
+    /// The padding at each end of the layer's own input.
+    pub(super) fn layer_padding(&self) -> [usize; 2] {
+        [0, 1].map(|end| self.window.input.padding[end] + self.held_padding[end])
+    }
+
+    /// The input index that an index in the padding stands for, if it does not hold a zero. Both count from the input's
+    /// first element.
+    pub(super) fn repeated(&self, index: isize) -> Option<usize> {
+        let Transform { padding: [before, after], mode, .. } = self.window.input;
+        (-(before as isize)..(self.input + after) as isize).contains(&index).then(|| mode.source(index, self.input))?
     }
 
     /// If every output meets every kernel element, padding aside: the input index that output 0 and kernel element 0

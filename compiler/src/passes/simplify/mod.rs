@@ -64,7 +64,7 @@ const ATTENTION: Rule = Rule { name: "attention", apply: attention::attention };
 pub const RELU_AFTER_POOL: Rule = Rule { name: "relu after pool", apply: reorder::relu_after_pool };
 
 /// For a model that an exporter took apart, and that will be trained. The whole operations have faster gradients than
-/// their pieces, but norms and attention have no second derivative.
+/// their pieces.
 pub const FOR_TRAINING: &[Rule] = &[GELU, SILU, RMS_NORM, LAYER_NORM, ATTENTION, RELU_AFTER_POOL];
 
 /// For the same models. It decides what the pieces' gradient is, so it is not an optimisation.

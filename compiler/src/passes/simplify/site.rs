@@ -22,7 +22,9 @@ impl Graph {
     pub fn simplify_now(&mut self, value: Value, rules: &[Rule], folder: &RefCell<Folder>) -> Value {
         let is_here = |node: &&Node| node.block == self.current_block() && node.outputs[0] == value;
         let Some(node) = self.producer(value).filter(is_here).cloned() else { return value };
-        Site { graph: self, folder, node, walk: None }.try_rules(rules).unwrap_or(value)
+        let Some(better) = (Site { graph: self, folder, node, walk: None }).try_rules(rules) else { return value };
+        self.detours.rewrites.push([better, value]);
+        better
     }
 }
 

@@ -7,7 +7,7 @@ use super::data::Untyped;
 use super::{Fetch, HostData, Session};
 use crate::layers::module::ParameterList;
 use crate::shape::Shape;
-use crate::{Module, RandomState, RemoteBuffer, Tensor};
+use crate::{Module, RandomState, RemoteBuffer, Snapshot, Tensor};
 
 impl Session {
     /// Sets a variable, or gives an input the data that its later uploads take.
@@ -25,14 +25,27 @@ impl Session {
 
     /// Gives a variable, or each of a module's, its first contents again.
     pub fn reset(&mut self, variables: impl Module) -> Result {
-        let mut list = ParameterList::default();
-        list.add(&variables);
-        self.reset_list(list)
+        let variables = self.values(ParameterList::of(variables))?;
+        self.untyped.reset(&variables)
     }
 
-    fn reset_list(&mut self, list: ParameterList) -> Result {
-        let variables: Vec<Value> = list.into_all().map(|handle| self.compiled.value(handle)).collect::<Result<_>>()?;
-        self.untyped.reset(&variables)
+    fn values(&self, list: ParameterList) -> Result<Vec<Value>> {
+        list.all.into_iter().map(|handle| self.compiled.value(handle)).collect()
+    }
+
+    /// Keeps in memory what [`save_weights`](Self::save_weights) would write, for [`restore`](Self::restore).
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.untyped.snapshot_weights()
+    }
+
+    /// As [`snapshot`](Self::snapshot), for a variable or for those of a module.
+    pub fn snapshot_of(&self, variables: impl Module) -> Result<Snapshot> {
+        self.untyped.snapshot_variables(&self.values(ParameterList::of(variables))?)
+    }
+
+    /// Returns to a snapshot. It may come from any session whose variables have the same names and shapes.
+    pub fn restore(&mut self, snapshot: &Snapshot) -> Result {
+        self.untyped.restore_snapshot(snapshot)
     }
 
     /// Gives every variable its first contents again: weights, optimiser state, remote buffers and the random state.

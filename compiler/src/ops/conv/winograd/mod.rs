@@ -43,7 +43,7 @@ pub(crate) fn is_suitable(Request { shape, pass, .. }: &Request, method: Method)
         let span = window.kernel.dilation.saturating_mul(axis.kernel.saturating_sub(1));
         let needs_centre = method == Method::WideWinograd && *pass != Pass::Weights;
         let allowed = if needs_centre { span / 2..=span / 2 } else { 0..=span };
-        let is_padded_well = window.input.padding.iter().all(|padding| allowed.contains(padding));
+        let is_padded_well = axis.layer_padding().iter().all(|padding| allowed.contains(padding));
         axis.input.min(axis.output) / window.kernel.dilation >= 6 && is_padded_well && window.kernel.padding == [0; 2]
     };
     shape.input_channels.min(shape.output_channels) >= 16 && shape.axes.iter().rev().take(2).all(suits)

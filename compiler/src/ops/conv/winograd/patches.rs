@@ -25,38 +25,57 @@ struct Along {
     first: isize,
     sign: isize,
     step: isize,
+    /// The axis, if the sources are its input, whose padding may repeat some of them.
+    padded: Option<Axis>,
 }
 
 impl Along {
     fn new(axis: &Axis, pass: Pass, results: usize) -> Option<Self> {
         let [first, sign, step] = axis.lattice()?;
         let (first, step) = if pass == Pass::Input { (-sign * first, -sign * step) } else { (first, step) };
+        let padded = (pass != Pass::Input).then_some(*axis);
         let band = step.unsigned_abs();
         let sizes = sizes(axis, pass);
         let band_results = band * results;
         let count = sizes[0] / band_results * band + (sizes[0] % band_results).min(band);
-        Some(Self { count, band, sizes, points: [results, results + axis.kernel - 1], first, sign, step })
+        Some(Self { count, band, sizes, points: [results, results + axis.kernel - 1], first, sign, step, padded })
     }
 
     /// For an axis that the layer does not have.
     fn single() -> Self {
-        Self { count: 1, band: 1, sizes: [1; 2], points: [1; 2], first: 0, sign: 1, step: 1 }
+        Self { count: 1, band: 1, sizes: [1; 2], points: [1; 2], first: 0, sign: 1, step: 1, padded: None }
     }
 
-    /// The positions of one side of a patch, where they exist.
-    fn positions(&self, patch: usize, side: Side) -> [Option<usize>; MAX_POINTS] {
+    /// The position of the first point of one side of a patch, and the step to the next.
+    fn lattice(&self, patch: usize, side: Side) -> (isize, isize) {
         let results = self.points[Side::Results as usize];
         // Two results share a patch if the second's taps are the first's, moved on by one.
         let partner = self.step * self.sign;
         let lowest = patch / self.band * self.band * results + patch % self.band;
         let result = lowest as isize - (results as isize - 1) * partner.min(0);
-        let (start, step) = match side {
+        match side {
             Side::Results => (result, partner),
             Side::Sources => (self.first + self.sign * result, self.step),
-        };
+        }
+    }
+
+    /// Whether one side of a patch meets neither padding nor an end.
+    fn is_inside(&self, patch: usize, side: Side) -> bool {
+        let (start, step) = self.lattice(patch, side);
+        let last = start + (self.points[side as usize] as isize - 1) * step;
+        start.min(last) >= 0 && start.max(last) < self.sizes[side as usize] as isize
+    }
+
+    /// The positions of one side of a patch, where they exist.
+    fn positions(&self, patch: usize, side: Side) -> [Option<usize>; MAX_POINTS] {
+        let (start, step) = self.lattice(patch, side);
         std::array::from_fn(|point| {
-            let position = usize::try_from(start + point as isize * step).ok()?;
-            (point < self.points[side as usize] && position < self.sizes[side as usize]).then_some(position)
+            let position = start + point as isize * step;
+            match usize::try_from(position) {
+                _ if point >= self.points[side as usize] => None,
+                Ok(position) if position < self.sizes[side as usize] => Some(position),
+                _ => self.padded.as_ref().filter(|_| side == Side::Sources)?.repeated(position),
+            }
         })
     }
 }
@@ -131,9 +150,7 @@ impl Patches {
     pub(super) fn pattern(&self, patches: &Range<usize>) -> Option<[usize; 2]> {
         let Self { lines, columns, .. } = self;
         let [first, last] = [patches.start, patches.end - 1].map(|patch| patch / columns.count);
-        let is_whole = |line: usize, side: Side| {
-            lines.positions(line % lines.count, side)[..lines.points[side as usize]].iter().all(Option::is_some)
-        };
+        let is_whole = |line: usize, side: Side| lines.is_inside(line % lines.count, side);
         let is_inside =
             [first, last].iter().all(|&line| is_whole(line, Side::Sources) && is_whole(line, Side::Results));
         let phase = first % lines.count % lines.band * columns.count + patches.start % columns.count;

@@ -1,5 +1,7 @@
 //! Reverse-mode differentiation.
 
+mod computed;
+
 use std::cell::RefCell;
 use std::iter;
 
@@ -7,8 +9,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{Result, fail};
 
+pub(crate) use self::computed::Detours;
 use crate::graph::{Graph, Node, Origin, Value};
+use crate::ops::identity;
 use crate::passes::simplify::SUM_OF_PADDED;
+
+/// The step that the nodes of gradients are reported under.
+pub(crate) const STEP: &str = "bwd";
 
 /// Keeps some rows of a graph out of its gradients, as a scan does with the rows that have ended.
 pub(crate) trait RowMask {
@@ -67,10 +74,35 @@ impl Backward<'_> {
         while let Some(node) = self.graph.producer(value).filter(|node| node.op.is_view())
             && self.graph.producer_index(value).is_some_and(&mut is_current)
         {
-            views.push((node.op.clone(), self.graph.ty(value).clone()));
+            views.push((node.op.clone(), value));
             value = node.inputs[0];
         }
-        views.into_iter().rev().try_fold(value, |value, (op, ty)| Ok(self.graph.add(op, &[value], vec![ty], &[])?[0]))
+        for (op, original) in views.into_iter().rev() {
+            value = self.graph.add(op, &[value], vec![self.graph.ty(original).clone()], &[])?[0];
+            self.graph.detours.copies.push([value, original]);
+        }
+        Ok(value)
+    }
+
+    /// The gradients of an operator that computes what `formula` builds from other operators. The formula takes the
+    /// inputs, and gives the results.
+    pub fn of_formula(
+        &mut self,
+        formula: impl FnOnce(&mut Graph, &[Value]) -> Result<Vec<Value>>,
+    ) -> Result<Vec<Option<Value>>> {
+        let inputs = (0..self.wanted.len()).map(|index| self.input(index)).collect::<Result<Vec<_>>>()?;
+        let graph = &mut *self.graph;
+        let first = graph.nodes.len();
+        // Each input gets a view of its own, since one tensor may be several of them.
+        let own_view = |&input: &Value| Ok(graph.add(identity(), &[input], vec![graph.ty(input).clone()], &[])?[0]);
+        let views = inputs.iter().map(own_view).collect::<Result<Vec<_>>>()?;
+        let results = formula(graph, &views)?;
+        let seeds =
+            Vec::from_iter(results.into_iter().zip(&self.seeds).filter_map(|(result, &seed)| Some((result, seed?))));
+        let targets =
+            Vec::from_iter(views.iter().zip(&self.wanted).filter_map(|(&view, wanted)| wanted.then_some(view)));
+        let mut gradients = graph.sweep_from(first, &seeds, &targets, &FxHashMap::default(), None)?.into_iter();
+        Ok(self.wanted.iter().map(|wanted| wanted.then(|| gradients.next()).flatten().flatten()).collect())
     }
 
     /// The error of an operator whose gradient cannot be differentiated again.
@@ -90,20 +122,17 @@ impl Backward<'_> {
 
 impl Graph {
     /// The gradient of `sum(output * seed)` for each of `leaves`, or `None` for one that `output` does not depend on.
+    /// A leaf may be a computed tensor too.
     pub fn gradients(&mut self, output: Value, seed: Value, leaves: &[Value]) -> Result<Vec<Option<Value>>> {
         if self.shape(seed) != self.shape(output) {
             let output = self.shape(output);
             let seed = self.shape(seed);
             fail!(Graph, "the tensor has the shape {output:?}, but its gradient has the shape {seed:?}");
         }
-        if let Some(&leaf) = leaves.iter().find(|&&leaf| self.producer(leaf).is_some()) {
-            let leaf = self.describe(leaf);
-            fail!(Graph, "gradients are taken for parameters, variables and inputs, but {leaf} is computed");
-        }
-        let step = std::mem::replace(&mut self.step, "bwd");
+        let step = std::mem::replace(&mut self.step, STEP);
         let output = self.adopt(output);
         let seed = self.snapshot(seed)?;
-        let gradients = self.sweep(&[(output, seed)], leaves, None);
+        let gradients = self.sweep_with_detours(output, seed, leaves);
         let typed =
             |(&leaf, sum): (&Value, Option<Value>)| sum.map(|sum| self.cast(sum, self.gradient_type(leaf))).transpose();
         let gradients: Result<Vec<_>> = gradients.and_then(|sums| leaves.iter().zip(sums).map(typed).collect());
@@ -120,6 +149,20 @@ impl Graph {
         Ok(gradients)
     }
 
+    /// As [`Self::sweep`], also along the paths that use a computed leaf without reading it.
+    fn sweep_with_detours(&mut self, output: Value, seed: Value, leaves: &[Value]) -> Result<Vec<Option<Value>>> {
+        let groups = leaves.iter().map(|&leaf| self.with_copies(leaf)).collect::<Result<Vec<_>>>()?;
+        let all = groups.concat();
+        let mut redirected = self.rewrites_around(&all);
+        redirected.extend(self.detours.stand_ins.iter().map(|&[result, stand_in]| (result, stand_in)));
+        let mut parts = self.sweep_from(0, &[(output, seed)], &all, &redirected, None)?.into_iter();
+        let mut sum_of_group = |group: &Vec<Value>| {
+            let mut own = parts.by_ref().take(group.len()).flatten();
+            own.next().map(|first| own.try_fold(first, |sum, part| self.add_gradients(sum, part))).transpose()
+        };
+        groups.iter().map(&mut sum_of_group).collect()
+    }
+
     /// The gradients of `leaves`, in any float type, given those of some values.
     ///
     /// In the body of a scan with lengths, `padding` masks the rows that have ended.
@@ -129,14 +172,33 @@ impl Graph {
         leaves: &[Value],
         padding: Option<&dyn RowMask>,
     ) -> Result<Vec<Option<Value>>> {
-        let flow = Flow::new(self, leaves);
+        self.sweep_from(0, seeds, leaves, &FxHashMap::default(), padding)
+    }
+
+    /// As [`Self::sweep`], through the nodes from `first` on. The gradient of each key of `redirected` goes to
+    /// its value, which is an earlier tensor with the same elements.
+    fn sweep_from(
+        &mut self,
+        first: usize,
+        seeds: &[(Value, Value)],
+        leaves: &[Value],
+        redirected: &FxHashMap<Value, Value>,
+        padding: Option<&dyn RowMask>,
+    ) -> Result<Vec<Option<Value>>> {
+        let flow = Flow::new(self, first, leaves, redirected);
         let location = self.location;
         let mut sums = FxHashMap::default();
         let count = self.nodes.len();
         seeds.iter().try_for_each(|&(value, seed)| self.accumulate(&mut sums, value, seed))?;
-        for index in (0..count).rev() {
+        for index in (first..count).rev() {
             let mut seeds: Vec<Option<Value>> =
-                self.nodes[index].outputs.iter().map(|value| sums.remove(value)).collect();
+                self.nodes[index].outputs.iter().map(|value| sums.get(value).copied()).collect();
+            if let Some(Some(seed)) = seeds.first()
+                && let Some(&earlier) = redirected.get(&self.nodes[index].outputs[0])
+            {
+                self.accumulate(&mut sums, earlier, *seed)?;
+                continue;
+            }
             if seeds.iter().all(Option::is_none) {
                 continue;
             }
@@ -220,11 +282,11 @@ struct Flow {
 }
 
 impl Flow {
-    fn new(graph: &Graph, leaves: &[Value]) -> Self {
+    fn new(graph: &Graph, first: usize, leaves: &[Value], redirected: &FxHashMap<Value, Value>) -> Self {
         let mut flow = Self { varying: leaves.iter().copied().collect(), ..Self::default() };
         // Variables that hold a varying value, and what is computed from them.
         let mut cut = FxHashMap::<(Option<usize>, Value), Value>::default();
-        for (index, node) in graph.nodes.iter().enumerate() {
+        for (index, node) in graph.nodes.iter().enumerate().skip(first) {
             let results = |inputs: &[bool]| node.op.varies(inputs, node.outputs.len() + node.writes.len());
             let varying = results(&node.inputs.iter().map(|input| flow.varying.contains(input)).collect::<Vec<_>>());
             let causes: Vec<Option<Value>> =
@@ -242,7 +304,9 @@ impl Flow {
                     };
                     continue;
                 }
-                if is_float && varying[position] {
+                if is_float && varying[position]
+                    || redirected.get(&result).is_some_and(|old| flow.varying.contains(old))
+                {
                     flow.varying.insert(result);
                 }
                 if let Some(cause) = cause.filter(|_| is_float && is_cut[position]) {
