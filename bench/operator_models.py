@@ -7,6 +7,7 @@ operator_models.py FOLDER
 """
 
 import itertools
+import json
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ import numpy as np
 from check_onnx import save
 
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 RANDOM = np.random.default_rng(0)
 BATCH, HEADS, QUERIES, WIDTH, PAST = 2, 3, 5, 6, 4
@@ -30,10 +31,12 @@ class Node:
     op: str
     inputs: list[np.ndarray | None]
     attributes: dict[str, Any] = field(default_factory=dict)
-    # A letter for each output: `f` for floats, `i` for int32, and `-` for one that is left out.
+    # A letter for each output: `f` for floats, `i` for int32, `u` and `s` for bytes, and `-` for one that is left out.
     outputs: str = "f"
     domain: str = "com.microsoft"
     opset: int = 19
+    # For the whole result, as `check_onnx.py` takes it. Without one, each element must be close.
+    tolerance: float | None = None
 
 
 def floats(*shape: int) -> np.ndarray:
@@ -170,11 +173,18 @@ def determinants() -> Iterator[Node]:
         yield Node("Det", [matrices], domain="")
 
 
-def write(node: Node, path: Path) -> None:
+def write(node: Node, path: Path, stores_weights: bool = False) -> None:
+    """With `stores_weights`, all inputs but the first are initializers."""
     names = [f"x{index}" if x is not None else "" for index, x in enumerate(node.inputs)]
     inputs = {name: x for name, x in zip(names, node.inputs, strict=True) if x is not None}
+    stored = [numpy_helper.from_array(inputs.pop(name), name) for name in list(inputs)[1:] if stores_weights]
     results = [f"y{index}" if kind != "-" else "" for index, kind in enumerate(node.outputs)]
-    types = {"f": onnx.TensorProto.FLOAT, "i": onnx.TensorProto.INT32}
+    types = {
+        "f": onnx.TensorProto.FLOAT,
+        "i": onnx.TensorProto.INT32,
+        "u": onnx.TensorProto.UINT8,
+        "s": onnx.TensorProto.INT8,
+    }
     graph = helper.make_graph(
         [helper.make_node(node.op, names, results, domain=node.domain, **node.attributes)],
         "main",
@@ -187,10 +197,13 @@ def write(node: Node, path: Path) -> None:
             for y, kind in zip(results, node.outputs, strict=True)
             if y
         ],
+        stored,
     )
     opsets = [helper.make_opsetid("", node.opset), helper.make_opsetid("com.microsoft", 1)]
     onnx.save(helper.make_model(graph, ir_version=9, opset_imports=opsets), path)
     save(path.with_suffix(".inputs.safetensors"), inputs)
+    if node.tolerance:
+        path.with_suffix(".json").write_text(json.dumps({"tolerance": node.tolerance}))
 
 
 def main() -> None:

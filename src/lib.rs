@@ -5,9 +5,9 @@ pub use tilewright_dsl::shape::{AnyShape, Const, Dim, NamedDim, Shape, Times};
 pub use tilewright_dsl::{
     Accumulator, AnySize, Branch, CallbackResult, Compiled, ComputeSet, Convolution, DefaultModule, Elements, Factor,
     Feed, Fetch, Frozen, Function, Gradients, Graph, HostData, HostFunction, InferredDim, Init, Interpolation,
-    LossScale, Mapping, Module, Offset, Operand, Optimisation, Parameter, Parameters, Program, Programs, Reduce,
-    RemoteBuffer, Runnable, Scaled, Scan, Sequences, Session, Step, Streams, Tensor, Tensors, Vertex, Window, call,
-    download, if_else, layers, optimisers, plan, recompute, repeat, scan, shape, upload, while_loop,
+    LossScale, Mapping, Module, Offset, Operand, Optimisation, Parameter, Parameters, Program, Programs, Quantisation,
+    Reduce, RemoteBuffer, Runnable, Scaled, Scan, Sequences, Session, Step, Streams, Tensor, Tensors, Vertex, Window,
+    call, download, if_else, layers, optimisers, plan, recompute, repeat, scan, shape, upload, while_loop,
 };
 #[cfg(feature = "ndarray")]
 pub use tilewright_dsl::{ArrayShape, FetchArrays};
@@ -88,6 +88,7 @@ pub use tilewright_dsl::__private;
 #[doc = include_str!("../docs/convolution.md")]
 #[doc = include_str!("../docs/sequences.md")]
 #[doc = include_str!("../docs/number-formats.md")]
+#[doc = include_str!("../docs/quantisation.md")]
 #[doc = include_str!("../docs/onnx.md")]
 #[doc = include_str!("../docs/distributed.md")]
 #[doc = include_str!("../docs/architecture.md")]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use tilewright::onnx::{Model, Port};
+use tilewright::onnx::Port;
 use tilewright::{Compiled, DType, ProgramInfo, TensorInfo};
 
 use crate::failure::{Failure, Outcome};
@@ -66,10 +66,8 @@ impl Inputs {
     }
 
     /// Keeps the tensors that a model takes, and gives all its inputs.
-    pub fn for_model(&mut self, model: &Model, note: Note<'_>) -> Vec<Port> {
-        let required = model.inputs();
-        let optional = model.optional_inputs();
-        if let [only] = &required[..]
+    pub fn for_model(&mut self, required: &[Port], optional: &[Port], note: Note<'_>) -> Vec<Port> {
+        if let [only] = required
             && optional.iter().all(|port| !self.has(port.name()))
         {
             self.name_lone(only.name());

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use tilewright::onnx::{Inference, Model};
-use tilewright::{Compiled, ErrorKind, Optimisation, Options};
+use tilewright::{Compiled, ErrorKind, Optimisation, Options, Quantisation};
 
 use crate::data::{FloatType, with_float};
 use crate::failure::{Failure, Outcome};
@@ -27,9 +27,21 @@ pub struct Source {
     /// For ONNX: what the operands of products and convolutions are rounded to [default: float]
     #[arg(long, value_enum)]
     data_type: Option<FloatType>,
-    /// For ONNX: leaves the pieces of norms, activations and attention as the exporter wrote them
+    /// For ONNX: leaves the pieces of norms, activations, attention and quantised layers as the exporter wrote them
     #[arg(long)]
     no_rewrites: bool,
+    /// For ONNX: rounds float weights to integers. Activations are rounded as the model runs
+    #[arg(long, value_enum, value_name = "TYPE")]
+    quantise: Option<IntegerType>,
+    /// Keeps the layers as floats whose nodes or weights have this in their names; it may be repeated
+    #[arg(long, value_name = "NAME", requires = "quantise")]
+    quantise_except: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum IntegerType {
+    Int8,
+    Int4,
 }
 
 fn parse_shape(text: &str) -> Result<(String, Vec<usize>), String> {
@@ -67,16 +79,16 @@ impl Source {
     pub fn compile(&self, options: &Options, given: &mut Inputs) -> Outcome<Compiled> {
         if !self.is_onnx() {
             let has_selection = !(self.dim.is_empty() && self.shape.is_empty() && self.tensor.is_empty());
-            if has_selection || self.data_type.is_some() || self.no_rewrites {
+            if has_selection || self.data_type.is_some() || self.no_rewrites || self.quantise.is_some() {
                 return Err(Failure::bad_flags(
-                    "--dim, --shape, --tensor, --data-type and --no-rewrites are for ONNX models",
+                    "--dim, --shape, --tensor, --data-type, --no-rewrites and --quantise are for ONNX models",
                 ));
             }
             return Compiled::load(&self.file, options).map_err(|error| self.failure(error));
         }
         let model = self.model()?;
         let mut inference = self.inference(&model);
-        for port in given.for_model(&model, &print_note) {
+        for port in given.for_model(&model.inputs(), &model.optional_inputs(), &print_note) {
             let name = port.name();
             let Some(raw) = given.get(name)? else { continue };
             if self.shape.iter().all(|(input, _)| input != name) {
@@ -107,6 +119,13 @@ impl Source {
     pub fn inference(&self, model: &Model) -> Inference {
         let mut inference =
             with_float!(self.data_type.unwrap_or(FloatType::Float), |T| model.inference().precision::<T>());
+        if let Some(integers) = self.quantise {
+            let all = match integers {
+                IntegerType::Int8 => Quantisation::int8(),
+                IntegerType::Int4 => Quantisation::int4(),
+            };
+            inference = inference.quantise(self.quantise_except.iter().fold(all, |rest, name| rest.except(name)));
+        }
         inference = self.dim.iter().fold(inference, |inference, (name, size)| inference.dim(name, *size));
         inference = self.shape.iter().fold(inference, |inference, (name, shape)| inference.shape(name, shape));
         self.tensor.iter().fold(inference, |inference, name| inference.output(name))

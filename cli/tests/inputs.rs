@@ -283,3 +283,24 @@ fn a_saved_program_answers_a_folder() {
     folder.expect("compile m.onnx -o m.tw", 0, &[]);
     folder.expect("run m.tw --inputs in --workers 2", 2, &["[-1.0, -2.0]", "b.npy: ", "the shape [2], but has [3]"]);
 }
+
+#[test]
+fn a_model_is_quantised_on_request() {
+    let weights = Vec::from_iter((0..64 * 300).map(|index| (index as f32 * 0.7).sin()));
+    let product = node("MatMul", "x,dense.weight", "y", &[]);
+    let folder = Folder::with_model(&[input("x", FLOAT, "64"), floats("dense.weight", &[64, 300], &weights), product]);
+    folder.write("x.npy", &npy("<f4", &weights[..64]));
+    let size = |flags: &str| {
+        folder.expect(&format!("compile m.onnx -o m.tw {flags}"), 0, &[]);
+        let direct = folder.expect(&format!("run m.onnx --inputs x.npy {flags}"), 0, &[]);
+        assert_eq!(folder.expect("run m.tw --inputs x.npy", 0, &[]), direct);
+        fs::metadata(folder.0.path().join("m.tw")).unwrap().len()
+    };
+    let sizes = ["", "--quantise int8", "--quantise int4", "--quantise int4 --quantise-except dense"].map(size);
+    assert!(sizes[1] < sizes[0] / 2 && sizes[2] < sizes[1] && sizes[3] == sizes[0], "{sizes:?}");
+
+    folder.expect("run m.onnx --inputs x.npy --quantise int8 --quantise-report", 0, &["error  layer", "%  y"]);
+    folder.expect("run m.onnx --inputs x.npy --quantise int8 --quantise-except head", 2, &["`head`"]);
+    folder.expect("run m.onnx --inputs . --quantise int8 --quantise-report", 2, &["one file"]);
+    folder.expect("run m.tw --inputs x.npy --quantise int8", 2, &["for ONNX models"]);
+}

@@ -52,6 +52,11 @@ pub fn max_pool(dtype: DType, winner: DType, windows: Windows) -> TileCodelet {
     with_float!(dtype, |T| with_winner!(winner, |W| max_pool::max_pool::<T, W>::__codelet(windows)))
 }
 
+/// Views: pixels of `u8`, and their maxima.
+pub fn max_pool_codes(windows: Windows) -> TileCodelet {
+    max_pool::max_pool_codes::__codelet(windows)
+}
+
 /// Views: the maxima's gradient, the winning taps and the pixels' gradient.
 pub fn max_pool_gradient(dtype: DType, winner: DType, windows: Windows) -> TileCodelet {
     with_float!(dtype, |T| with_winner!(winner, |W| max_pool::max_pool_gradient::<T, W>::__codelet(windows)))

@@ -6,6 +6,7 @@
 extern crate self as tilewright;
 
 pub mod attention;
+pub mod boxes;
 pub mod built_in;
 pub mod ctc;
 mod cumulative;
@@ -20,6 +21,7 @@ pub mod map;
 mod max_pool;
 pub mod nan;
 mod norm;
+pub mod quantise;
 pub mod random;
 pub mod rank;
 pub mod reduce;

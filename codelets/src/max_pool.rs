@@ -79,6 +79,32 @@ pub(crate) fn max_pool<S: Simd, T: Element + Stored, W: Element + Stored>(
     });
 }
 
+/// As [`max_pool()`], for quantised pixels.
+#[codelet(overwrites)]
+pub(crate) fn max_pool_codes<S: Simd>(_simd: S, pixels: View<u8>, mut maxima: ViewMut<u8>, windows: &Windows) {
+    /// The channels whose maxima stay in registers.
+    const BLOCK: usize = 64;
+    let channels = maxima.columns();
+    let pixels = pixels.as_slice().expect(DENSE);
+    let maxima = maxima.as_mut_slice().expect(DENSE);
+    for Class { taps, runs } in &windows.0 {
+        for (anchor, pixel) in runs.iter().flat_map(|run| run.rows()) {
+            for (index, target) in maxima[pixel * channels..][..channels].chunks_mut(BLOCK).enumerate() {
+                let mut best = [0; BLOCK];
+                for tap in taps {
+                    let source = &pixels[(anchor + tap.offset) as usize * channels + index * BLOCK..];
+                    let raise = |(best, &code): (&mut u8, &u8)| *best = code.max(*best);
+                    match source.first_chunk::<BLOCK>() {
+                        Some(whole) => best.iter_mut().zip(whole).for_each(raise),
+                        None => best.iter_mut().zip(source).for_each(raise),
+                    }
+                }
+                target.copy_from_slice(&best[..target.len()]);
+            }
+        }
+    }
+}
+
 /// The gradient of the pixels of [`max_pool()`], where `seeds` is that of its maxima.
 #[codelet(overwrites)]
 #[allow(clippy::needless_range_loop)]

@@ -5,8 +5,8 @@ use std::{any::Any, sync::Arc};
 use serde::{Deserialize, Serialize, Serializer, ser::Error as _};
 use tilewright_runtime::Kernel;
 
-use crate::gemm::{self, pack, winograd};
-use crate::{index, map, random, slice, sparse, tile};
+use crate::gemm::{self, integer, narrow, pack, winograd};
+use crate::{index, map, quantise, random, slice, sparse, tile};
 
 /// Defines `$writer`, which serialises a `dyn $trait` as one of the listed types, and `$reader`, which reads that.
 /// Only those types have the trait `$marker`.
@@ -51,25 +51,36 @@ stored_as_one_of! {
     KernelWriter, KernelReader, StoredKernel, Kernel:
     Concat index::Concat,
     Convert pack::Convert,
+    CopyBoxes crate::boxes::CopyBoxes,
     CopyRows index::CopyRows,
     Entry index::Entry,
     FilterGradientTransform winograd::FilterGradientTransform,
     FilterTransform winograd::FilterTransform,
     FindNan crate::nan::FindNan,
+    FindRanges quantise::FindRanges,
     Gather index::Gather,
     Gemm gemm::Gemm,
     InputTransform winograd::InputTransform,
+    IntegerProduct integer::IntegerProduct,
     ListRows sparse::ListRows,
     LiveSteps index::LiveSteps,
+    LookUp quantise::LookUp,
     Map map::Map,
     MapRows sparse::MapRows,
+    NarrowRows narrow::NarrowRows,
+    OrderSteps integer::OrderSteps,
     OutputTransform winograd::OutputTransform,
     Pack pack::Pack,
+    PadPixels integer::PadPixels,
+    PairTaps integer::PairTaps,
     PlaneProducts winograd::PlaneProducts,
     Rank crate::rank::Rank,
     ReduceRows sparse::ReduceRows,
     Refusal crate::refusal::Refusal,
     RoiAlign crate::roi_align::RoiAlign,
+    RoundChunks quantise::RoundChunks,
+    RoundRows quantise::RoundRows,
+    RoundWeights quantise::RoundWeights,
     RowProduct gemm::RowProduct,
     Scatter index::Scatter,
     ScatterSum index::ScatterSum,
@@ -78,4 +89,6 @@ stored_as_one_of! {
     Tile tile::TileVertex,
     Uniform random::Uniform,
     WideProduct gemm::wide::WideProduct,
+    WidenPanels narrow::WidenPanels,
+    WidenRows quantise::WidenRows,
 }

@@ -31,6 +31,7 @@ pub use graph::{
 pub use lower::{BufferView, Layout, Placement};
 pub use machine::Machine;
 pub use memory::Memory;
+pub use ops::quantised::Rounding;
 pub use passes::simplify;
 pub use plan::{Limits, Tiling};
 pub use use_analysis::{CallInfo, InputState, ProgramInfo};

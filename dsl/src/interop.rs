@@ -26,6 +26,7 @@ use tilewright_runtime::{Result, fail};
 use tilewright_session as untyped;
 
 pub use crate::layers::module::{ParameterList, Scope};
+pub use crate::quantisation::Selection;
 use crate::tensor::handle::GraphId;
 pub use crate::tensor::handle::Handle;
 use crate::{Compiled, HostData, Program, Session, Tensors};

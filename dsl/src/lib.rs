@@ -18,6 +18,7 @@ pub mod interop;
 pub mod layers;
 pub mod losses;
 mod program;
+mod quantisation;
 pub mod shape;
 pub mod signal;
 mod tensor;
@@ -32,6 +33,7 @@ pub use program::{
 };
 #[cfg(feature = "ndarray")]
 pub use program::{ArrayShape, FetchArrays};
+pub use quantisation::Quantisation;
 pub use tensor::{
     Branch, Convolution, Factor, InferredDim, Init, Mapping, Operand, Reduce, Scaled, Scan, Sequences, Tensor, Tensors,
     Window, plan, scan,

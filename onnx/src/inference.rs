@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
 use tilewright_compiler::{Contents, Graph, Initial, Origin, Role, SourceLocation, Step, Type};
-use tilewright_dsl::{Compiled, HostData, interop};
+use tilewright_dsl::{Compiled, HostData, Quantisation, interop};
 use tilewright_runtime::{DType, Element, Float, Result, fail};
 use tilewright_session::Options;
-use tilewright_session::serving::{self, Predictor};
+use tilewright_session::serving::{self, Inputs, Predictor};
 
 use crate::import::{self, Item, Settings, listed};
+use crate::quantise::Rounded;
 use crate::sizes::{Sizes, find_port};
 use crate::stages::Staged;
 use crate::weights::Weights;
-use crate::{Model, Port, limits};
+use crate::{Model, Port, QuantisationReport, limits};
 
 /// How a model becomes a [`Predictor`], or the program `main`. Inputs, outputs and weights keep the model's names.
 #[derive(Clone, Debug)]
@@ -25,6 +26,7 @@ pub struct Inference {
     outputs: Vec<String>,
     precision: DType,
     weights: Option<PathBuf>,
+    quantisation: Option<Quantisation>,
 }
 
 impl Model {
@@ -37,6 +39,7 @@ impl Model {
             outputs: Vec::new(),
             precision: DType::F32,
             weights: None,
+            quantisation: None,
         }
     }
 
@@ -94,21 +97,52 @@ impl Inference {
         Self { weights: Some(path.into()), ..self }
     }
 
+    /// Rounds the weights of the main graph's products, convolutions and tables to narrow integers. A layer goes by the
+    /// names of its node and of its weights.
+    ///
+    /// What is built keeps only the integers. The floats stay in memory for as long as this value or the model does.
+    pub fn quantise(self, quantisation: Quantisation) -> Self {
+        Self { quantisation: Some(quantisation), ..self }
+    }
+
+    /// Runs the model on `inputs` with and without its [quantisation](Self::quantise), and compares the two.
+    pub fn quantisation_report(&self, inputs: &Inputs<'_>, options: &Options) -> Result<QuantisationReport> {
+        let Some(quantisation) = &self.quantisation else {
+            fail!(Options, "there is nothing to report without `quantise`")
+        };
+        let weights = Weights::read(&self.model, self.weights.as_deref())?;
+        let (compared, layers) = Rounded::new(&self.model, &weights, quantisation)?.compared();
+        let outputs = self.output_names();
+        let sums = layers.iter().flat_map(|(_, sums)| sums).map(String::as_str);
+        let exact =
+            self.served(&compared, weights, &Vec::from_iter(sums.chain(outputs.clone())), options)?.run(inputs)?;
+        QuantisationReport::new(layers, &outputs, &exact, &self.predictor(options)?.run(inputs)?)
+    }
+
+    /// The model that runs, and the weights that replace its own.
+    fn prepared(&self) -> Result<(Model, Weights)> {
+        let weights = Weights::read(&self.model, self.weights.as_deref())?;
+        let Some(quantisation) = &self.quantisation else { return Ok((self.model.clone(), weights)) };
+        let model = Rounded::new(&self.model, &weights, quantisation)?.model(&self.output_names());
+        let weights = weights.only_of(&model);
+        Ok((model, weights))
+    }
+
     /// Makes the model ready to run from any thread, at any size that is not bound. Sizes may also depend on data.
     ///
     /// It refuses unsupported operators at once. Each size is planned when it is first used.
     pub fn predictor(&self, options: &Options) -> Result<Predictor> {
+        let (model, weights) = self.prepared()?;
+        self.served(&model, weights, &self.output_names(), options)
+    }
+
+    fn served(&self, model: &Model, weights: Weights, outputs: &[&str], options: &Options) -> Result<Predictor> {
         if let Some(name) = self.values.keys().next() {
             let name = name.escape_debug();
             fail!(Input, "a predictor takes the elements of `{name}` with each request, and not from `value`");
         }
-        let weights = Weights::read(&self.model, self.weights.as_deref())?;
-        let outputs = self.output_names();
         let options = &serving::settled(options)?;
-        serving::predictor(
-            Staged::new(&self.model, self.sizes.clone(), &outputs, weights, self.precision, options)?,
-            options,
-        )
+        serving::predictor(Staged::new(model, self.sizes.clone(), outputs, weights, self.precision, options)?, options)
     }
 
     fn output_names(&self) -> Vec<&str> {
@@ -134,9 +168,9 @@ impl Inference {
             known.insert(port.name().to_string(), Item::Tensor(input));
             inputs.push(input);
         }
-        let replaced = Weights::read(&self.model, self.weights.as_deref())?;
-        let weights: HashSet<&str> = self.model.weights().collect();
-        for tensor in self.model.graph().initializers.iter().filter(|tensor| weights.contains(&*tensor.name)) {
+        let (model, replaced) = self.prepared()?;
+        let weights: HashSet<&str> = model.weights().collect();
+        for tensor in model.graph().initializers.iter().filter(|tensor| weights.contains(&*tensor.name)) {
             if !known.contains_key(&tensor.name) {
                 let (ty, contents) = replaced.of(tensor)?;
                 let weight = graph.variable(&tensor.name, ty, Initial::Bytes(contents.clone()), Role::Weight)?;
@@ -146,8 +180,8 @@ impl Inference {
         }
 
         let block = graph.open_block()?;
-        let settings = Settings { precision: self.precision, offered, rules: Vec::new(), has_gradients: false };
-        let results = import::import(&mut graph, &self.model, settings, &mut known, &outputs)?;
+        let settings = Settings { offered, ..Settings::for_inference(self.precision, options) };
+        let results = import::import(&mut graph, &model, settings, &mut known, &outputs)?;
         inputs.retain(|input| matches!(graph.values()[input.0].origin, Origin::Input));
         let mut steps: Vec<Step> =
             inputs.iter().map(|&input| Step::Upload(input)).chain([Step::Block(block)]).collect();

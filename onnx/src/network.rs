@@ -320,7 +320,8 @@ impl Call<'_> {
             self.bind(graph, given)?;
             let rules =
                 [&[simplify::SAFE_SOFTMAX][..], if network.rewrites { simplify::FOR_TRAINING } else { &[] }].concat();
-            let settings = Settings { precision: network.precision, offered, rules, has_gradients: true };
+            let settings =
+                Settings { precision: network.precision, offered, rules, has_gradients: true, keeps_integers: false };
             let results = import::import(graph, &network.model, settings, &mut self.known, &names)?;
             names.into_iter().zip(results).map(|(name, value)| Ok((name.into(), graph.snapshot(value)?))).collect()
         })

@@ -280,6 +280,8 @@ pub const EXTERNAL: i32 = 1;
 
 /// The domain of ONNX Runtime's own operators.
 pub const MICROSOFT: &str = "com.microsoft";
+/// The domain of the nodes that Tilewright adds to a model that it quantises.
+pub const OWN: &str = "tilewright";
 
 /// The default domain has two spellings.
 pub fn is_default(domain: &str) -> bool {

@@ -27,6 +27,13 @@ impl Weights {
         Ok(Self(weights.map(|(value, bytes)| (graph.name(value).into(), (graph.ty(value).clone(), bytes))).collect()))
     }
 
+    /// Without those that `model` does not have.
+    pub fn only_of(mut self, model: &Model) -> Self {
+        let names: HashSet<&str> = model.weights().collect();
+        self.0.retain(|name, _| names.contains(&**name));
+        self
+    }
+
     /// The type and the elements of one of the model's weights.
     pub fn of(&self, tensor: &proto::Tensor) -> Result<(Type, Contents)> {
         if let Some(replaced) = self.0.get(&tensor.name) {

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use crate::simd::Portable;
 #[cfg(target_arch = "x86_64")]
-use crate::simd::{Avx2, Avx512, Avx512Bf16};
+use crate::simd::{Avx2, Avx512, Avx512Bf16, Avx512Vnni, AvxVnni};
 use crate::{Error, Result, fail};
 use serde::{Deserialize, Serialize};
 
@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Isa {
-    /// AVX-512 F, BW, DQ and VL, with `dpbf16` where the CPU has it.
+    /// AVX-512 F, BW, DQ and VL, with `dpbf16` and VNNI where the CPU has them.
     Avx512,
-    /// AVX2 with FMA and F16C.
+    /// AVX2 with FMA and F16C, and with AVX-VNNI where the CPU has it.
     Avx2,
     /// Four lanes on any CPU: SSE2 or NEON where there is one.
     Portable,
@@ -55,12 +55,20 @@ pub struct Target {
     pub bf16_pairs: bool,
     /// Whether `dpbf16` issues as often as an `f32` multiply-add, and so doubles the speed of a product.
     pub full_rate_bf16: bool,
+    /// Whether there is `vpdpbusd` for vectors of this width, which multiplies quads of bytes.
+    pub vnni: bool,
 }
 
 impl Target {
     /// An instruction set without its optional extensions.
     pub const fn baseline(isa: Isa) -> Self {
-        Self { isa, bf16_pairs: false, full_rate_bf16: false }
+        Self { isa, bf16_pairs: false, full_rate_bf16: false, vnni: false }
+    }
+
+    /// Whether this CPU has all that the target assumes.
+    pub fn runs_here(self) -> bool {
+        let own = Cpu::detect(self.isa).map(Cpu::target);
+        own.is_some_and(|own| (own.bf16_pairs || !self.bf16_pairs) && (own.vnni || !self.vnni))
     }
 
     /// The f32 lanes in one vector.
@@ -118,13 +126,14 @@ impl Cpu {
     pub fn target(self) -> Target {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_, Some(bf16)) => {
-                Target { isa: Isa::Avx512, bf16_pairs: true, full_rate_bf16: bf16.has_full_rate() }
-            }
+            Self::Avx512(simd, bf16) => Target {
+                isa: Isa::Avx512,
+                bf16_pairs: bf16.is_some(),
+                full_rate_bf16: bf16.is_some_and(Avx512Bf16::has_full_rate),
+                vnni: Avx512Vnni::detect(simd).is_some(),
+            },
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_, None) => Target::baseline(Isa::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => Target::baseline(Isa::Avx2),
+            Self::Avx2(simd) => Target { vnni: AvxVnni::detect(simd).is_some(), ..Target::baseline(Isa::Avx2) },
             Self::Portable(_) => Target::baseline(Isa::Portable),
         }
     }

@@ -83,8 +83,8 @@ fn bound_uses(executable: &Executable, body: &Step) -> Vec<BoundUse> {
 /// Checks `executable`, and returns the proof that this CPU can run it.
 fn verify(executable: &Executable) -> Result<Cpu> {
     let cpu = Cpu::new(executable.target.isa)?;
-    if executable.target.bf16_pairs && !cpu.target().bf16_pairs {
-        fail!(Options, "the program was compiled for AVX-512 with dpbf16, which this CPU does not have");
+    if !executable.target.runs_here() {
+        fail!(Options, "the program was compiled for {:?}, but this CPU has {:?}", executable.target, cpu.target());
     }
     for buffer in &executable.buffers {
         let arena = executable.arena_bytes(buffer.space);

@@ -87,6 +87,11 @@ impl<'a> Operands<'a> {
         self.iteration
     }
 
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.operands.len()
+    }
+
     /// The elements of a contiguous operand that the vertex only reads.
     #[inline]
     pub fn read<T: Pod>(&self, index: usize) -> &'a [T] {

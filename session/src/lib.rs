@@ -32,7 +32,7 @@ mod session;
 
 pub use compiled::{Compiled, Memory, Port, Program, ProgramInfo, Signature, TensorInfo};
 pub use files::{BATCH_COUNT, FileKind, Mismatch, ROW_MARKS, read_weights, replace_file};
-pub use options::{Options, Progress};
+pub use options::{Options, Progress, allows_rewrites};
 pub use profile::Profile;
 pub use replica::{DataParallel, Replica};
 pub use session::{

@@ -230,7 +230,7 @@ impl Options {
     pub(crate) fn accepts(&self, graph: &Graph, stored: &Settings) -> Result<bool> {
         let wanted = self.settings(graph)?;
         let target = stored.machine.target;
-        let runs_here = Cpu::new(target.isa).is_ok_and(|cpu| cpu.target().bf16_pairs || !target.bf16_pairs);
+        let runs_here = target.runs_here();
         let has_enough_tiles = match self.saved.tiles {
             Some(tiles) => tiles == stored.machine.tiles,
             None => stored.machine.threads >= wanted.machine.threads,
@@ -281,4 +281,9 @@ fn from_environment<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Res
         _ => return Ok(None),
     };
     parsed.map(Some).map_err(|error| Error::new(ErrorKind::Options, format!("{name}: {error}")))
+}
+
+/// Whether `options` let a graph be rewritten.
+pub fn allows_rewrites(options: &Options) -> bool {
+    !options.finds_nan && !options.skipped.contains(&Optimisation::Rewrites)
 }

@@ -75,8 +75,19 @@ def losses() -> None:
     entropy = functional.cross_entropy
     record("ignored", entropy, normal(3, 5, 7), ignored)
     record("weighted", lambda x, y, w: entropy(x, y, w, label_smoothing=0.2), normal(3, 5, 7), ignored, weights)
-    record("each", lambda x, y: entropy(x, y, ignore_index=2, label_smoothing=0.1, reduction="none"), normal(3, 5, 7), labels)
-    record("soft", lambda x, y, w: entropy(x, y, w, label_smoothing=0.2), normal(3, 5, 7), chances(3, 5, 7, axis=1), weights)
+    record(
+        "each",
+        lambda x, y: entropy(x, y, ignore_index=2, label_smoothing=0.1, reduction="none"),
+        normal(3, 5, 7),
+        labels,
+    )
+    record(
+        "soft",
+        lambda x, y, w: entropy(x, y, w, label_smoothing=0.2),
+        normal(3, 5, 7),
+        chances(3, 5, 7, axis=1),
+        weights,
+    )
     record("huber", lambda x, y: functional.huber_loss(x, y, delta=0.7), normal(3, 19), normal(3, 19))
     record("l1", functional.l1_loss, normal(3, 19), normal(3, 19))
     record("kl", lambda x, y: functional.kl_div(x, y, reduction="batchmean"), normal(3, 19), chances(3, 19, axis=1))
@@ -90,7 +101,14 @@ def losses() -> None:
     targets[3, :3] = 2
     record("ctc", ctc(0, "none"), normal(40, 4, 5), targets, *lengths)
     record("ctc mean", ctc(4, "mean"), normal(40, 4, 5), targets, *lengths)
-    record("ctc long", ctc(0, "none"), normal(900, 1, 3), torch.randint(1, 3, (1, 200)), torch.tensor([900]), torch.tensor([200]))
+    record(
+        "ctc long",
+        ctc(0, "none"),
+        normal(900, 1, 3),
+        torch.randint(1, 3, (1, 200)),
+        torch.tensor([900]),
+        torch.tensor([200]),
+    )
 
 
 def attention() -> None:
@@ -146,7 +164,9 @@ def optimisers() -> None:
     first = [torch.randn(40, 3).double(), torch.randn(2, 3).double(), torch.randn(2).double()]
     TENSORS.update({"optimisers/batches": batches} | {f"optimisers/x{index}": x for index, x in enumerate(first)})
 
-    def train(case: str, make: Callable[..., list[torch.optim.Optimizer]], is_lazy: bool = False, runs: int = 1) -> None:
+    def train(
+        case: str, make: Callable[..., list[torch.optim.Optimizer]], is_lazy: bool = False, runs: int = 1
+    ) -> None:
         table, weight, bias = parameters = [x.clone().requires_grad_() for x in first]
         chosen = make(table, weight, bias)
         for group in batches.split(runs):

@@ -37,6 +37,7 @@ mod planner;
 mod positions;
 mod profile;
 mod programs;
+mod quantised;
 mod random;
 mod recurrent;
 mod reference;

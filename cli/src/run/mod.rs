@@ -14,7 +14,7 @@ use tilewright::{DType, Options};
 use self::served::Served;
 use crate::bench;
 use crate::data::{Array, FloatType, Random};
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::inputs::{Inputs, print_note};
 use crate::raw::{Raw, stored_type};
 use crate::runtime::{RuntimeFlags, WinogradFlag};
@@ -45,6 +45,9 @@ pub struct Flags {
     /// Safetensors, or the JSON index of sharded ones, that replace the saved weights
     #[arg(long, value_name = "PATH")]
     weights: Option<PathBuf>,
+    /// Prints the error that each quantised layer adds, on the one file of --inputs
+    #[arg(long, requires_all = ["quantise", "inputs"])]
+    quantise_report: bool,
     #[command(flatten)]
     winograd: WinogradFlag,
     #[command(flatten)]
@@ -61,12 +64,15 @@ impl Flags {
     }
 
     fn prints_outputs(&self) -> bool {
-        self.outputs.is_none() && !self.runtime.bench
+        self.outputs.is_none() && !self.runtime.bench && !self.quantise_report
     }
 }
 
 pub fn run(flags: &Flags) -> Outcome {
     match &flags.inputs {
+        Some(folder) if folder.is_dir() && flags.quantise_report => {
+            Err(Failure::bad_flags("--quantise-report needs one file as --inputs, and not a folder"))
+        }
         Some(folder) if folder.is_dir() => folder::run(flags, folder),
         _ if flags.source.is_onnx() => run_model(flags),
         _ => saved::run(flags),
@@ -80,6 +86,9 @@ fn run_model(flags: &Flags) -> Outcome {
     let request =
         if flags.generates_inputs() { served.generated_request()? } else { served.request(given, &print_note)? };
     let outputs = served.answer(&request)?;
+    if flags.quantise_report {
+        say!("{}", served.quantisation_report(&request, &flags.options())?.to_string().trim_end());
+    }
     if flags.prints_outputs() {
         say!("{}", served::summary(&outputs)?);
     }

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use tilewright::onnx::{Inference, Model};
-use tilewright::{Compiled, DType, Element, Output, Outputs, Predictor, Profile, ProgramInfo};
+use tilewright::onnx::{Inference, Port, QuantisationReport};
+use tilewright::{Compiled, DType, Element, Options, Output, Outputs, Predictor, Profile, ProgramInfo};
 
 use super::{Flags, first_elements, generated, saved};
 use crate::failure::Outcome;
@@ -19,7 +19,12 @@ pub struct Served<'f> {
 }
 
 enum Origin {
-    Onnx(Model, Inference),
+    Onnx {
+        required: Vec<Port>,
+        optional: Vec<Port>,
+        /// It holds the float weights of a model that is quantised, so it is kept only for the flags that need it.
+        inference: Option<Inference>,
+    },
     Saved(Compiled, ProgramInfo),
 }
 
@@ -44,6 +49,10 @@ impl<T: Element> Input for Typed<T> {
 }
 
 impl Request {
+    fn inputs(&self) -> tilewright::Inputs<'_> {
+        self.0.iter().fold(tilewright::Inputs::new(), |inputs, input| input.add_to(inputs))
+    }
+
     fn push(&mut self, name: &str, dtype: DType, raw: &Raw) -> Outcome {
         self.0.push(with_element!(dtype, |T| {
             Box::new(Typed { name: name.into(), shape: raw.shape.clone(), elements: raw.elements::<T>(name)? })
@@ -59,7 +68,9 @@ impl<'f> Served<'f> {
             let model = source.model()?;
             saved::choose(flags, &["main"])?;
             let inference = flags.weights.iter().fold(source.inference(&model), Inference::weights);
-            (inference.predictor(&source.options(&flags.options())), Origin::Onnx(model, inference))
+            let predictor = inference.predictor(&source.options(&flags.options()));
+            let inference = Some(inference).filter(|_| flags.generates_inputs() || flags.quantise_report);
+            (predictor, Origin::Onnx { required: model.inputs(), optional: model.optional_inputs(), inference })
         } else {
             let (session, info) = saved::start(flags)?;
             let program = session.compiled().program::<(), ()>(info.name())?;
@@ -71,8 +82,8 @@ impl<'f> Served<'f> {
     pub fn request(&self, mut given: Inputs, note: Note<'_>) -> Outcome<Request> {
         let mut request = Request::default();
         match &self.origin {
-            Origin::Onnx(model, _) => {
-                for port in given.for_model(model, note) {
+            Origin::Onnx { required, optional, .. } => {
+                for port in given.for_model(required, optional, note) {
                     if let Some(raw) = given.get(port.name())? {
                         let dtype = port.dtype().map_err(|error| self.source.failure(error))?;
                         crate::inputs::note_conversion(port.name(), raw, dtype, note);
@@ -93,7 +104,8 @@ impl<'f> Served<'f> {
     /// A request of the sizes that the flags give.
     pub fn generated_request(&self) -> Outcome<Request> {
         let types = match &self.origin {
-            Origin::Onnx(_, inference) => {
+            Origin::Onnx { .. } => {
+                let inference = self.inference();
                 inference.input_types().map_err(|error| self.source.unbound(inference, error))?
             }
             Origin::Saved(_, info) => {
@@ -106,8 +118,19 @@ impl<'f> Served<'f> {
     }
 
     pub fn answer(&self, request: &Request) -> Outcome<Outputs> {
-        let inputs = request.0.iter().fold(tilewright::Inputs::new(), |inputs, input| input.add_to(inputs));
-        self.predictor.run(&inputs).map_err(|error| self.source.failure(error))
+        self.predictor.run(&request.inputs()).map_err(|error| self.source.failure(error))
+    }
+
+    pub fn quantisation_report(&self, request: &Request, options: &Options) -> Outcome<QuantisationReport> {
+        let report = self.inference().quantisation_report(&request.inputs(), &self.source.options(options));
+        report.map_err(|error| self.source.failure(error))
+    }
+
+    fn inference(&self) -> &Inference {
+        match &self.origin {
+            Origin::Onnx { inference: Some(inference), .. } => inference,
+            _ => unreachable!("it has been kept for these flags"),
+        }
     }
 
     pub fn profiles(&self) -> Vec<Profile> {

@@ -22,7 +22,7 @@ pub enum Op {
     MulAdd,
     /// `if a { b } else { c }`.
     Select,
-    /// The nearest value of a narrower float type.
+    /// The nearest value of a narrower float type. Inside a [`Program`](crate::strip::Program), it also casts to a byte.
     Round(DType),
     /// Stochastic rounding to a narrower float type. The second argument is a uniform random number from 0 to 1.
     RoundAtRandom(DType),

@@ -15,7 +15,7 @@
 //! # Adding a micro-kernel
 //!
 //! Write a file in `isa/` that implements [`MultiplyAdd`] and describes it in a [`MicroKernel`], and list that in
-//! `isa/mod.rs`. A new kind of operand, such as quads of int8, is also a [`Format`] with its case in `pack.rs`. A word
+//! `isa/mod.rs`. A new kind of operand for sums of floats is also a [`Format`] with its case in `pack.rs`. A word
 //! stays 32 bits, and a job steps through A and B separately, so the two need not be equally dense.
 
 use std::hash::{Hash, Hasher};

@@ -33,11 +33,13 @@
 
 mod clock;
 mod epilogue;
+pub mod integer;
 mod isa;
 mod job;
 mod kernel;
 #[allow(unsafe_code)]
 mod micro;
+pub mod narrow;
 pub mod pack;
 mod prefetch;
 mod row;

@@ -1,7 +1,7 @@
 //! One operation on strips of floats.
 
 use tilewright_runtime::simd::{Simd, Stored, math};
-use tilewright_runtime::{Cpu, with_any_float, with_lanes};
+use tilewright_runtime::{Cpu, with_lanes, with_stored};
 
 use super::{Register, STRIP};
 use crate::expr::ops::{Grid, binary_table, comparison_table, round_at_random, unary_table};
@@ -70,7 +70,7 @@ pub(super) fn execute(
         Op::Constant(bits) => each!(simd, => simd.splat_bits(bits)),
         Op::MulAdd => each!(simd, a 0, b 1, c 2 => simd.mul_add(a, b, c)),
         Op::Select => each!(simd, test 0, a 1, b 2 => simd.select(simd.equal(test, simd.splat(0.0)), b, a)),
-        Op::Round(dtype) => with_any_float!(dtype, |T| each!(simd, a 0 => <T as Stored>::round(simd, a))),
+        Op::Round(dtype) => with_stored!(dtype, |T| each!(simd, a 0 => <T as Stored>::round(simd, a))),
         Op::RoundAtRandom(dtype) => {
             let grid = Grid::of(dtype);
             each!(simd, a 0, chance 1 => round_at_random(simd, a, chance, grid))

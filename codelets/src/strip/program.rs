@@ -173,9 +173,12 @@ fn simplified(expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Expr 
         let is_slow = |function: &Function| !function.is_generated && has_long_chain(&function.body);
         builder.inline_calls(expr, inputs, &|function| function.native.is_none() || is_slow(function))
     });
+    // A float holds any byte, and registers of floats are much faster.
+    let is_byte = |dtype: &DType| matches!(dtype, DType::U8 | DType::I8);
     let may_drop = |node: &Node| match node.op {
         Op::Detach | Op::Round(_) => true,
-        Op::Integer(IntegerOp::ToFloat(_)) => dtypes.contains(&DType::U8),
+        Op::Integer(IntegerOp::ToFloat(_)) => dtypes.iter().any(is_byte),
+        Op::Integer(IntegerOp::FromFloat(dtype)) => is_byte(&dtype),
         _ => false,
     };
     if !flat.nodes.iter().any(may_drop) {
@@ -185,18 +188,26 @@ fn simplified(expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Expr 
     let mut copies = Vec::<Id>::new();
     for node in &flat.nodes {
         let arguments: Arguments = node.arguments.iter().map(|argument| copies[argument.0]).collect();
-        let loaded = node.arguments.first().and_then(|argument| flat.nodes[argument.0].op.input());
+        let first = node.arguments.first().map(|argument| &flat.nodes[argument.0]);
+        let loaded = first.and_then(|first| first.op.input());
         copies.push(match (&node.op, loaded) {
             (Op::Detach, _) => arguments[0],
             (Op::Round(dtype), Some(input)) if dtypes[input] == *dtype => arguments[0],
-            (Op::Integer(IntegerOp::ToFloat(_)), Some(input)) if dtypes[input] == DType::U8 => {
+            (Op::Integer(IntegerOp::ToFloat(_)), Some(input)) if is_byte(&dtypes[input]) => {
                 builder.push(Op::Input(input), &[])
             }
+            (op @ Op::Integer(IntegerOp::ToFloat(_)), _) => match first {
+                Some(Node { op: Op::Integer(IntegerOp::FromFloat(dtype)), arguments }) if is_byte(dtype) => {
+                    builder.push(Op::Round(*dtype), &[copies[arguments[0].0]])
+                }
+                _ => builder.push(op.clone(), &arguments),
+            },
             (op, _) => builder.push(op.clone(), &arguments),
         });
     }
     let stored = |(index, dtype): (usize, &DType)| match flat.output(index) {
         node if node.op == Op::Round(*dtype) => copies[node.arguments[0].0],
+        node if node.op == Op::Integer(IntegerOp::FromFloat(*dtype)) && is_byte(dtype) => copies[node.arguments[0].0],
         _ => copies[flat.outputs[index].0],
     };
     builder.finish(&outputs.iter().enumerate().map(stored).collect::<Vec<_>>())

@@ -150,8 +150,10 @@ pub(crate) fn transposed_square<S: Simd, T: Stored>(
 fn load_transposed<S: Simd, T: Stored>(simd: S, source: &[T], step: usize, columns: usize, target: &mut [f32]) {
     for first in (0..columns).step_by(S::LANES) {
         let square = transposed_square(simd, &source[first * step..], step, columns - first);
+        // With few columns, whole vectors are stored, and the next row overwrites the overhang.
+        let width = columns.max(S::LANES);
         for row in 0..S::LANES {
-            simd.store(square[row], &mut target[row * columns + first..(row + 1) * columns]);
+            simd.store(square[row], &mut target[row * columns + first..row * columns + width]);
         }
     }
 }

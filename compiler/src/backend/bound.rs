@@ -1,12 +1,10 @@
 //! The buffers that lie outside an executable's arena, so that executables can share them: variables, constants, and
 //! the results of hoisted tasks.
 
-use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use tilewright_codelets::gemm::pack::Pack;
 use tilewright_codelets::registry::KernelWriter;
 use tilewright_runtime::{Bound, BufferId, Executable, Region, Space, Step};
 
@@ -47,13 +45,11 @@ impl Hoisted {
         let Step::Phases(phases) = &executable.programs[self.program].body else { return None };
         let tiles = executable.phases[phases.clone()].iter().flat_map(|phase| &phase.tiles);
         for vertex in tiles.flat_map(|work| &work.vertices) {
-            if let (Some(pack), [source, target]) =
-                ((&*vertex.kernel as &dyn Any).downcast_ref::<Pack>(), &vertex.operands[..])
-            {
+            if let [source, target] = &vertex.operands[..] {
                 let spaces = [source, target].map(|operand| executable.buffers[operand.region.buffer.0].space);
                 // A product stages its operands with the same kernel, but in scratch memory.
                 if spaces == [input, self.writes[0]].map(Space::Bound) {
-                    moves.extend(Move::of_pack(pack, [source.region.offset, target.region.offset]));
+                    moves.extend(Move::of_kernel(&*vertex.kernel, [source.region.offset, target.region.offset]));
                 }
             }
         }

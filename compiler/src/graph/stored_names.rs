@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Rounding;
+
 /// What the readers and writers of weights and checkpoints must know beyond each variable's name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -14,6 +16,9 @@ pub struct StoredNames {
     pub split_from: BTreeMap<String, String>,
     /// The weights that do not learn by default, though older checkpoints may hold an optimiser's state for them.
     pub once_learnt: BTreeSet<String>,
+    /// Each variable of quantised codes, for which a file may hold floats.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rounded: BTreeMap<String, Rounding>,
 }
 
 impl StoredNames {

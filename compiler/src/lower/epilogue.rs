@@ -8,50 +8,105 @@ use tilewright_codelets::strip::Program;
 use tilewright_runtime::{DType, Operand, Region, Result};
 
 use super::{BufferView, Lowering, Task, fixed_epilogue, read, write};
-use crate::graph::{Node, Value};
-use crate::ops::Primitive;
+use crate::graph::{Graph, Node, Value};
+use crate::ops::map::expression;
 
 /// Up to so many columns, an expression is faster in a task of its own, which takes them as one long row.
 const FEW_COLUMNS: usize = 4;
 
 /// The tensors that a product's epilogue writes and reads. Each result is a dense matrix whose columns are its
 /// innermost axis.
-pub struct ProductResults<'a> {
-    pub epilogue: Epilogue,
+pub(super) struct Operands<'a> {
     width: usize,
     outputs: Vec<BufferView>,
     inputs: Vec<(BufferView, EpilogueInput)>,
-    scratch: Option<Region>,
     /// The map that was fused with the product.
     map: Option<&'a Node>,
-    /// Whether `epilogue` applies that map. Otherwise it gets a task of its own.
+    /// Whether the epilogue applies that map. Otherwise it gets a task of its own.
     applies_map: bool,
 }
 
-fn expression(map: &Node) -> &Expr {
-    match map.op.primitive() {
-        Some(Primitive::Map(expr)) => expr,
-        _ => unreachable!("only maps are fused"),
+impl<'a> Operands<'a> {
+    /// For an epilogue that only stores the sums of `node`.
+    pub fn of_sums(lowering: &mut Lowering<'_>, node: &'a Node, order: &[usize]) -> Self {
+        let sums = lowering.output(node.outputs[0], order);
+        let width = sums.shape[order[order.len() - 1]];
+        Self { width, outputs: vec![sums], inputs: Vec::new(), map: node.epilogue.as_deref(), applies_map: false }
     }
+
+    /// For one that applies `map`.
+    pub fn of_map(
+        lowering: &mut Lowering<'_>,
+        map: &'a Node,
+        inputs: Vec<(BufferView, EpilogueInput)>,
+        order: &[usize],
+    ) -> Self {
+        let outputs = Vec::from_iter(map.outputs.iter().map(|&output| lowering.output(output, order)));
+        Self { width: outputs[0].shape[order[order.len() - 1]], outputs, inputs, map: Some(map), applies_map: true }
+    }
+
+    pub fn of_block(&self, rows: &Range<usize>, columns: &Range<usize>) -> impl Iterator<Item = Operand> {
+        let outputs = self.outputs.iter().map(|output| write(output.block(rows, columns, self.width)));
+        let inputs = self.inputs.iter().map(|(view, input)| {
+            let offset = |row: usize, column: usize| row * input.row_stride + column * input.column_stride;
+            read(view.rows(&(offset(rows.start, columns.start)..offset(rows.end - 1, columns.end - 1) + 1), 1))
+        });
+        outputs.chain(inputs)
+    }
+
+    /// Adds the product's task, and then the map's if the epilogue does not apply it.
+    pub fn close(self, lowering: &mut Lowering<'_>, mut task: Task) -> Result {
+        if let Some(map) = self.map
+            && self.applies_map
+        {
+            task.set.name = format!("{} with {}", task.set.name, map.op.name());
+            task.is_fallible = expression(map).is_fallible();
+        }
+        lowering.push(task);
+        match self.map {
+            Some(map) if !self.applies_map => map.op.lower(map, lowering),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The map that was fused with `product`, as an expression of sums of `dtype` and then of its other `inputs`.
+pub(super) fn on_sums(graph: &Graph, product: &Node, dtype: DType, inputs: &[EpilogueInput]) -> Expr {
+    let map = product.epilogue.as_deref().expect("the caller has found a map");
+    let sums = product.outputs[0];
+    let dtypes = Vec::from_iter([dtype].into_iter().chain(inputs.iter().map(|input| input.dtype)));
+    Expr::new(&dtypes, |builder, ids| {
+        // A map may read the sums twice, where a pass has found two of its inputs to be one.
+        let rounded = builder.convert(ids[0], dtype, graph.dtype(sums));
+        let mut others = ids[1..].iter().copied();
+        let argument = |&input: &Value| if input == sums { Some(rounded) } else { others.next() };
+        let arguments: Vec<_> = map.inputs.iter().filter_map(argument).collect();
+        builder.inline(expression(map), &arguments)
+    })
+}
+
+/// For an expression in strips, each input's type and whether it is one number. The sums come first, in `f32`.
+pub(super) fn kinds(inputs: &[EpilogueInput]) -> Vec<(DType, bool)> {
+    let others = inputs.iter().map(|input| (input.dtype, input.row_stride == 0 && input.column_stride == 0));
+    [(DType::F32, false)].into_iter().chain(others).collect()
+}
+
+/// The epilogue of a product of floats, with its memory.
+pub struct ProductResults<'a> {
+    pub epilogue: Epilogue,
+    operands: Operands<'a>,
+    scratch: Option<Region>,
 }
 
 impl<'a> ProductResults<'a> {
     /// Gives the results of `node` memory that is dense in `order`. With `only_bias`, the kernel can apply nothing but
     /// a bias in `f32`.
     pub fn new(lowering: &mut Lowering<'_>, node: &'a Node, order: &[usize], only_bias: bool) -> Self {
-        if let Some(fused) = Self::fused(lowering, node, order, only_bias) {
-            return fused;
-        }
-        let sums = lowering.output(node.outputs[0], order);
-        Self {
-            epilogue: Epilogue::identity(sums.dtype),
-            width: sums.shape[order[order.len() - 1]],
-            outputs: vec![sums],
-            inputs: Vec::new(),
+        Self::fused(lowering, node, order, only_bias).unwrap_or_else(|| Self {
+            epilogue: Epilogue::identity(lowering.graph.dtype(node.outputs[0])),
+            operands: Operands::of_sums(lowering, node, order),
             scratch: None,
-            map: node.epilogue.as_deref(),
-            applies_map: false,
-        }
+        })
     }
 
     /// None if there is no map, or it cannot or should not run inside the product.
@@ -69,18 +124,7 @@ impl<'a> ProductResults<'a> {
         let others = map.inputs.iter().filter(|&&input| input != sums);
         let mut inputs: Vec<_> = others.map(|&input| as_matrix(lowering.view_of(input))).collect::<Option<_>>()?;
         let described: Vec<EpilogueInput> = inputs.iter().map(|(_, input)| *input).collect();
-
-        // Each input's type, and whether it is one number. The sums come first, in `f32`.
-        let mut kinds = vec![(DType::F32, false)];
-        kinds.extend(described.iter().map(|input| (input.dtype, input.row_stride == 0 && input.column_stride == 0)));
-        let expr = Expr::new(&kinds.iter().map(|(dtype, _)| *dtype).collect::<Vec<_>>(), |builder, ids| {
-            // A map may read the sums twice, where a pass has found two of its inputs to be one.
-            let rounded = builder.cast(ids[0], graph.dtype(sums));
-            let mut others = ids[1..].iter().copied();
-            let argument = |&input: &Value| if input == sums { Some(rounded) } else { others.next() };
-            let arguments: Vec<_> = map.inputs.iter().filter_map(argument).collect();
-            builder.inline(expression(map), &arguments)
-        });
+        let expr = on_sums(graph, node, DType::F32, &described);
         let dtypes: Vec<DType> = map.outputs.iter().map(|&output| graph.dtype(output)).collect();
 
         let epilogue = if let Some((epilogue, taken)) = fixed_epilogue::recognise(&expr, &described, &dtypes) {
@@ -101,49 +145,26 @@ impl<'a> ProductResults<'a> {
             {
                 return None;
             }
-            let program = Arc::new(Program::new(&expr, &kinds, &dtypes));
+            let program = Arc::new(Program::new(&expr, &kinds(&described), &dtypes));
             Epilogue::Expression { program, inputs: described.into(), outputs: dtypes.into() }
         };
-        let outputs = map.outputs.iter().map(|&output| lowering.output(output, order)).collect();
+        let operands = Operands::of_map(lowering, map, inputs, order);
         let scratch = match &epilogue {
             Epilogue::Expression { program, .. } => {
                 Some(Region::contiguous(lowering.scratch(), 0..program.scratch_bytes()))
             }
             _ => None,
         };
-        Some(Self {
-            epilogue,
-            width: shape[column_axis[0]],
-            outputs,
-            inputs,
-            scratch,
-            map: Some(map),
-            applies_map: true,
-        })
+        Some(Self { epilogue, operands, scratch })
     }
 
     /// The operands that follow A and B, for a block of the result.
     pub fn operands(&self, rows: &Range<usize>, columns: &Range<usize>) -> Vec<Operand> {
-        let outputs = self.outputs.iter().map(|output| write(output.block(rows, columns, self.width)));
-        let inputs = self.inputs.iter().map(|(view, input)| {
-            let offset = |row: usize, column: usize| row * input.row_stride + column * input.column_stride;
-            read(view.rows(&(offset(rows.start, columns.start)..offset(rows.end - 1, columns.end - 1) + 1), 1))
-        });
-        outputs.chain(inputs).chain(self.scratch.map(write)).collect()
+        self.operands.of_block(rows, columns).chain(self.scratch.map(write)).collect()
     }
 
     /// Adds the product's task, and then the map's if the epilogue does not apply it.
-    pub fn close(self, lowering: &mut Lowering<'_>, mut task: Task) -> Result {
-        if let Some(map) = self.map
-            && self.applies_map
-        {
-            task.set.name = format!("{} with {}", task.set.name, map.op.name());
-            task.is_fallible = expression(map).is_fallible();
-        }
-        lowering.push(task);
-        match self.map {
-            Some(map) if !self.applies_map => map.op.lower(map, lowering),
-            _ => Ok(()),
-        }
+    pub fn close(self, lowering: &mut Lowering<'_>, task: Task) -> Result {
+        self.operands.close(lowering, task)
     }
 }

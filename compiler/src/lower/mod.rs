@@ -6,8 +6,10 @@ mod elementwise;
 mod epilogue;
 mod exchange;
 mod fixed_epilogue;
+mod integer_epilogue;
 mod looping;
 mod nan;
+mod packing;
 mod placement;
 mod product;
 mod task;
@@ -20,7 +22,9 @@ pub(crate) use buffer_view::row_major;
 use describe::Subject;
 pub(crate) use epilogue::ProductResults;
 pub(crate) use exchange::{Access, Exchange};
+pub(crate) use integer_epilogue::IntegerResults;
 pub(crate) use looping::{Body, Partition};
+pub(crate) use packing::Packing;
 pub use placement::{Layout, Placement, Placements};
 pub(crate) use placement::{PartRead, place};
 pub(crate) use product::stage_flat;
@@ -55,6 +59,8 @@ pub(crate) struct Lowering<'a> {
     pub storage: Vec<Storage>,
     /// The view of a mapped variable only names its buffer.
     pub placements: Placements,
+    /// The size of all variables and constants.
+    pub stored_bytes: usize,
     /// One for each convolution so far.
     pub plans: Vec<Planned>,
     pub collectives: Vec<tilewright_runtime::Collective>,
@@ -96,6 +102,9 @@ impl<'a> Lowering<'a> {
             };
             let buffer = lowering.output(value, &lowering.preferred_order(value, &[])).buffer;
             lowering.storage[buffer.0].life = life;
+            if !matches!(info.origin, Origin::Input) {
+                lowering.stored_bytes = lowering.stored_bytes.saturating_add(lowering.storage[buffer.0].bytes);
+            }
             if let Some(placement) = lowering.placements.get(&value) {
                 lowering.storage[buffer.0].bytes = placement.bytes();
             }
@@ -115,6 +124,7 @@ impl<'a> Lowering<'a> {
             orders,
             storage: Vec::new(),
             placements: Placements::new(),
+            stored_bytes: 0,
             plans: Vec::new(),
             collectives: Vec::new(),
             step: "",

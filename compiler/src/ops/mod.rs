@@ -17,6 +17,7 @@ mod matmul;
 mod norm;
 mod pool;
 mod primitive;
+pub mod quantised;
 mod random;
 mod rank;
 mod reduce;

@@ -26,7 +26,6 @@ pub(super) struct MaxPool {
 impl Graph {
     /// The pooling as a depthwise convolution.
     fn pool_shape(&self, value: Value, kernel: &[usize], windows: &[Window]) -> Result<ConvShape> {
-        self.check_float(value)?;
         let shape = self.shape(value);
         if shape.len() < 3 {
             fail!(Graph, "pooling needs a batch, channels and at least one more axis, but the shape is {shape:?}");
@@ -41,8 +40,11 @@ impl Graph {
         ConvShape::new(shape, &[&[shape[1], 1], kernel].concat(), shape[1], windows)
     }
 
-    /// The largest element of each window. Padding never wins.
+    /// The largest element of each window, of floats or of `u8`. Padding never wins.
     pub fn max_pool(&mut self, value: Value, kernel: &[usize], windows: &[Window]) -> Result<Value> {
+        if self.dtype(value) != DType::U8 {
+            self.check_float(value)?;
+        }
         let shape = self.pool_shape(value, kernel, windows)?;
         let dtype = self.dtype(value);
         if let Some(axis) =
@@ -59,6 +61,7 @@ impl Graph {
 
     /// The mean of each window. Padding counts as zeros.
     pub fn mean_pool(&mut self, value: Value, kernel: &[usize], windows: &[Window]) -> Result<Value> {
+        self.check_float(value)?;
         let shape = self.pool_shape(value, kernel, windows)?;
         let dtype = self.dtype(value);
         let ones = self.fill(Op::Constant(1f32.to_bits()), DType::F32, &shape.result(Pass::Weights))?;
@@ -158,6 +161,8 @@ impl Operator for MaxPool {
             if self.is_gradient {
                 let codelet = built_in::max_pool_gradient(target.dtype, winner_dtype, Windows(classes));
                 calls.add(tile, &codelet, &[read, winners(&sources), written]);
+            } else if target.dtype == DType::U8 {
+                calls.add(tile, &built_in::max_pool_codes(Windows(classes)), &[read, written]);
             } else {
                 let codelet = built_in::max_pool(target.dtype, winner_dtype, Windows(classes));
                 calls.add(tile, &codelet, &[read, written, winners(&pixels)]);

@@ -8,6 +8,7 @@ use super::Interpolation;
 use super::attention::Undefined;
 use super::control::{Arm, Subgraph};
 use super::conv::{Axis, ConvShape, Pass};
+use super::quantised::WeightsFormat;
 use super::roi_align::Sampling;
 use crate::{Graph, SourceLocation, Value};
 
@@ -52,6 +53,11 @@ pub enum Primitive<'a> {
         pass: Pass,
         round: DType,
     },
+    /// With the convolution that it is, unless it is a matmul.
+    IntegerProduct(Option<&'a ConvShape>),
+    /// The rounding of a whole tensor as one row.
+    RoundTensor,
+    Widen(WeightsFormat),
     MaxPool(&'a [Axis]),
     Norm {
         centres: bool,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use tilewright_codelets::expr::{Builder, Id};
+use tilewright_runtime::DType;
 
 use super::prune::Blocks;
 use crate::Optimisation;
@@ -99,10 +100,14 @@ impl<'a> Block<'a> {
             let fits = |producer: &Node| {
                 let operands = [producer, user].map(|node| node.inputs.len() + node.outputs.len() + node.writes.len());
                 let is_consumed = || producer.outputs.iter().all(|&output| self.is_only_for(output, position));
+                // Reading codes again costs less than storing what they are widened to, which a merged map would.
+                let are_codes =
+                    producer.outputs.iter().all(|&output| matches!(self.graph.dtype(output), DType::U8 | DType::I8));
                 // An assignment has no other results, and must not fail halfway.
                 producer.op().is_some_and(|Map(own)| {
                     own.nodes.len() + expr.nodes.len() <= MAX_NODES
                         && operands[0] + operands[1] <= MAX_OPERANDS
+                        && (!are_codes || is_consumed())
                         && (user.writes.is_empty() || is_consumed() && !own.is_fallible())
                 })
             };

@@ -154,11 +154,18 @@ impl Workload {
     }
 
     pub fn plan(&self, machine: &Machine, limits: &Limits) -> Tiling {
+        self.plan_with(machine, limits, |_, _| 0.0)
+    }
+
+    /// As [`plan`](Self::plan), where a part of so many rows and panels takes some `extra` cycles.
+    pub fn plan_with(&self, machine: &Machine, limits: &Limits, extra: impl Fn(usize, usize) -> f64) -> Tiling {
         let Machine { l1_bytes, l2_bytes, .. } = *machine;
         let panels = self.columns.panels();
         let tile_rows = self.kernel.tile.rows;
-        let [row_parts, column_parts] =
-            limits.best_split(machine, [self.row_count(), panels], |rows, columns| self.cycles(machine, rows, columns));
+        let [row_parts, column_parts] = limits.best_split(machine, [self.row_count(), panels], |rows, columns| {
+            let extra = extra(self.row_count().div_ceil(rows), panels.div_ceil(columns));
+            self.cycles(machine, rows, columns) + extra * (rows * columns).div_ceil(machine.threads) as f64
+        });
         let row_bytes = (self.row_words * WORD).max(1);
         let block_rows = match panels.div_ceil(column_parts) * self.panel_bytes() <= l1_bytes / 2 {
             true => 4 * tile_rows,

@@ -279,7 +279,7 @@ impl<D: Dim, const HEADS: usize> Module for MultiHeadAttentionOf<D, HEADS> {
             head_width(width, HEADS, HEADS).map(|_| width)
         };
         let uniform = |gain: f32, width: usize| Initial::Uniform { bound: (gain / width as f32).sqrt() };
-        scope.variable("in_proj_weight", &mut self.input_weight, |sizes| {
+        scope.matrix("in_proj_weight", &mut self.input_weight, |sizes| {
             width(sizes).map(|width| (vec![width.saturating_mul(3), width], uniform(1.5, width)))
         });
         if let Some([bias, _]) = &mut self.biases {
@@ -287,7 +287,7 @@ impl<D: Dim, const HEADS: usize> Module for MultiHeadAttentionOf<D, HEADS> {
                 width(sizes).map(|width| (vec![width.saturating_mul(3)], Initial::Zeros))
             });
         }
-        scope.variable("out_proj.weight", &mut self.output_weight, |sizes| {
+        scope.matrix("out_proj.weight", &mut self.output_weight, |sizes| {
             width(sizes).map(|width| (vec![width, width], uniform(1.0, width)))
         });
         if let Some([_, bias]) = &mut self.biases {

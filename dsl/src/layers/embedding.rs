@@ -40,13 +40,13 @@ impl<N: Dim, D: Dim> EmbeddingOf<N, D> {
 
 impl<N: Dim, D: Dim> Module for EmbeddingOf<N, D> {
     fn __register(&mut self, scope: &Scope<'_>) {
-        scope.variable("weight", &mut self.weight, |sizes| {
+        scope.matrix("weight", &mut self.weight, |sizes| {
             Ok((sizes.required::<(N, D)>()?, Initial::Normal { deviation: 1.0 }))
         });
     }
 
     fn __parameters(&self, list: &mut ParameterList) {
-        list.push(self.weight);
+        list.matrix(self.weight);
     }
 }
 

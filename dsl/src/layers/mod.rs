@@ -9,6 +9,7 @@ mod grouped_attention;
 mod linear;
 pub(crate) mod module;
 mod norm;
+pub(crate) mod quantised;
 mod recurrent;
 pub(crate) mod ties;
 mod window;
@@ -49,7 +50,7 @@ impl Affine {
 
     /// Makes the variables. Both start within `1 / sqrt(fan in)` of zero.
     fn register(&mut self, scope: &Scope<'_>, describe: impl Fn(&Sizes) -> Result<AffineShape>) {
-        scope.variable("weight", &mut self.weight, |sizes| {
+        scope.matrix("weight", &mut self.weight, |sizes| {
             let shape = describe(sizes)?;
             let initial = shape.initial();
             Ok((shape.weight, initial))
@@ -60,7 +61,7 @@ impl Affine {
     }
 
     fn parameters(self, list: &mut ParameterList) {
-        list.push(self.weight);
+        list.matrix(self.weight);
         if let Some(bias) = self.bias {
             list.push(bias);
         }

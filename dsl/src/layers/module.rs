@@ -2,11 +2,12 @@
 
 use std::{fmt, marker::PhantomData};
 
-use tilewright_compiler::{Initial, SourceLocation, StoredNames, Type};
+use tilewright_compiler::{Initial, SourceLocation, StoredNames, Type, Value};
 use tilewright_runtime::{DType, Element, Result};
 
+use super::quantised::variables_of;
 use crate::shape::{Shape, dim::Sizes};
-use crate::tensor::handle::Handle;
+use crate::tensor::handle::{Handle, State};
 use crate::tensor::init::Recipe;
 use crate::tensor::nested::tuples;
 use crate::{Graph, Init, Tensor};
@@ -72,6 +73,18 @@ impl<'a> Scope<'a> {
         self.variable_of(DType::F32, name, handle, describe);
     }
 
+    /// As [`Self::variable`], for weights with a row for each output, which may be quantised.
+    pub(crate) fn matrix(
+        &self,
+        name: &str,
+        handle: &mut Handle,
+        describe: impl FnOnce(&Sizes) -> Result<(Vec<usize>, Initial)>,
+    ) {
+        self.make(name, handle, |State { graph, sizes, ties, quantised, .. }, name| {
+            describe(sizes).and_then(|(shape, initial)| quantised.weights(graph, ties, name, shape, initial))
+        });
+    }
+
     pub(crate) fn variable_of(
         &self,
         dtype: DType,
@@ -79,16 +92,20 @@ impl<'a> Scope<'a> {
         handle: &mut Handle,
         describe: impl FnOnce(&Sizes) -> Result<(Vec<usize>, Initial)>,
     ) {
+        self.make(name, handle, |State { graph, sizes, ties, .. }, name| {
+            describe(sizes).and_then(|(shape, initial)| ties.variable(graph, name, Type { dtype, shape }, initial))
+        });
+    }
+
+    /// Gives `handle` what `build` makes under its full name, unless it has a tensor already.
+    fn make(&self, name: &str, handle: &mut Handle, build: impl FnOnce(&mut State, &str) -> Result<Value>) {
         if *handle != Handle::UNATTACHED {
             return self.add_alias(name, *handle);
         }
         let name = self.path(name);
         let value = self.graph.id.with(|state| {
             state.graph.location = self.location;
-            let made = describe(&state.sizes).and_then(|(shape, initial)| {
-                state.ties.variable(&mut state.graph, &name, Type { dtype, shape }, initial)
-            });
-            match made {
+            match build(state, &name) {
                 Ok(value) => Some(value),
                 Err(error) => {
                     state.error.get_or_insert(error.about(format_args!("`{name}` at {}", self.location)));
@@ -102,7 +119,7 @@ impl<'a> Scope<'a> {
     /// Remembers that a shared layer's variable also goes by `name`, for the weights files.
     fn add_alias(&self, name: &str, handle: Handle) {
         let alias = self.path(name);
-        let target = handle.inspect(|graph, value| graph.name(value).to_string());
+        let target = handle.inspect(|graph, value| graph.name(variables_of(graph, value)[0]).to_string());
         if let Some(target) = target.filter(|target| handle.graph == self.graph.id && *target != alias) {
             self.graph.id.with(|state| _ = state.graph.stored_names.aliases.entry(alias).or_insert(target));
         }
@@ -150,6 +167,15 @@ impl ParameterList {
     pub fn other(&mut self, handle: Handle) {
         if !self.all.contains(&handle) {
             self.all.push(handle);
+        }
+    }
+
+    /// Adds the variables of what [`Scope::matrix`] has made. Quantised ones get no gradient.
+    pub(crate) fn matrix(&mut self, weights: Handle) {
+        match weights.inspect(variables_of).as_deref() {
+            None => self.push(weights),
+            Some(&[floats]) => self.push(weights.graph.handle(Some(floats))),
+            Some(stored) => stored.iter().for_each(|&variable| self.other(weights.graph.handle(Some(variable)))),
         }
     }
 

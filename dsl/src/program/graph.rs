@@ -143,7 +143,7 @@ impl Graph {
     pub fn build(&self, options: &Options) -> Result<Compiled> {
         let graph = {
             let state = lock(&self.state);
-            state.error.clone().map_or_else(|| state.ties.check(&state.graph), Err)?;
+            state.error.clone().map_or_else(|| state.ties.check(&state.graph).and(state.quantised.check()), Err)?;
             state.graph.clone()
         };
         Ok(Compiled { id: self.id, untyped: tilewright_session::Compiled::new(graph, options.clone())? })

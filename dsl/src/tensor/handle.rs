@@ -9,6 +9,7 @@ use once_cell::sync::Lazy;
 use tilewright_compiler::{self as compiler, SourceLocation, Value};
 use tilewright_runtime::{DefaultFloatMode, Error, Result, fail};
 
+use crate::layers::quantised::Requests;
 use crate::layers::ties::Ties;
 use crate::shape::dim::Sizes;
 
@@ -19,6 +20,7 @@ pub(crate) struct State {
     pub error: Option<Error>,
     pub sizes: Sizes,
     pub ties: Ties,
+    pub quantised: Requests,
 }
 
 type Work<'a, R> = Box<dyn FnOnce(&mut State, &[Value]) -> Result<R> + 'a>;

@@ -8,13 +8,13 @@ use super::writer::{Wire, Writer, int, ints, text};
 use crate::proto::Attribute;
 
 /// Whether ONNX's attributes can express the window: they have a stride, the input's padding and the kernel's dilation.
-fn is_plain(window: Window) -> bool {
+pub fn is_plain(window: Window) -> bool {
     let input = Transform { padding: window.input.padding, ..Transform::default() };
     let kernel = Transform { dilation: window.kernel.dilation, ..Transform::default() };
     window == Window { input, kernel, stride: window.stride, ..Window::default() }
 }
 
-fn attributes(windows: &[Window]) -> Vec<Attribute> {
+pub fn attributes(windows: &[Window]) -> Vec<Attribute> {
     vec![
         ints("strides", windows.iter().map(|window| window.stride)),
         ints("dilations", windows.iter().map(|window| window.kernel.dilation)),

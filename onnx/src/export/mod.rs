@@ -5,6 +5,7 @@ mod control;
 mod conv;
 mod expression;
 mod operators;
+mod quantised;
 mod writer;
 
 use std::collections::HashMap;
@@ -16,6 +17,7 @@ use tilewright_session::{self as untyped, Port, Signature};
 
 use self::operators::Translation;
 use self::writer::{Wire, Writer, carrier};
+pub(crate) use self::writer::{int, ints};
 use crate::tensor::Data;
 use crate::{Model, proto};
 

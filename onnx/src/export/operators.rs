@@ -12,6 +12,7 @@ use tilewright_runtime::{DType, Result, fail};
 use super::control;
 use super::conv::{conv, max_pool, resize};
 use super::expression::{TypedWire, write_expression};
+use super::quantised;
 use super::writer::{Wire, Writer, carrier, float, int, ints, text};
 
 /// The main graph or one inside it, as far as it has been written.
@@ -85,6 +86,9 @@ impl<'a> Translation<'a> {
             }
             Primitive::Concat { axis } => w.op_with("Concat", &x, [int("axis", axis)]),
             Primitive::Gather => w.op("Gather", &x),
+            Primitive::IntegerProduct(conv) => quantised::product(w, &x, graph.dtype(inputs[1]), conv)?,
+            Primitive::RoundTensor => return Ok(quantised::round_tensor(w, x[0])),
+            Primitive::Widen(format) => quantised::widen(w, &x, format, graph, [inputs[0], outputs[0]]),
             Primitive::ScatterSum => {
                 let zeros = w.op("Expand", &[w.cast(w.scalar(0f32), DType::F32, own), w.sizes(shape)]);
                 w.op_with("ScatterND", &[zeros, with_last_axis(x[1]), x[0]], [text("reduction", "add")])
@@ -138,7 +142,7 @@ impl<'a> Translation<'a> {
             Primitive::Matmul { round } if round.is_wide() => w.op("MatMul", &x),
             Primitive::Matmul { round } => stored(w.op("MatMul", &rounded(round))),
             Primitive::Conv { shape, pass, round } => stored(conv(w, rounded(round), shape, pass)?),
-            Primitive::MaxPool(axes) => max_pool(w, x[0], axes)?,
+            Primitive::MaxPool(axes) => w.cast(max_pool(w, first_as(DType::F32)?, axes)?, DType::F32, own),
             Primitive::RoiAlign(sampling) => {
                 let coordinates = if sampling.is_half_pixel { "half_pixel" } else { "output_half_pixel" };
                 let attributes = [

@@ -5,9 +5,11 @@ mod deciding;
 mod narrow;
 mod node;
 mod ops;
+mod quantised;
 mod signature;
 pub mod stage;
 mod support;
+mod tables;
 mod tensor;
 mod term;
 
@@ -19,6 +21,7 @@ pub use support::{check_supported, unsupported};
 use tilewright_compiler::simplify::Rule;
 use tilewright_compiler::{Contents, Folder, Graph, Initial, Origin, SourceLocation, Value};
 use tilewright_runtime::{DType, Result, fail};
+use tilewright_session::Options;
 
 use self::{node::Node, tensor::Tensor};
 use crate::order::{Initializer, describe, initializers, needed};
@@ -44,6 +47,16 @@ pub struct Settings {
     pub rules: Vec<Rule>,
     /// Whether gradients may be taken of the results.
     pub has_gradients: bool,
+    /// Whether quantised operands are multiplied as integers. Otherwise every node is computed as it is written.
+    pub keeps_integers: bool,
+}
+
+impl Settings {
+    /// For a model that only runs, and is compiled with `options`.
+    pub fn for_inference(precision: DType, options: &Options) -> Self {
+        let keeps_integers = tilewright_session::allows_rewrites(options);
+        Self { precision, offered: HashMap::new(), rules: Vec::new(), has_gradients: false, keeps_integers }
+    }
 }
 
 /// Adds the nodes that `wanted` need beyond what is `known`, and their results to that.
@@ -168,6 +181,8 @@ struct Importer {
     folder: RefCell<Folder>,
     /// The integers of less than a byte, with their bits.
     narrow_bits: RefCell<HashMap<Value, usize>>,
+    notes: quantised::Notes,
+    tables: tables::Tables,
     /// Whether the latest node has asked for elements that are not known at compile time.
     lacks_elements: Cell<bool>,
     depth: Cell<usize>,
@@ -185,6 +200,8 @@ impl Importer {
             settings,
             folder: RefCell::default(),
             narrow_bits: RefCell::default(),
+            notes: quantised::Notes::default(),
+            tables: tables::Tables::default(),
             lacks_elements: Cell::new(false),
             depth: Cell::new(0),
             nodes: Cell::new(0),
@@ -268,7 +285,7 @@ impl Importer {
         frame: &Frame<'a>,
     ) -> Result<Vec<Item>> {
         let node = Node { importer: self, proto, inputs, scope, frame, opset };
-        let mut results = lowering(&node)?;
+        let mut results = quantised::lower(&node, lowering)?;
         narrow::follow(&node, &results);
         self.prepare_for_gradients(&mut results);
         self.checked_results(proto, results)

@@ -30,6 +30,11 @@ pub fn missing(name: &str) -> Error {
 }
 
 impl<'a> Node<'a> {
+    /// The same node on other inputs.
+    pub fn with_inputs(&self, inputs: Vec<Item>) -> Self {
+        Self { inputs, ..*self }
+    }
+
     pub fn optional(&self, index: usize) -> Result<Option<Tensor<'a>>> {
         match self.inputs.get(index) {
             Some(&Item::Tensor(value)) => Ok(Some(self.importer.tensor(value))),

@@ -210,12 +210,33 @@ fn microsoft_signature(op: &str) -> Option<(usize, &'static str)> {
         ),
         "BiasAdd" => (3, ""),
         "BiasGelu" | "BiasSplitGelu" | "FastGelu" => (2, ""),
+        "DequantizeLinear" | "QuantizeLinear" => (3, "axis"),
+        "DynamicQuantizeLSTM" => {
+            (12, "activation_alpha activation_beta activations clip direction hidden_size input_forget")
+        }
+        "DynamicQuantizeMatMul" => (5, ""),
         "EmbedLayerNormalization" => (9, "epsilon mask_index_type"),
         "FusedConv" => (4, "activation activation_params auto_pad dilations group kernel_shape pads strides"),
         "FusedGemm" => (3, "activation activation_alpha activation_beta activation_gamma alpha beta transA transB"),
         "FusedMatMul" => (2, "alpha transA transB transBatchA transBatchB"),
+        "GatherBlockQuantized" => (4, "bits block_size gather_axis quantize_axis"),
         "Gelu" => (1, ""),
+        "MatMulIntegerToFloat" => (7, ""),
+        "MatMulNBits" => (6, "K N accuracy_level bits block_size weight_prepacked"),
         "MultiHeadAttention" => (10, "mask_filter_value num_heads scale unidirectional"),
+        "QAttention" => (9, "do_rotary mask_filter_value num_heads past_present_share_buffer scale unidirectional"),
+        "QEmbedLayerNormalization" => (18, "epsilon"),
+        "QGemm" => (9, "alpha transA transB"),
+        "QLinearAdd" | "QLinearMul" => (8, ""),
+        "QLinearAveragePool" => (5, "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides"),
+        "QLinearConcat" => (ANY, "axis"),
+        "QLinearConv" => (9, "auto_pad channels_last dilations group kernel_shape pads strides"),
+        "QLinearGlobalAveragePool" => (5, "channels_last"),
+        "QLinearLeakyRelu" => (5, "alpha"),
+        "QLinearReduceMean" => (5, "axes keepdims"),
+        "QLinearSigmoid" => (5, ""),
+        "QLinearSoftmax" => (5, "axis opset"),
+        "QLinearWhere" => (9, ""),
         "QuickGelu" => (1, "alpha"),
         "RelativePositionBias" => (3, "is_bidirectional max_distance"),
         "RotaryEmbedding" => (4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale"),
@@ -227,8 +248,11 @@ fn microsoft_signature(op: &str) -> Option<(usize, &'static str)> {
 
 /// Checks a node of an operator that has a lowering.
 pub(super) fn check_operator(node: &proto::Node, opset: i64) -> Result {
-    let known =
-        if node.domain == proto::MICROSOFT { microsoft_signature(&node.op) } else { signature(&node.op, opset) };
+    let known = match &*node.domain {
+        proto::MICROSOFT => microsoft_signature(&node.op),
+        proto::OWN => Some((2, "bits shape to transposed")),
+        _ => signature(&node.op, opset),
+    };
     let Some((most, attributes)) = known else {
         fail!(Internal, "the operator has a lowering, but no signature");
     };

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use tilewright_compiler::{Contents, Graph, Initial, Origin, Role, SourceLocation, Type, Value};
-use tilewright_runtime::{DType, Error, Result, fail};
+use tilewright_runtime::{Error, Result, fail};
 
 pub use super::deciding::Decides;
 use super::deciding::Deciding;
@@ -91,8 +91,7 @@ pub struct StageImporter<'a> {
 
 impl<'a> StageImporter<'a> {
     /// `graph` has an open block.
-    pub fn new(model: &'a Model, graph: Graph, precision: DType) -> Self {
-        let settings = Settings { precision, offered: Default::default(), rules: Vec::new(), has_gradients: false };
+    pub fn new(model: &'a Model, graph: Graph, settings: Settings) -> Self {
         let importer = Importer { deciding: Some(Deciding::default()), ..Importer::new(graph, settings) };
         Self { importer, functions: Rc::new(Functions::new(model)) }
     }

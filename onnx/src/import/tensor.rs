@@ -204,11 +204,12 @@ impl<'a> Tensor<'a> {
     }
 
     pub fn permute(self, order: &[usize]) -> Result<Self> {
-        self.then(|graph, x| graph.permute(x, order))
+        self.pass_note(self.then(|graph, x| graph.permute(x, order))?, order)
     }
 
     pub fn transpose(self) -> Result<Self> {
-        self.then(Graph::transpose)
+        let swapped = self.then(Graph::transpose)?;
+        if self.rank() == 2 { self.pass_note(swapped, &[1, 0]) } else { Ok(swapped) }
     }
 
     pub fn move_axis(self, from: usize, to: usize) -> Result<Self> {

@@ -17,8 +17,8 @@ use super::host::Host;
 use super::key::{self, Key, Seen, Steps};
 use super::outline::{ABSENT, Body, MAIN, Outline, Slot, Source, Step};
 use super::values::{Held, Values};
-use crate::import::Item;
 use crate::import::stage::{Decides, Refusal, StageImporter};
+use crate::import::{Item, Settings};
 use crate::order::Initializer;
 
 /// A part of a body at given sizes: a program, and then some steps on the host.
@@ -96,7 +96,11 @@ impl<'a> Planner<'a> {
             staged,
             outline: staged.outline(),
             values,
-            importer: StageImporter::new(staged.model(), graph, staged.precision),
+            importer: StageImporter::new(
+                staged.model(),
+                graph,
+                Settings::for_inference(staged.precision, &staged.options),
+            ),
             block,
             items: FxHashMap::default(),
             computed: FxHashSet::default(),

@@ -4,7 +4,8 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Simd, intrinsics, padded, sealed::Sealed, truncated};
+use super::dot::PairSums;
+use super::{Bytes, Simd, intrinsics, padded, sealed::Sealed, truncated};
 
 /// Proof that the CPU has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +26,12 @@ impl Avx2 {
             cast(_mm_packus_epi32(_mm256_castsi256_si128(cast(a)), _mm256_extracti128_si256::<1>(cast(a))));
         fn widen_8(a: [u8; 8]) -> __m256 = cast(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(cast(a))));
         fn narrow_8(a: [u16; 8]) -> [u8; 8] = cast(_mm_cvtsi128_si64(_mm_packus_epi16(cast(a), cast(a))));
+        fn narrow_two(a: __m256, b: __m256) -> [u8; 16] = {
+            // Packing works within each half of a register, so the groups of four bytes must be put back in order.
+            let halves = _mm256_packus_epi32(cast(a), cast(b));
+            let bytes = _mm256_packus_epi16(halves, halves);
+            cast(_mm256_castsi256_si128(_mm256_permutevar8x32_epi32(bytes, cast([0, 4, 1, 5, 0, 0, 0, 0]))))
+        };
         fn widen_f16(a: [u16; 8]) -> __m256 = _mm256_cvtph_ps(cast(a));
         fn narrow_f16(a: __m256) -> [u16; 8] = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
     }
@@ -126,5 +133,61 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn store_f16(self, vector: __m256, target: &mut [u16]) {
         truncated(self.narrow_f16(vector), target);
+    }
+}
+
+impl Avx2 {
+    /// Replaces each byte from 0 to 127 by the exclusive or of some entries of `rows`: those in the column that its
+    /// lower four bits name, from the first row to the one that its upper bits name. Other bytes become 0.
+    #[inline(always)]
+    pub fn fold_rows(self, rows: &[[u8; 16]; 8], bytes: __m256) -> __m256 {
+        let mut indices = bytes;
+        let mut result = self.splat(0.0);
+        for &row in rows {
+            result = self.bits_xor(result, self.pick_bytes(row, indices));
+            indices = self.sub_bytes(indices, self.splat_bits(0x1010_1010));
+        }
+        result
+    }
+
+    intrinsics! {
+        fn pick_bytes(row: [u8; 16], indices: __m256) -> __m256 =
+            cast(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(row)), cast(indices)));
+        fn sub_bytes(a: __m256, b: __m256) -> __m256 = cast(_mm256_subs_epi8(cast(a), cast(b)));
+    }
+}
+
+impl Bytes for Avx2 {
+    intrinsics! {
+        fn multiply_halves(a: __m256, b: __m256) -> __m256 = cast(_mm256_madd_epi16(cast(a), cast(b)));
+        fn split_unsigned(a: __m256) -> [__m256; 2] =
+            [cast(_mm256_and_si256(cast(a), _mm256_set1_epi16(0xFF))), cast(_mm256_srli_epi16::<8>(cast(a)))];
+        fn split_signed(a: __m256) -> [__m256; 2] =
+            [cast(_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(cast(a)))), cast(_mm256_srai_epi16::<8>(cast(a)))];
+    }
+
+    #[inline(always)]
+    fn settled(self, vector: __m256) -> __m256 {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        fn settled(mut vector: __m256) -> __m256 {
+            // SAFETY: it has no instruction.
+            unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) vector, options(nostack, preserves_flags)) };
+            vector
+        }
+        // SAFETY: `self` proves that the CPU has the feature.
+        unsafe { settled(vector) }
+    }
+
+    #[inline(always)]
+    fn store_two_u8(self, [first, second]: [__m256; 2], target: &mut [u8]) {
+        target[..16].copy_from_slice(&self.narrow_two(first, second));
+    }
+}
+
+impl PairSums for Avx2 {
+    intrinsics! {
+        fn multiply_bytes(unsigned: __m256, signed: __m256) -> __m256 = cast(_mm256_maddubs_epi16(cast(unsigned), cast(signed)));
+        fn add_halves(a: __m256, b: __m256) -> __m256 = cast(_mm256_add_epi16(cast(a), cast(b)));
     }
 }

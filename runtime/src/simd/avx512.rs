@@ -5,7 +5,8 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use once_cell::sync::Lazy;
 
-use super::{Simd, intrinsics, sealed::Sealed};
+use super::dot::PairSums;
+use super::{Bytes, Simd, intrinsics, sealed::Sealed};
 
 /// Proof that the CPU has AVX-512 F, BW, DQ and VL.
 #[derive(Clone, Copy, Debug)]
@@ -193,5 +194,35 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn store_f16(self, vector: __m512, target: &mut [u16]) {
         self.write_16(self.narrow_f16(vector), target);
+    }
+}
+
+impl Bytes for Avx512 {
+    intrinsics! {
+        fn multiply_halves(a: __m512, b: __m512) -> __m512 = cast(_mm512_madd_epi16(cast(a), cast(b)));
+        fn split_unsigned(a: __m512) -> [__m512; 2] =
+            [cast(_mm512_and_si512(cast(a), _mm512_set1_epi16(0xFF))), cast(_mm512_srli_epi16::<8>(cast(a)))];
+        fn split_signed(a: __m512) -> [__m512; 2] =
+            [cast(_mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(cast(a)))), cast(_mm512_srai_epi16::<8>(cast(a)))];
+    }
+
+    #[inline(always)]
+    fn settled(self, vector: __m512) -> __m512 {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn settled(mut vector: __m512) -> __m512 {
+            // SAFETY: it has no instruction.
+            unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) vector, options(nostack, preserves_flags)) };
+            vector
+        }
+        // SAFETY: `self` proves that the CPU has the feature.
+        unsafe { settled(vector) }
+    }
+}
+
+impl PairSums for Avx512 {
+    intrinsics! {
+        fn multiply_bytes(unsigned: __m512, signed: __m512) -> __m512 = cast(_mm512_maddubs_epi16(cast(unsigned), cast(signed)));
+        fn add_halves(a: __m512, b: __m512) -> __m512 = cast(_mm512_add_epi16(cast(a), cast(b)));
     }
 }

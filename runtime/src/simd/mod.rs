@@ -5,22 +5,29 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 #[cfg_attr(feature = "simulate-avx512", path = "simulated.rs")]
 mod avx512;
+mod dot;
 mod integers;
 pub mod math;
 mod partial;
 mod portable;
 mod storage;
 mod twice;
+#[cfg(target_arch = "x86_64")]
+#[cfg_attr(feature = "simulate-avx512", path = "simulated_vnni.rs")]
+mod vnni;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::{Avx512, Avx512Bf16};
+pub use dot::{Bytes, Dot, DotVector};
 pub use integers::Integers;
 pub use partial::{first_lanes, lanes, load, load_mask, load_or, max_lanes, store};
 pub use portable::Portable;
 pub use storage::{Stored, pair_bf16};
 pub use twice::Twice;
+#[cfg(target_arch = "x86_64")]
+pub use vnni::{Avx512Vnni, AvxVnni};
 
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;

@@ -2,9 +2,9 @@
 
 use bytemuck::cast;
 use half::f16;
-use wide::{f32x4, i32x4, u32x4};
+use wide::{f32x4, i16x8, i32x4, u16x8, u32x4};
 
-use super::{Simd, padded, sealed::Sealed, truncated};
+use super::{Bytes, Dot, Simd, padded, sealed::Sealed, truncated};
 
 /// The instruction set that every CPU has.
 #[derive(Clone, Copy, Debug)]
@@ -123,5 +123,22 @@ impl Simd for Portable {
         fn shift_right(a: f32x4, count: u32) -> f32x4 = cast(bits(a) >> count);
         fn float_to_int(a: f32x4) -> f32x4 = cast(a.fast_round_int());
         fn int_to_float(a: f32x4) -> f32x4 = cast::<_, i32x4>(a).round_float();
+    }
+}
+
+impl Bytes for Portable {
+    methods! {
+        fn multiply_halves(a: f32x4, b: f32x4) -> f32x4 = cast(cast::<_, i16x8>(a).dot(cast(b)));
+        fn split_unsigned(a: f32x4) -> [f32x4; 2] = [cast(bits(a) & u32x4::splat(0x00FF_00FF)), cast(cast::<_, u16x8>(a) >> 8)];
+        fn split_signed(a: f32x4) -> [f32x4; 2] = [cast((cast::<_, i16x8>(a) << 8) >> 8), cast(cast::<_, i16x8>(a) >> 8)];
+    }
+}
+
+impl Dot for Portable {
+    type Simd = Self;
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
     }
 }

@@ -1,6 +1,7 @@
 //! Sixteen lanes and `dpbf16` made of AVX2, so that the kernels' AVX-512 shapes can be tested on any x86 machine.
 
-use super::{Avx2, Simd, Twice};
+use super::dot::PairSums;
+use super::{Avx2, Bytes, Simd, Twice};
 
 type Vector = <Avx512 as Simd>::Vector;
 
@@ -46,4 +47,32 @@ impl Avx512Bf16 {
         let sum = simd.mul_add(simd.bits_and(a, upper), simd.bits_and(b, upper), sum);
         simd.mul_add(simd.shift_left(a, 16), simd.shift_left(b, 16), sum)
     }
+}
+
+macro_rules! both_halves {
+    ($($name:ident)*) => {$(
+        #[inline(always)]
+        fn $name(self, a: Vector, b: Vector) -> Vector {
+            [self.0.$name(a[0], b[0]), self.0.$name(a[1], b[1])]
+        }
+    )*};
+}
+
+macro_rules! splits {
+    ($($name:ident)*) => {$(
+        #[inline(always)]
+        fn $name(self, a: Vector) -> [Vector; 2] {
+            let [low, high] = [self.0.$name(a[0]), self.0.$name(a[1])];
+            [[low[0], high[0]], [low[1], high[1]]]
+        }
+    )*};
+}
+
+impl Bytes for Avx512 {
+    both_halves!(multiply_halves);
+    splits!(split_unsigned split_signed);
+}
+
+impl PairSums for Avx512 {
+    both_halves!(multiply_bytes add_halves);
 }

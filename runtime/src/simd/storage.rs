@@ -82,7 +82,18 @@ impl Stored for bf16 {
     }
 }
 
-/// Only whole numbers from 0 to 255 may be stored.
+/// What Rust's `as` makes of each lane for an integer type with these bounds: it truncates and saturates, and NaN is 0.
+#[inline(always)]
+fn saturated<S: Simd>(simd: S, vector: S::Vector, least: f32, most: f32) -> S::Vector {
+    let zero = simd.splat(0.0);
+    let above = simd.floor(simd.min(simd.max(vector, zero), simd.splat(most)));
+    if least == 0.0 {
+        return above;
+    }
+    simd.sub(above, simd.floor(simd.min(simd.max(simd.sub(zero, vector), zero), simd.splat(-least))))
+}
+
+/// Storing converts as Rust's `as` does.
 impl Stored for u8 {
     #[inline(always)]
     fn load<S: Simd>(simd: S, source: &[Self]) -> S::Vector {
@@ -90,7 +101,28 @@ impl Stored for u8 {
     }
     #[inline(always)]
     fn store<S: Simd>(simd: S, vector: S::Vector, target: &mut [Self]) {
-        simd.store_u8(simd.float_to_int(vector), target);
+        simd.store_u8(simd.float_to_int(Self::round(simd, vector)), target);
+    }
+    #[inline(always)]
+    fn round<S: Simd>(simd: S, vector: S::Vector) -> S::Vector {
+        saturated(simd, vector, 0.0, 255.0)
+    }
+}
+
+/// Storing converts as Rust's `as` does.
+impl Stored for i8 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, source: &[Self]) -> S::Vector {
+        simd.int_to_float(simd.shift_right_signed(simd.shift_left(simd.load_u8(cast_slice(source)), 24), 24))
+    }
+    #[inline(always)]
+    fn store<S: Simd>(simd: S, vector: S::Vector, target: &mut [Self]) {
+        let codes = simd.float_to_int(Self::round(simd, vector));
+        simd.store_u8(simd.bits_and(codes, simd.splat_bits(0xFF)), cast_slice_mut(target));
+    }
+    #[inline(always)]
+    fn round<S: Simd>(simd: S, vector: S::Vector) -> S::Vector {
+        saturated(simd, vector, -128.0, 127.0)
     }
 }
 
@@ -99,7 +131,7 @@ impl Stored for u8 {
 macro_rules! with_stored {
     ($dtype:expr, |$T:ident| $body:expr) => {
         $crate::with_stored!(@match $dtype, $T, $body, F32 => f32, F16 => half::f16, Bf16 => half::bf16,
-            U8 => u8, Bool => u8, F143 => $crate::F143, F152 => $crate::F152, E4M3 => $crate::E4M3, E5M2 => $crate::E5M2)
+            U8 => u8, Bool => u8, I8 => i8, F143 => $crate::F143, F152 => $crate::F152, E4M3 => $crate::E4M3, E5M2 => $crate::E5M2)
     };
     (@match $dtype:expr, $T:ident, $body:expr, $($variant:ident => $type:ty),*) => {
         match $dtype {

@@ -6,7 +6,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use tilewright_compiler::{Contents, Graph, Role, Value};
+use safetensors::Dtype;
+use tilewright_compiler::{Contents, Graph, Role, Rounding, Value};
 use tilewright_runtime::DType;
 
 use super::conversion::{converted, floats};
@@ -27,8 +28,13 @@ pub(super) fn match_variables(
     let mut matched = Vec::new();
     let mut mismatch = Mismatch::default();
     let mut used = BTreeSet::new();
+    // The scales that have come from floats in the file, with their codes.
+    let mut settled = BTreeSet::new();
     for value in graph.variables(has_role) {
         let name = graph.name(value);
+        if settled.contains(&value) {
+            continue;
+        }
         let sources = matcher.sources(name);
         let Some(&source) = sources.first() else {
             if matcher.starts_learning(name) {
@@ -48,8 +54,17 @@ pub(super) fn match_variables(
                 mismatch.untied.push((other.into(), source.into()));
             }
         }
-        match fitted(graph, value, &file.tensors[source]) {
-            Ok(bytes) => matched.push((value, bytes)),
+        let tensor = &file.tensors[source];
+        let rounding = graph.stored_names.rounded.get(name).filter(|_| !matches!(tensor.dtype, Dtype::I8 | Dtype::U8));
+        let contents = match rounding.zip(graph.variable_named(&Rounding::scales_of(name))) {
+            Some((rounding, scales)) => {
+                settled.insert(scales);
+                rounded(rounding, tensor).map(|contents| [value, scales].into_iter().zip(contents).collect())
+            }
+            None => fitted(graph, value, tensor).map(|contents| vec![(value, contents)]),
+        };
+        match contents {
+            Ok(contents) => matched.extend(contents),
             Err(problem) => mismatch.misshapen.push((name.into(), problem)),
         }
     }
@@ -139,6 +154,15 @@ impl<'m> Matcher<'m> {
         let first = elements.next();
         tensor.shape.len() >= 2 && elements.any(|element| Some(element) != first) && used.iter().copied().any(is_same)
     }
+}
+
+/// The codes and the scales of a tensor of floats.
+fn rounded(rounding: &Rounding, tensor: &StoredTensor) -> Result<[Contents; 2], String> {
+    if tensor.shape != rounding.shape {
+        return Err(format!("is {:?} in the file, but {:?} here", tensor.shape, rounding.shape));
+    }
+    let floats: Vec<f32> = bytemuck::pod_collect_to_vec(&converted(&tensor.bytes, tensor.dtype, DType::F32)?);
+    rounding.apply(&floats).map(|parts| parts.map(|(_, contents)| contents)).map_err(|error| error.to_string())
 }
 
 /// What `tensor` holds, as the variable would store it.

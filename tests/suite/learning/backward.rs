@@ -139,8 +139,8 @@ fn a_second_derivative_passes_through_a_recomputed_part() {
 
 #[program]
 fn faulty(gru: &Gru<2, 2>, x: Tensor![f32; 3, 1, 2]) -> (Tensor![f32; 3, 1, 2], Tensor![f32; 3, 1, 2]) {
-    let root = (x + 1).sqrt() * 0;
-    let (_, quotients) = scan(x.at::<0>(0), x, |state, step| (state, (step - 5) / (step - 5)));
+    let root = (x + 1).sqrt() * 0.0;
+    let (_, quotients) = scan(x.at::<0>(0), x, |state, step| (state, (step - 5) / (step - 5.0)));
     let y = gru.forward(root + quotients);
     (y, y.sum_all().backward(x).of(x))
 }

@@ -28,7 +28,8 @@ fn train(
     let x = net.table.forward(rows).transpose();
     let x = recompute(|| net.norm.forward(net.conv.forward(x), Mode::Train).cumsum::<2>());
     let logits = x.resize::<Shape![8]>(Interpolation::Linear).permute::<Shape![8, 2, 4]>(&[2, 0, 1]);
-    let lengths = rows.at::<1>(0) * 0;
+    // Zeros, since the table has 60 rows.
+    let lengths = rows.at::<1>(0) / 60;
     let loss = Ctc::new().mean(logits, rows % 3 + 1, lengths + 8, lengths + 2);
     accumulator.add(loss.backward(net));
     sgd.update(accumulator.take(net).clip_norm(1.0));

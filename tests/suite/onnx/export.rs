@@ -33,6 +33,11 @@ pub fn check(name: &str, shape: &[usize], build: impl FnOnce(&Graph, Any<f32>) -
         .unwrap();
     write(&mut again, "x", &data);
     assert_close(name, &widen(&finish::<f32>(&mut again).unwrap()), &expected, 2e-5);
+    keep(name, &exported, shape, &data);
+}
+
+/// Saves a model with its input `x`, if there is a folder for that.
+pub fn keep(name: &str, exported: &Model, shape: &[usize], data: &[f32]) {
     if let Some(folder) = std::env::var_os("EXPORT_FOLDER") {
         let path = Path::new(&folder).join(name);
         let bytes = Vec::from_iter(data.iter().flat_map(|value| value.to_le_bytes()));

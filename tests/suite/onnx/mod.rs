@@ -11,6 +11,7 @@ mod layers;
 mod merged;
 mod microsoft;
 mod operators;
+mod quantised;
 mod rewrites;
 mod sampling;
 mod saving;

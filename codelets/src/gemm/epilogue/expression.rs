@@ -30,7 +30,7 @@ impl<'a> Tensors<'a> {
 }
 
 impl<'a> ExpressionWriter<'a> {
-    pub(super) fn new(
+    pub fn new(
         cpu: Cpu,
         operands: &'a Operands<'a>,
         program: &'a Program,

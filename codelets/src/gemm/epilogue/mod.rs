@@ -7,7 +7,7 @@ mod registers;
 
 use std::sync::Arc;
 
-use expression::ExpressionWriter;
+pub(super) use expression::ExpressionWriter;
 pub(super) use fixed::FixedWriter;
 pub(super) use registers::RegisterWriter;
 use serde::{Deserialize, Serialize};

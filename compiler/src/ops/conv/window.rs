@@ -194,6 +194,12 @@ impl Axis {
         })
     }
 
+    /// The input's index at each position of the transformed input, unless that holds a zero.
+    pub(crate) fn field(&self) -> Vec<Option<usize>> {
+        let size = self.transformed[0];
+        (0..size).map(|position| self.window.input.index(position, self.input, size)).collect()
+    }
+
     /// The window as one linear equation.
     pub(super) fn relation(&self) -> Relation {
         let Window { input, kernel, output_truncation, stride, output_padding } = self.window;

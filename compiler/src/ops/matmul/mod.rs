@@ -1,9 +1,11 @@
 //! Batched matrix products.
 
 mod lower;
+mod narrow;
 mod operands;
 mod wide;
 
+pub(super) use narrow::ScaledMatmul;
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::long_sum;
 use tilewright_codelets::reduce::Reduction;
@@ -169,6 +171,9 @@ impl Operator for Matmul {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        lower::lower(self, node, lowering)
+        match self.narrow_weights(node, lowering) {
+            Some(weights) => narrow::lower(node, lowering, self.round, &[weights], None),
+            None => lower::lower(self, node, lowering),
+        }
     }
 }

@@ -9,6 +9,7 @@
 mod activations;
 mod attention;
 mod norms;
+mod quantised;
 mod redundancy;
 mod reorder;
 mod site;
@@ -38,6 +39,8 @@ pub type Fired = BTreeMap<String, usize>;
 
 const CLEAN_UP: &[Rule] = &[
     Rule { name: "common subexpression", apply: redundancy::common_subexpression },
+    Rule { name: "quantised product", apply: quantised::product },
+    Rule { name: "quantised rows", apply: quantised::gather },
     Rule { name: "constant", apply: redundancy::constant },
     Rule { name: "chain of views", apply: views::chain },
 ];
@@ -50,6 +53,7 @@ const RESTRUCTURE: &[Rule] = &[
     ATTENTION,
     RELU_AFTER_POOL,
     Rule { name: "reduction of narrow floats", apply: reorder::reduce_without_widening },
+    Rule { name: "product with narrow floats", apply: reorder::multiply_without_widening },
     Rule { name: "scale into weights", apply: weights::fold_scale },
     Rule { name: "merged products", apply: weights::merge_products },
 ];

@@ -48,6 +48,24 @@ pub fn reduce_without_widening(site: &mut Site<'_>) -> Option<Value> {
     is_widened.then(|| site.graph.reduce(reduction, narrow, axes).ok())?
 }
 
+/// A matmul reads weights of 8 or 16 bits without their cast to `f32`, so that they stay narrow in memory.
+pub fn multiply_without_widening(site: &mut Site<'_>) -> Option<Value> {
+    let (Primitive::Matmul { round }, &[x, right]) = (site.node.op.primitive()?, &site.node.inputs[..]) else {
+        return None;
+    };
+    let transposed =
+        site.producer(right).filter(|node| matches!(node.op.primitive(), Some(Primitive::Permute([1, 0]))));
+    let wide = transposed.map_or(right, |node| node.inputs[0]);
+    let &[narrow] = operands(site, wide, None)? else { return None };
+    let is_narrow = site.graph.dtype(narrow).is_fp8() || matches!(site.graph.dtype(narrow), DType::F16 | DType::Bf16);
+    if !is_narrow || site.graph.dtype(wide) != DType::F32 || !site.is_invariant(narrow) {
+        return None;
+    }
+    let dtype = site.graph.dtype(site.value());
+    let weights = if wide == right { narrow } else { site.graph.transpose(narrow).ok()? };
+    site.graph.matmul(x, weights, round, dtype).ok()
+}
+
 /// `[a, 0] + [0, b]` is `[a, b]`, with any number of parts. The gradients of a tensor's slices are such.
 pub fn sum_of_padded(site: &mut Site<'_>) -> Option<Value> {
     let &[first, second] = operands(site, site.value(), Some(Op::Binary(Binary::Add)))? else { return None };

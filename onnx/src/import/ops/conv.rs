@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use tilewright_compiler::ops::conv::{Conv, ConvShape, Method, Pass, Window};
 
+use super::integer::dequantised_conv;
 use super::prelude::*;
 use super::product::{rounding, summed_as};
 use super::scatter::scatter;
@@ -19,8 +20,11 @@ table! {
 pub(super) fn conv<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let [x, weights] = n.alike()?;
     let groups = n.count("group", Some(1))?;
-    let sums = convolve(x, weights, groups, &windows(n, x, weights)?, rounding(x), None)?;
-    with_bias(n, sums, 2)
+    let windows = windows(n, x, weights)?;
+    match dequantised_conv([x, weights], n.optional(2)?, groups, &windows)? {
+        Some(y) => Ok(y),
+        None => with_bias(n, convolve(x, weights, groups, &windows, rounding(x), None)?, 2),
+    }
 }
 
 /// How a window moves along one axis.

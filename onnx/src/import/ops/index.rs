@@ -23,6 +23,7 @@ fn gather<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let axis = x.axis(n.int("axis", 0)?)?;
     match indices.known().and_then(|index| position("index", index as i64, x.size(axis)).ok()) {
         Some(index) => x.at(axis, index)?.regroup(axis..axis, &indices.shape()),
+        None if axis == 0 => x.as_stored_rows()?.gather(axis, indices),
         None => x.gather(axis, indices),
     }
 }

@@ -21,10 +21,12 @@ mod einsum;
 mod element;
 mod generate;
 mod index;
+mod integer;
 mod loops;
 mod loss;
 mod microsoft;
 mod norm;
+mod packing;
 mod pool;
 mod product;
 mod quantise;
@@ -52,13 +54,24 @@ mod prelude {
 use prelude::*;
 
 use crate::proto;
+use crate::quantise::ROUNDED_WEIGHTS;
 
 pub(super) type Lowering = fn(&Node<'_>) -> Result<Vec<Item>>;
 
 pub(super) fn lowering(node: &proto::Node) -> Option<Lowering> {
-    if node.domain == proto::MICROSOFT {
-        return microsoft::lowering(&node.op);
+    match &*node.domain {
+        proto::MICROSOFT => microsoft::lowering(&node.op),
+        proto::OWN if node.op == ROUNDED_WEIGHTS => Some(|n| quantise::rounded_weights(n).map(Outputs::items)),
+        domain => proto::is_default(domain).then(|| standard_lowering(&node.op))?,
     }
+}
+
+/// Applies one of ONNX's own operators to the inputs and the attributes of `node`.
+fn standard(op: &str, node: &Node<'_>) -> Result<Vec<Item>> {
+    standard_lowering(op).expect("the caller names an operator of a table")(node)
+}
+
+fn standard_lowering(op: &str) -> Option<Lowering> {
     let tables = [
         attention::lowering,
         branch::lowering,
@@ -69,9 +82,11 @@ pub(super) fn lowering(node: &proto::Node) -> Option<Lowering> {
         element::lowering,
         generate::lowering,
         index::lowering,
+        integer::lowering,
         loops::lowering,
         loss::lowering,
         norm::lowering,
+        packing::lowering,
         pool::lowering,
         product::lowering,
         quantise::lowering,
@@ -84,7 +99,7 @@ pub(super) fn lowering(node: &proto::Node) -> Option<Lowering> {
         shape::lowering,
         signal::lowering,
     ];
-    tables.iter().filter(|_| proto::is_default(&node.domain)).find_map(|table| table(&node.op))
+    tables.iter().find_map(|table| table(op))
 }
 
 /// The version that gives a node its meaning.
@@ -93,8 +108,8 @@ pub(super) fn opset(node: &proto::Node, version: Option<i64>) -> Result<i64> {
     const UNCHANGED_AT_SEVEN: [&str; 6] =
         ["Not", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "LpNormalization", "LRN"];
     match version {
-        // That domain has had one version, and its operators are built from the latest of ONNX's own.
-        _ if node.domain == proto::MICROSOFT => Ok(*limits::OPSETS.end()),
+        // Those domains have had one version, and their operators are built from the latest of ONNX's own.
+        _ if [proto::MICROSOFT, proto::OWN].contains(&&*node.domain) => Ok(*limits::OPSETS.end()),
         Some(version) if limits::OPSETS.contains(&version) => Ok(version),
         Some(1..7) if UNCHANGED_AT_SEVEN.contains(&&*node.op) => Ok(*limits::OPSETS.start()),
         Some(version) => fail!(

@@ -7,10 +7,12 @@ use tilewright_compiler::ops::conv::Window;
 
 use super::conv::{Sliding, auto_pad, convolve, per_axis};
 use super::index::gather_elements;
+use super::integer::dequantised_conv;
 use super::prelude::*;
 use super::product::summed_as;
 use super::reduce::{extreme, p_norm};
 use super::scatter::scatter;
+use crate::import::quantised::Affine;
 
 table! {
     n;
@@ -83,7 +85,14 @@ impl<'a> Pool<'a> {
     }
 
     fn sums(&self, x: Tensor<'a>) -> Result<Tensor<'a>> {
-        let ones = x.importer.full(summed_as(x.dtype()), &[&[x.size(1), 1], &self.kernel()[..]].concat(), 1.0)?;
+        let shape = [&[x.size(1), 1], &self.kernel()[..]].concat();
+        if x.affine().is_some() {
+            let ones = Affine::whole(x.importer.full(DType::I8, &shape, 1.0)?, x.importer.table(&[], |_| 1f32)?, None)?;
+            if let Some(sums) = dequantised_conv([x, ones.floats(DType::F32)?], None, x.size(1), &self.windows())? {
+                return self.trimmed(sums);
+            }
+        }
+        let ones = x.importer.full(summed_as(x.dtype()), &shape, 1.0)?;
         self.trimmed(convolve(x, ones, x.size(1), &self.windows(), DType::F32, None)?)
     }
 
@@ -127,11 +136,16 @@ impl<'a> Pool<'a> {
         divisors.unsqueeze(0)
     }
 
+    /// Whether every window has an element that is not padding.
+    fn meets_data(&self) -> bool {
+        self.axes.iter().all(|(axis, _)| axis.dilation == 1 || axis.pads == [0, 0])
+    }
+
     fn largest(&self, n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
         let x = self.x;
         let kernel = self.kernel();
         let windows = self.windows();
-        let has_kernel = is_common_float(x.dtype())
+        let has_kernel = (is_common_float(x.dtype()) || x.dtype() == DType::U8 && self.meets_data())
             && windows
                 .iter()
                 .zip(&kernel)

@@ -1,5 +1,6 @@
 //! Matrix products.
 
+use super::integer::dequantised_matmul;
 use super::prelude::*;
 
 table! {
@@ -57,6 +58,13 @@ pub(super) fn rounding(x: Tensor<'_>) -> DType {
 /// The product of batches of matrices, in the type that sums have.
 pub(super) fn product<'a>(a: Tensor<'a>, b: Tensor<'a>) -> Result<Tensor<'a>> {
     if is_common_float(a.dtype()) {
+        let mut b = b;
+        if b.rank() == 2 && b.affine().is_some() {
+            if let Some(sums) = dequantised_matmul(a, b)? {
+                return Ok(sums);
+            }
+            b = b.transpose()?.as_stored_rows()?.transpose()?;
+        }
         let round = rounding(a);
         return a.then(|graph, a| graph.matmul(a, b.value, round, DType::F32));
     }

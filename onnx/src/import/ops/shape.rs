@@ -3,6 +3,7 @@
 use tilewright_compiler::ops::common_shape;
 
 use super::prelude::*;
+use crate::import::quantised::Note;
 
 table! {
     n;
@@ -67,7 +68,10 @@ fn transpose<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
 fn concat<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let parts = n.inputs_from(0)?;
     let axis = n.maybe_int("axis")?.ok_or_else(|| missing("axis"))?;
-    n.importer.concat(&parts, parts[0].axis(axis)?)
+    let axis = parts[0].axis(axis)?;
+    let joined = n.importer.concat(&parts, axis)?;
+    let has_codes = parts.len() > 1 && parts.iter().any(|part| part.affine().is_some());
+    Ok(if has_codes { joined.noted(Note::Joined(values(&parts), axis)) } else { joined })
 }
 
 fn split_node<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {

@@ -151,7 +151,7 @@ fn refuse_shared_buffer<T>() -> Result<T> {
 }
 
 /// Projects its input to queries, keys and values in one product. Gives the result, and the keys and values stacked.
-fn attention<'a>(n: &Node<'a>) -> Result<Vec<Item>> {
+pub(super) fn attention<'a>(n: &Node<'a>) -> Result<Vec<Item>> {
     if n.flag("past_present_share_buffer", false)? || n.optional(6)?.is_some() {
         return refuse_shared_buffer();
     }

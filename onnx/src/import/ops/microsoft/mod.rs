@@ -1,13 +1,16 @@
-//! The float operators of the domain `com.microsoft`, which ONNX Runtime's optimisers write.
+//! The operators of the domain `com.microsoft`, which ONNX Runtime's optimisers write.
 //!
 //! Their descriptions leave much open. Where they do, these compute what ONNX Runtime does on a CPU.
 
 mod attention;
+mod blocks;
 mod fused;
 mod norm;
+mod quantised;
 
 use super::{Lowering, Outputs};
 
 pub(super) fn lowering(op: &str) -> Option<Lowering> {
-    attention::lowering(op).or_else(|| fused::lowering(op)).or_else(|| norm::lowering(op))
+    let tables = [attention::lowering, blocks::lowering, fused::lowering, norm::lowering, quantised::lowering];
+    tables.iter().find_map(|table| table(op))
 }

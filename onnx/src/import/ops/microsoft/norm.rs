@@ -53,7 +53,7 @@ pub(super) fn look_up<'a>(table: Tensor<'a>, indices: Tensor<'a>) -> Result<Tens
 }
 
 /// Gives the norm, each sample's number of tokens, and the sum before the norm.
-fn embed_norm<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
+pub(super) fn embed_norm<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
     let tokens = n.input(0)?;
     let [batch, length] = tokens.dims()?;
     let words = look_up(n.input(2)?, tokens)?;

@@ -1,0 +1,9 @@
+//! Rounding floats to narrow integers, and back.
+
+mod activations;
+mod table;
+mod weights;
+
+pub use activations::{CHUNK_BYTES, CHUNK_TERMS, FindRanges, RoundChunks, RoundRows};
+pub use table::LookUp;
+pub use weights::{Bits, NIBBLE_ZERO, RoundWeights, WidenRows};
