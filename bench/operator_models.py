@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from check_onnx import save
+from check_onnx import DTYPE_NAMES, save
 
 import onnx
 from onnx import helper, numpy_helper
@@ -174,10 +174,11 @@ def determinants() -> Iterator[Node]:
 
 
 def write(node: Node, path: Path, stores_weights: bool = False) -> None:
-    """With `stores_weights`, all inputs but the first are initializers."""
+    """With `stores_weights`, all inputs but the first are initializers. So is any that a tensor file cannot hold."""
     names = [f"x{index}" if x is not None else "" for index, x in enumerate(node.inputs)]
     inputs = {name: x for name, x in zip(names, node.inputs, strict=True) if x is not None}
-    stored = [numpy_helper.from_array(inputs.pop(name), name) for name in list(inputs)[1:] if stores_weights]
+    given = [name for name, x in inputs.items() if x.dtype in DTYPE_NAMES][: 1 if stores_weights else None]
+    stored = [numpy_helper.from_array(inputs.pop(name), name) for name in list(inputs) if name not in given]
     results = [f"y{index}" if kind != "-" else "" for index, kind in enumerate(node.outputs)]
     types = {
         "f": onnx.TensorProto.FLOAT,

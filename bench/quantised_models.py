@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnxruntime
 from check_onnx import Tensors, save
@@ -124,6 +125,11 @@ def blocks() -> Iterator[Node]:
         zeros = packed(integers(1 << bits, rows, 3), bits) if has_zeros else None
         inputs = [packed(integers(1 << bits, rows, 96), bits), integers(2 * rows, 2, 5) - rows, floats(rows, 3), zeros]
         yield Node("GatherBlockQuantized", inputs, {"bits": bits, "block_size": 32})
+    for kind, gathered, blocked in itertools.product([ml_dtypes.int4, ml_dtypes.uint4], [0, 1], [0, 1]):
+        shape = [-(-size // 16) if axis == blocked else size for axis, size in enumerate([40, 50])]
+        table, middles = (integers(16, *own).astype(kind) for own in [(40, 50), shape])
+        axes = {"gather_axis": gathered, "quantize_axis": blocked, "block_size": 16}
+        yield Node("GatherBlockQuantized", [table, integers(40, 2, 5), floats(*shape), middles], axes, opset=21)
 
 
 class Network:

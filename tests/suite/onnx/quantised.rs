@@ -129,6 +129,38 @@ fn an_activation_between_pairs_becomes_a_table() {
     }
 }
 
+/// ONNX Runtime's CPU provider lacks it.
+#[test]
+fn a_mean_of_codes_is_rounded_again() {
+    let settings = [ints("axes", &[1]), int("keepdims", 0), field(7, "com.microsoft")];
+    let parts = [
+        input("x", UINT8, "2,3"),
+        [scalar("s", 0.5), bytes("z", UINT8, &[], [10]), scalar("t", 0.25), bytes("u", UINT8, &[], [100])].concat(),
+        node("QLinearReduceMean", "x,s,z,t,u", "y", &settings),
+        output("y"),
+    ];
+    assert_eq!(run::<u8>(model(19, &parts).inference(), &[("x", &[0, 1, 3, 20, 30, 255])]), [83, 255]);
+}
+
+#[test]
+fn dequantised_weights_stay_narrow_beside_floats() {
+    for rows in [1, 9] {
+        let mut net = Pairs { parts: vec![input("x", FLOAT, &format!("{rows},45"))], kind: INT8, random: Random(7) };
+        net.weights("w", &[45, 37], 1);
+        net.parts.extend([nodes(&["y = MatMul x,w"]), output("y")]);
+        let model = model(19, &net.parts);
+        let x = net.random.floats(rows * 45);
+        for options in every_isa() {
+            let compiled = model.inference().build(&options).unwrap();
+            assert!(compiled.rewrites().any(|(rule, _)| rule == "quantised product"));
+            assert_eq!(
+                results(&model, &options, &x).0,
+                results(&model, &options.without(Optimisation::Rewrites), &x).0
+            );
+        }
+    }
+}
+
 #[test]
 fn the_dynamic_form_has_the_bits_of_its_pieces() {
     let mut random = Random(3);

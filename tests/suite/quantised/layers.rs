@@ -72,7 +72,8 @@ fn check_linear<const I: usize, const O: usize>(rows: usize) {
             assert_close(&format!("{width:?} of {rows} rows"), &y, &result(&width.inputs(&x, I)), 1e-5);
             assert_close("the gradient", &gradient, &slopes, 1e-5);
 
-            for other in [options.clone().threads(1).tiles(1), options.clone().without(Optimisation::Fusion)] {
+            let limited = options.clone().bytes_per_tile(100_000);
+            for other in [options.clone().threads(1).tiles(1), options.clone().without(Optimisation::Fusion), limited] {
                 assert_eq!(applied.run(&mut applied.start(&other, &file), &x)[0], y, "{other:?}");
             }
             let [floats, _] = applied.run(&mut applied.start(&options.without(Optimisation::Rewrites), &file), &x);
