@@ -88,6 +88,33 @@ def multi_head_attention() -> Iterator[Node]:
     yield Node(op, [q, *cached, floats(3 * HIDDEN)], {"num_heads": HEADS})
 
 
+def group_query_attention() -> Iterator[Node]:
+    """A first prompt that is padded, a later prompt, and single tokens at different positions."""
+    groups, width = 2, 16
+    variants: list[dict[str, Any]] = [
+        {},
+        {"do_rotary": 1, "scale": 0.3},
+        {"do_rotary": 1, "rotary_interleaved": 1},
+        {"local_window_size": 3},
+        {"softcap": 2.0},
+        {"smooth_softmax": 1, "local_window_size": 2},
+    ]
+    steps = [(QUERIES, 0, [QUERIES, QUERIES]), (QUERIES, PAST, [QUERIES + PAST]), (1, PAST, [PAST + 1, 3])]
+    for (count, past, lengths), settings, is_packed in itertools.product(steps, variants, [False, True]):
+        batch = len(lengths)
+        parts = [floats(batch, count, heads * width) for heads in [HEADS * groups, groups, groups]]
+        inputs: list[np.ndarray | None] = [np.concatenate(parts, 2), None, None] if is_packed else [*parts]
+        inputs += [floats(batch, groups, past, width) if past else None for _ in range(2)]
+        inputs += [np.array(lengths, np.int32) - 1, np.array(max(lengths), np.int32)]
+        inputs += [floats(12, width // 2) if "do_rotary" in settings else None for _ in range(2)]
+        if is_packed:
+            inputs += [None, floats(batch, 1, count, max(lengths))]
+            inputs += [floats(HEADS * groups)] if "smooth_softmax" in settings else []
+        yield Node(
+            "GroupQueryAttention", inputs, {"num_heads": HEADS * groups, "kv_num_heads": groups, **settings}, "fff"
+        )
+
+
 def rotary_embedding() -> Iterator[Node]:
     inputs = [floats(BATCH, QUERIES, HIDDEN), floats(BATCH, HEADS, QUERIES, WIDTH)]
     positions = [np.array([3]), integers(9, BATCH, QUERIES).astype(np.int64)]
@@ -210,7 +237,8 @@ def write(node: Node, path: Path, stores_weights: bool = False) -> None:
 def main() -> None:
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
-    families = [attention, multi_head_attention, rotary_embedding, norms, activations, products, sampling, determinants]
+    families = [attention, multi_head_attention, group_query_attention, rotary_embedding]
+    families += [norms, activations, products, sampling, determinants]
     for family in families:
         for index, node in enumerate(family()):
             write(node, folder / f"{node.op}_{index}.onnx")

@@ -41,6 +41,7 @@ pub struct Source {
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum IntegerType {
     Int8,
+    Int8Rotated,
     Int4,
 }
 
@@ -122,6 +123,7 @@ impl Source {
         if let Some(integers) = self.quantise {
             let all = match integers {
                 IntegerType::Int8 => Quantisation::int8(),
+                IntegerType::Int8Rotated => Quantisation::int8_rotated(),
                 IntegerType::Int4 => Quantisation::int4(),
             };
             inference = inference.quantise(self.quantise_except.iter().fold(all, |rest, name| rest.except(name)));

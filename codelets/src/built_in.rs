@@ -4,13 +4,14 @@
 
 use tilewright_runtime::{DType, with_float, with_stored};
 
+use crate::attention::{forward, gradient};
 use crate::index::Indices;
 use crate::reduce::{self, Items, Reduction};
 use crate::resample::{self, Lines, PaddedAxes};
 use crate::rows::Windows;
 use crate::strip::with_integer;
 use crate::tile::TileCodelet;
-use crate::{attention, ctc, cumulative, max_pool, norm, softmax};
+use crate::{attention, ctc, cumulative, max_pool, norm, rotary, softmax};
 
 /// As [`with_float`], for the types that hold the index of a window's winning tap.
 macro_rules! with_winner {
@@ -82,14 +83,25 @@ pub fn arg_extreme(dtype: DType, smallest: bool) -> TileCodelet {
     with_ordered!(dtype, |T| reduce::arg_extreme::<T>::__codelet(smallest))
 }
 
-/// Views: the queries, the keys, the values, the three of [`attention::Masks`], and the result.
-pub fn attention(dtype: DType, settings: attention::Settings) -> TileCodelet {
-    with_float!(dtype, |T| attention::attention::<T>::__codelet(settings))
+/// Views: the queries, the keys, the values, the three of [`attention::Masks`], the live lengths, the result and the
+/// partial results. The keys and the values hold `cached`.
+pub fn attention(dtype: DType, cached: DType, settings: attention::Settings, share: attention::Share) -> TileCodelet {
+    with_float!(dtype, |T| with_float!(cached, |C| forward::attention::<T, C>::__codelet(settings, share)))
+}
+
+/// Views: the partial results of an [`attention()`] that is split over its keys, the live lengths, and the result.
+pub fn join_chunks(dtype: DType, settings: attention::Settings, share: attention::Share) -> TileCodelet {
+    with_float!(dtype, |T| forward::join_chunks::<T>::__codelet(settings, share))
 }
 
 /// Views: the inputs of [`attention()`], the result's gradient, and the gradients of the queries, keys and values.
 pub fn attention_gradient(dtype: DType, settings: attention::Settings) -> TileCodelet {
-    with_float!(dtype, |T| attention::attention_gradient::<T>::__codelet(settings))
+    with_float!(dtype, |T| gradient::attention_gradient::<T>::__codelet(settings))
+}
+
+/// Views: the heads side by side, the cosines, the sines and the result.
+pub fn rotary(dtype: DType, width: usize, direction: f32) -> TileCodelet {
+    with_float!(dtype, |T| rotary::rotary::<T>::__codelet(width, direction))
 }
 
 /// Views: the terms and the sums, as `f32` or `i64`, with a row for each outer index.
@@ -124,8 +136,12 @@ pub(crate) fn register_all() {
             norm::channel_sums::<T>::register();
             reduce::reduce_runs::<T>::register();
             reduce::reduce_columns::<T>::register();
-            attention::attention::<T>::register();
-            attention::attention_gradient::<T>::register();
+            for cached in [F32, F16, Bf16] {
+                with_float!(cached, |C| forward::attention::<T, C>::register());
+            }
+            forward::join_chunks::<T>::register();
+            gradient::attention_gradient::<T>::register();
+            rotary::rotary::<T>::register();
             resample::resample::<T>::register();
             resample::fold_padding::<T>::register();
             for winner in [U8, F32] {

@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::simd::{Simd, Stored, prefetch};
 use tilewright_runtime::text::{self, Text};
-use tilewright_runtime::{Cpu, DType, Error, ErrorKind, Kernel, Operands, Result, with_simd, with_stored};
+use tilewright_runtime::{Cpu, DType, Error, ErrorKind, Kernel, Operands, Result, fail, with_simd, with_stored};
 
 use crate::strip::with_integer;
 
@@ -87,6 +87,29 @@ pub struct Gather {
     pub indices: Indices,
     /// The size of a row.
     pub row_bytes: usize,
+    /// How the table is packed for a product, if it is.
+    pub panels: Option<Panels>,
+}
+
+/// A table whose rows are the columns of panels. Each step of a panel has a word of each.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Panels {
+    /// The rows in a panel.
+    pub width: usize,
+    /// The size of a word.
+    pub word_bytes: usize,
+    /// From one panel to the next.
+    pub panel_bytes: usize,
+}
+
+impl Panels {
+    fn copy_row(self, table: &[u8], row: usize, target: &mut [u8]) {
+        let steps = table[row / self.width * self.panel_bytes..].chunks(self.width * self.word_bytes);
+        let column = row % self.width * self.word_bytes;
+        for (word, step) in target.chunks_mut(self.word_bytes).zip(steps) {
+            word.iter_mut().zip(&step[column..]).for_each(|(byte, packed)| *byte = *packed);
+        }
+    }
 }
 
 impl Kernel for Gather {
@@ -95,6 +118,12 @@ impl Kernel for Gather {
         let indices = operands.read::<u8>(1);
         let output = operands.write::<u8>(2);
         let count = indices.len() / self.indices.dtype.bytes();
+        if let Some(panels) = self.panels {
+            for (position, target) in output.chunks_mut(self.row_bytes).enumerate() {
+                panels.copy_row(table, self.indices.get(indices, position)?, target);
+            }
+            return Ok(());
+        }
         let row =
             |position| self.indices.get(indices, position).map(|row| &table[row * self.row_bytes..][..self.row_bytes]);
         let prefetches = table.len() >= LARGE_TABLE_BYTES;
@@ -118,6 +147,48 @@ const ROWS_AHEAD: usize = 8;
 pub(crate) fn prefetch_bytes(row: &[u8]) {
     const CACHE_LINE: usize = 64;
     row.chunks(CACHE_LINE).take(8).for_each(|line| prefetch(line.as_ptr()));
+}
+
+/// Copies between some positions of an axis, from a start that comes from data, and a tensor of just those.
+///
+/// Operands: the start, the source and the target. Each row of those two is one index of the axes before.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CopyAt {
+    /// The start's type.
+    pub dtype: DType,
+    /// The size of the axis.
+    pub size: usize,
+    /// The positions that are copied.
+    pub length: usize,
+    /// The size of one position.
+    pub position_bytes: usize,
+    /// Whether the target is the whole axis. Otherwise the source is.
+    pub stores: bool,
+}
+
+impl Kernel for CopyAt {
+    #[allow(clippy::useless_conversion)]
+    fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
+        let Self { size, length, position_bytes, .. } = *self;
+        let given: i64 = with_integer!(self.dtype, |T| operands.read::<T>(0)[0].into());
+        let Some(start) = usize::try_from(given).ok().filter(|&start| start <= size - length) else {
+            fail!(Input, "{length} positions from {given} on do not fit an axis of {size}");
+        };
+        let (source, target) = (operands.read::<u8>(1), operands.write::<u8>(2));
+        let (whole, part) = (size * position_bytes, length * position_bytes);
+        let own = start * position_bytes..start * position_bytes + part;
+        if part == 0 {
+            return Ok(());
+        }
+        if self.stores {
+            let rows = target.chunks_exact_mut(whole).zip(source.chunks_exact(part));
+            rows.for_each(|(target, source)| target[own.clone()].copy_from_slice(source));
+        } else {
+            let rows = target.chunks_exact_mut(part).zip(source.chunks_exact(whole));
+            rows.for_each(|(target, source)| target.copy_from_slice(&source[own.clone()]));
+        }
+        Ok(())
+    }
 }
 
 /// Loads or stores some columns of one entry of a remote buffer.

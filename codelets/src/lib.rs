@@ -30,6 +30,7 @@ mod register;
 pub mod registry;
 pub mod resample;
 pub mod roi_align;
+mod rotary;
 pub mod rows;
 pub mod slice;
 mod softmax;

@@ -49,8 +49,10 @@ macro_rules! stored_as_one_of {
 
 stored_as_one_of! {
     KernelWriter, KernelReader, StoredKernel, Kernel:
+    Append crate::attention::cache::Append,
     Concat index::Concat,
     Convert pack::Convert,
+    CopyAt index::CopyAt,
     CopyBoxes crate::boxes::CopyBoxes,
     CopyRows index::CopyRows,
     Entry index::Entry,
@@ -77,6 +79,7 @@ stored_as_one_of! {
     Rank crate::rank::Rank,
     ReduceRows sparse::ReduceRows,
     Refusal crate::refusal::Refusal,
+    Reorder crate::attention::cache::Reorder,
     RoiAlign crate::roi_align::RoiAlign,
     RoundChunks quantise::RoundChunks,
     RoundRows quantise::RoundRows,

@@ -24,6 +24,14 @@ impl Quantisation {
         Self { bits: Bits::Eight, exceptions: Vec::new(), is_simulated: false }
     }
 
+    /// As [`int8`](Self::int8), for models whose activations have a few very large elements, as language models do.
+    ///
+    /// A matmul's weights and inputs are both rotated before they are rounded, which spreads such an element over 64.
+    /// Convolutions get plain bytes.
+    pub fn int8_rotated() -> Self {
+        Self { bits: Bits::Rotated, ..Self::int8() }
+    }
+
     /// Four bits for each weight, and a scale for each 32 of them. Convolutions get bytes.
     pub fn int4() -> Self {
         Self { bits: Bits::Four, ..Self::int8() }

@@ -14,7 +14,7 @@ use crate::quantise::Rounded;
 use crate::sizes::{Sizes, find_port};
 use crate::stages::Staged;
 use crate::weights::Weights;
-use crate::{Model, Port, QuantisationReport, limits};
+use crate::{Decoder, Model, Port, QuantisationReport, limits};
 
 /// How a model becomes a [`Predictor`], or the program `main`. Inputs, outputs and weights keep the model's names.
 #[derive(Clone, Debug)]
@@ -136,11 +136,27 @@ impl Inference {
         self.served(&model, weights, &self.output_names(), options)
     }
 
-    fn served(&self, model: &Model, weights: Weights, outputs: &[&str], options: &Options) -> Result<Predictor> {
+    /// Ties a decoder's past inputs and present outputs to a cache, which has room for `capacity` positions.
+    ///
+    /// It finds them by the nodes that join them to new keys and values. Each shape of the new tokens is planned when it
+    /// is first used, and then serves every length of the past.
+    pub fn decoder(&self, capacity: usize, options: &Options) -> Result<Decoder> {
+        self.refuse_values()?;
+        let (model, weights) = self.prepared()?;
+        let options = &serving::settled(options)?;
+        Decoder::new(&model, self.sizes.clone(), &self.output_names(), weights, self.precision, capacity, options)
+    }
+
+    fn refuse_values(&self) -> Result {
         if let Some(name) = self.values.keys().next() {
             let name = name.escape_debug();
             fail!(Input, "a predictor takes the elements of `{name}` with each request, and not from `value`");
         }
+        Ok(())
+    }
+
+    fn served(&self, model: &Model, weights: Weights, outputs: &[&str], options: &Options) -> Result<Predictor> {
+        self.refuse_values()?;
         let options = &serving::settled(options)?;
         serving::predictor(Staged::new(model, self.sizes.clone(), outputs, weights, self.precision, options)?, options)
     }

@@ -1,5 +1,6 @@
 //! ONNX models: running them, training them and writing them. It needs the feature `onnx`.
 
+mod decoder;
 mod export;
 mod external;
 mod file;
@@ -19,6 +20,7 @@ mod stages;
 mod tensor;
 mod weights;
 
+pub use decoder::{Conversation, Decoder};
 pub use export::export;
 pub use inference::Inference;
 pub use model::{Model, NodeOutput};

@@ -50,6 +50,11 @@ impl Model {
         Self { proto: proto.into(), merged: None, storage: self.storage.clone() }
     }
 
+    /// The same, with another main graph.
+    pub(crate) fn with_graph(&self, graph: proto::Graph) -> Self {
+        self.with_proto(proto::Model { graph: Some(graph), ..proto::Model::clone(&self.proto) })
+    }
+
     /// Reads a model, and the external data that it names. Those must lie inside its folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();

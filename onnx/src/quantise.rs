@@ -99,6 +99,7 @@ impl<'a> Rounded<'a> {
                 outputs: vec![output.clone()],
                 attributes: vec![
                     int("bits", if bits == Bits::Four { 4 } else { 8 }),
+                    int("rotated", usize::from(bits == Bits::Rotated)),
                     ints("shape", shape),
                     int("to", code(dtype) as usize),
                     int("transposed", usize::from(by_columns)),
@@ -116,7 +117,7 @@ impl<'a> Rounded<'a> {
         graph.initializers.extend(self.initializers.iter().cloned());
         graph.nodes.extend(self.nodes.iter().cloned());
         change(&mut graph);
-        self.model.with_proto(proto::Model { graph: Some(graph), ..proto::Model::clone(&self.model.proto) })
+        self.model.with_graph(graph)
     }
 
     /// The model whose layers read these weights. It lacks the floats that nothing else needs for `outputs`.

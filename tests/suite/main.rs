@@ -9,6 +9,7 @@ mod codelet_testing;
 mod codelets;
 mod control;
 mod convolution;
+mod decoders;
 mod errors;
 mod files;
 mod float_mode;

@@ -2,7 +2,7 @@
 //!
 //! Other files check the first derivatives against `f64` references. Here their differences are the reference.
 
-use tilewright::layers::{Activation, GroupedAttention, PaddingMode};
+use tilewright::layers::{Activation, GroupedAttention, PaddingMode, Rotary};
 use tilewright::losses::{CrossEntropy, Ctc};
 use tilewright::prelude::*;
 use tilewright::signal::Stft;
@@ -174,6 +174,14 @@ fn differentiable_twice() -> Vec<Case> {
         "matmul" => x.any(&[256, 2]).matmul(x.any(&[3, 2]).transpose()),
         "softmax" => x.any(ROWS).softmax::<0>(),
         "log_softmax" => x.any(ROWS).log_softmax::<1>(),
+        "slice_at" => x.any(ROWS).slice_at::<1, Const<2>>(Tensor::<u8, ()>::constant([1])),
+        "with_slice_at" => x.any(ROWS).with_slice_at::<1>(Tensor::<u8, ()>::constant([2]), x.any(&[3, 2])),
+        "Rotary" => Rotary::new(Tensor::<u8, Shape![1, 2]>::constant([1, 4]), &[1.0, 0.3]).apply(x.any(&[1, 2, 2, 5]).fit::<Shape![1, 2, 2, 5]>()),
+        "Attention" => {
+            let placed = Attention::new().causal().window(3).starting_at(Tensor::<u8, Shape![2]>::constant([2, 0]));
+            let [keys, values] = [(); 2].map(|()| x.any(&[2, 1, 5, 2]));
+            placed.key_lengths(Tensor::<u8, ()>::constant([4])).apply_any(x.any(&[2, 2, 3, 2]), keys, values)
+        },
         "rotary" => x.any(&[3, 6]).rotary(100.0, 1),
         "mean_pool mean_pool_with" => x.any(IMAGE).mean_pool_with::<3, 1, 1>().mean_pool::<2>(),
         "max_pool" => x.apart(IMAGE).max_pool::<2>(),

@@ -2,35 +2,51 @@
 
 use std::ops::Range;
 
+use tilewright_runtime::View;
 use tilewright_runtime::simd::{Simd, Stored, first_lanes, math, max_lanes};
 
+use super::totals::Totals;
+use super::visibility::Visibility;
 use super::{BLOCK, Masks, Settings, Undefined};
 use crate::tile::Scratch;
 
-/// The queries that are worked on together, and what hides keys from them.
-#[derive(Clone, Copy)]
-pub(super) struct Block<'a> {
-    pub first: usize,
-    pub count: usize,
-    /// How many keys any of them may see.
-    pub seen: usize,
-    pub masks: Masks<'a>,
+/// Scores with a column for each of some keys, and a row for each of some queries in one head after the other.
+pub(super) struct Block {
+    pub queries: Range<usize>,
+    pub heads: usize,
+    pub keys: Range<usize>,
 }
 
-impl Block<'_> {
-    pub fn queries(&self) -> Range<usize> {
-        self.first..self.first + self.count
+impl Block {
+    pub fn rows(&self) -> usize {
+        self.heads * self.queries.len()
+    }
+
+    /// The query of each row, and the columns that its position lets it see.
+    #[inline(always)]
+    fn visible<'a>(&'a self, visibility: &'a Visibility) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.queries.clone().cycle().take(self.rows()).map(|query| {
+            let own = visibility.keys_of(query);
+            let column = |key: usize| key.min(self.keys.end).saturating_sub(self.keys.start);
+            (query, column(own.start)..column(own.end))
+        })
     }
 }
 
 // The first two methods stay functions of their own, so that they are not compiled again for each element type.
 impl Settings {
-    /// Turns a block's scores into weights, and gives the factor that normalises each query's.
+    /// Turns a block's scores into weights that are not yet normalised.
     #[inline(never)]
-    pub(super) fn softmax<S: Simd>(&self, simd: S, scores: &mut Scratch<f32>, block: Block<'_>) -> [f32; BLOCK] {
+    pub(super) fn softmax<S: Simd>(
+        &self,
+        simd: S,
+        visibility: &Visibility,
+        scores: &mut Scratch<f32>,
+        block: &Block,
+    ) -> Totals {
         simd.enable(
             #[inline(always)]
-            || self.weigh(simd, scores, block),
+            || self.weigh(simd, visibility, scores, block),
         )
     }
 
@@ -39,30 +55,34 @@ impl Settings {
     pub(super) fn softmax_gradient<S: Simd>(
         &self,
         simd: S,
+        condition: View<u8>,
         weights: &mut Scratch<f32>,
         factors: &[f32],
         gradients: &mut Scratch<f32>,
-        block: Block<'_>,
+        block: &Block,
     ) {
         simd.enable(
             #[inline(always)]
-            || self.slopes(simd, weights, factors, gradients, block),
+            || self.slopes(simd, condition, weights, factors, gradients, block),
         );
     }
 
     #[inline(always)]
-    fn weigh<S: Simd>(&self, simd: S, scores: &mut Scratch<f32>, block: Block<'_>) -> [f32; BLOCK] {
-        let Block { first, count, seen, masks: Masks { mask, terms, condition } } = block;
+    fn weigh<S: Simd>(&self, simd: S, visibility: &Visibility, scores: &mut Scratch<f32>, block: &Block) -> Totals {
+        let Masks { mask, terms, condition } = visibility.masks;
+        let first_key = block.keys.start;
         let lowest = simd.splat(f32::NEG_INFINITY);
         let zero = simd.splat(0.0);
         let scale = simd.splat(self.scale);
-        let visible = |query: usize| if self.is_causal { seen.min(query + 1) } else { seen };
-        let mut factors = [0.0; BLOCK];
-        // The first pass masks the scores, and leaves each row's maximum in `factors`. Taking all rows before the second
-        // pass lets a row start while the lanes of the one before are still being reduced.
-        for (query, top) in (first..first + count).zip(&mut factors) {
-            let row = scores.padded_row_mut(query - first);
-            let last = (visible(query) - 1) / S::LANES * S::LANES;
+        let mut totals = Totals::EMPTY;
+        // The first pass masks the scores, and finds each row's maximum. Taking all rows before the second pass lets a
+        // row start while the lanes of the one before are still being reduced.
+        for (index, (query, visible)) in block.visible(visibility).enumerate() {
+            if visible.is_empty() {
+                continue;
+            }
+            let row = scores.padded_row_mut(index);
+            let last = (visible.end - 1) / S::LANES * S::LANES;
             let mut largest = simd.splat(f32::MIN);
             let (whole, rest) = row.split_at_mut(last);
             macro_rules! pass {
@@ -80,31 +100,40 @@ impl Settings {
                 }};
             }
             let score = if condition.rows() > 0 {
-                let terms = terms.row(query);
-                let shown = condition.row(query);
+                let terms = &terms.row(query)[first_key..];
+                let shown = &condition.row(query)[first_key..];
                 pass!(|score, key| {
                     let term = simd.load(&terms[key..]);
                     simd.select(simd.equal(u8::load(simd, &shown[key..]), zero), term, simd.add(score, term))
                 })
             } else if terms.rows() > 0 {
-                let terms = terms.row(query);
+                let terms = &terms.row(query)[first_key..];
                 pass!(|score, key| simd.add(score, simd.load(&terms[key..])))
             } else if mask.rows() > 0 {
-                let shown = mask.row(query);
+                let shown = &mask.row(query)[first_key..];
                 pass!(|score, key| simd.select(simd.equal(u8::load(simd, &shown[key..]), zero), lowest, score))
             } else {
                 pass!(|score, _key| score)
             };
-            let score = simd.select(first_lanes(simd, visible(query) - last), score, lowest);
+            let score = simd.select(first_lanes(simd, visible.end - last), score, lowest);
             simd.store(score, rest);
-            *top = simd.first(max_lanes(simd, simd.max(score, largest)));
+            largest = simd.max(score, largest);
+            // Only a window hides the first columns, and only in one chunk.
+            if visible.start > 0 {
+                row[..visible.start].fill(f32::NEG_INFINITY);
+                largest = simd.splat(f32::MIN);
+                for part in row[..last + S::LANES].chunks_exact(S::LANES) {
+                    largest = simd.max(simd.load(part), largest);
+                }
+            }
+            totals.maxima[index] = simd.first(max_lanes(simd, largest));
         }
-        // The second pass takes the exponentials, and leaves each row's sum in `factors`.
-        for (query, factor) in (first..first + count).zip(&mut factors) {
-            let row = scores.padded_row_mut(query - first);
+        // The second pass takes the exponentials, and their sums.
+        for (index, (_, visible)) in block.visible(visibility).enumerate() {
+            let row = &mut scores.padded_row_mut(index)[..block.keys.len().next_multiple_of(S::LANES)];
             let (row, hidden) =
-                row[..seen.next_multiple_of(S::LANES)].split_at_mut(visible(query).next_multiple_of(S::LANES));
-            let largest = simd.splat(*factor);
+                row.split_at_mut(if visible.is_empty() { 0 } else { visible.end.next_multiple_of(S::LANES) });
+            let largest = simd.splat(totals.maxima[index]);
             let mut sum = zero;
             for part in row.chunks_exact_mut(S::LANES) {
                 let power = math::decay(simd, simd.sub(simd.load(part), largest));
@@ -114,25 +143,26 @@ impl Settings {
             if !hidden.is_empty() {
                 hidden.fill(0.0);
             }
-            *factor = simd.first(simd.sum_lanes(sum));
-            if self.undefined == Undefined::Zero && factor.is_nan() {
+            totals.sums[index] = simd.first(simd.sum_lanes(sum));
+            if self.undefined == Undefined::Zero && totals.sums[index].is_nan() {
                 row.fill(0.0);
-                *factor = 0.0;
+                totals.maxima[index] = f32::MIN;
             }
         }
-        let without_keys = if self.undefined == Undefined::Nan { f32::NAN } else { 0.0 };
-        factors.map(|sum| if sum == 0.0 { without_keys } else { sum.recip() })
+        totals
     }
 
     #[inline(always)]
     fn slopes<S: Simd>(
         &self,
         simd: S,
+        condition: View<u8>,
         weights: &mut Scratch<f32>,
         factors: &[f32],
         gradients: &mut Scratch<f32>,
-        Block { first, seen, masks: Masks { condition, .. }, .. }: Block<'_>,
+        block: &Block,
     ) {
+        let seen = block.keys.len();
         // No gradient passes a weight that equals `ignored`. No weight equals NaN, so that ignores none.
         let ignored = simd.splat(if self.undefined == Undefined::ZeroIfBlind { 0.0 } else { f32::NAN });
         let length = seen.next_multiple_of(S::LANES);
@@ -167,7 +197,7 @@ impl Settings {
         }
         for index in 0..factors.len() {
             let row = gradients.padded_row_mut(index);
-            let shown = &condition.row(first + index)[..seen];
+            let shown = &condition.row(block.queries.start + index)[block.keys.clone()];
             for (part, shown) in row.chunks_exact_mut(S::LANES).zip(shown.chunks(S::LANES)) {
                 simd.store(simd.select(simd.equal(u8::load(simd, shown), zero), zero, simd.load(part)), part);
             }

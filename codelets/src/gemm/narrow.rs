@@ -76,6 +76,9 @@ impl<'a, T: Stored> Weights<'a, T> {
             let start = columns[vector] / width * pitch + columns[vector] % width;
             panels[vector] = &self.elements[start..][..pitch - width + S::LANES];
         }
+        // Near the end of its panel, a stream prefetches the start of the one that takes its place.
+        let last_bytes = (pitch * size_of::<T>()).saturating_sub(AHEAD_BYTES);
+        let onward = AHEAD_BYTES + (VECTORS * S::LANES / width).saturating_sub(1) * pitch * size_of::<T>();
         for index in 0..groups {
             let mut scales = [simd.splat(1.0); VECTORS];
             let mut zeros = [simd.splat(if NIBBLES { NIBBLE_ZERO } else { 0.0 }); VECTORS];
@@ -88,10 +91,11 @@ impl<'a, T: Stored> Weights<'a, T> {
             }
             for term in index * group..terms.min((index + 1) * group) {
                 let start = if NIBBLES { term / 2 } else { term } * width;
+                let ahead = if start * size_of::<T>() < last_bytes { AHEAD_BYTES } else { onward };
                 for vector in 0..VECTORS {
                     let elements = &panels[vector][start..][..S::LANES];
                     if vector % 2 == 0 {
-                        prefetch(elements.as_ptr().cast::<u8>().wrapping_add(AHEAD_BYTES));
+                        prefetch(elements.as_ptr().cast::<u8>().wrapping_add(ahead));
                     }
                     let mut value = if NIBBLES {
                         let shifted = simd.shift_right(simd.load_u8(cast_slice(elements)), 4 * (term % 2) as u32);

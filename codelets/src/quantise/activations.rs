@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use tilewright_runtime::simd::{Bytes, MAX_LANES, Simd, max_lanes};
 use tilewright_runtime::{Cpu, Kernel, Operands, Result, with_simd};
 
+use super::rotation::rotate_into;
+
 /// The terms of a row that share a scale in [`RoundChunks`].
 pub const CHUNK_TERMS: usize = 32;
 /// A chunk's codes, its scale, and the negated sum of its codes as an `f32`.
@@ -70,7 +72,8 @@ impl Kernel for FindRanges {
 /// `DynamicQuantizeLinear` does for a whole tensor.
 ///
 /// Operands: the rows, their codes, their scales, their zero points, and the results of [`FindRanges`]. With any of the
-/// latter, it has part of one row, and only one part has room for the scale and the zero point.
+/// latter, it has part of one row, and only one part has room for the scale and the zero point. If there
+/// is a sixth operand, it is scratch for one row, and rows are [rotated](super::ROTATED_TERMS) first.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RoundRows {
     /// The elements that it has of a row.
@@ -90,7 +93,11 @@ impl RoundRows {
         let rows = operands.read::<f32>(0).chunks(self.length).zip(operands.write::<u8>(1).chunks_mut(self.length));
         let mut parameters = operands.write::<f32>(2).iter_mut().zip(operands.write::<u8>(3));
         let ranges = operands.read::<f32>(4);
-        for (row, codes) in rows {
+        let mut scratch = (operands.count() > 5).then(|| operands.write::<f32>(5));
+        for (mut row, codes) in rows {
+            if let Some(scratch) = &mut scratch {
+                row = rotate_into(simd, row, scratch);
+            }
             let [least, most] = range(simd, if ranges.is_empty() { row } else { ranges });
             let scale = if least == most { 1.0 } else { (most - least) / 255.0 };
             let zero = (-least / scale).round_ties_even() as u8;

@@ -104,12 +104,12 @@ impl<'a> From<&'a Packed<'_>> for Right<'a> {
 }
 
 impl<'a> Left<'a> {
-    pub(super) fn transposed(self) -> Self {
+    pub(crate) fn transposed(self) -> Self {
         Self { is_transposed: !self.is_transposed, ..self }
     }
 
     #[inline]
-    pub(super) fn into_right(self) -> Right<'a> {
+    pub(crate) fn into_right(self) -> Right<'a> {
         Right(Side::View(self))
     }
 
@@ -119,7 +119,7 @@ impl<'a> Left<'a> {
     }
 
     /// Its rows and columns.
-    pub(super) fn size(&self) -> [usize; 2] {
+    pub(crate) fn size(&self) -> [usize; 2] {
         self.oriented([self.bytes.rows(), self.bytes.columns() / self.dtype.bytes()])
     }
 
@@ -128,7 +128,12 @@ impl<'a> Left<'a> {
         self.oriented([self.bytes.stride() / self.dtype.bytes(), 1])
     }
 
-    pub(super) fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+    /// Its elements, if they are rows of `f32`.
+    pub(super) fn wide_rows(&self) -> Option<View<'a, f32>> {
+        (self.dtype == DType::F32 && !self.is_transposed).then(|| self.bytes.cast())
+    }
+
+    pub(crate) fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let [rows, columns] = self.oriented([rows, columns]);
         let size = self.dtype.bytes();
         Self { bytes: self.bytes.block(rows, columns.start * size..columns.end * size), ..self }
@@ -196,6 +201,11 @@ impl<'a> Right<'a> {
             Side::View(view) => view.size(),
             Side::Packed(block) => [block.rows, block.words.columns()],
         }
+    }
+
+    /// Its view, unless it is packed or transposed.
+    pub(super) fn plain(&self) -> Option<Left<'a>> {
+        if let Side::View(view @ Left { is_transposed: false, .. }) = self.0 { Some(view) } else { None }
     }
 
     /// The type that it was rounded to, if it is packed.

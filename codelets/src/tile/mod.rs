@@ -1,12 +1,14 @@
 //! Tile codelets: safe Rust over two-dimensional views, with scratch memory and the tuned product.
 
 mod factor;
+mod few_rows;
 mod multiplier;
 mod vertex;
 
 use std::{fmt, sync::Arc};
 
 pub use factor::{Left, Packed, Right};
+pub(crate) use few_rows::FEW_ROWS;
 pub use multiplier::{Destination, Multiplier};
 use tilewright_runtime::{Result, ViewMut};
 pub use vertex::{Block, Call, Extent, ScratchSize, TileVertex};

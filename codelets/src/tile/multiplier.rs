@@ -6,7 +6,7 @@
 //!
 //! ```text
 //! product       the destination, in place or through a buffer
-//!   sum_into      the right side, in place or packed in pieces
+//!   sum_into      the right side, in place or packed in pieces. A few rows widen it in registers
 //!     by_words      the left side, in place or packed in pieces
 //! ```
 
@@ -15,7 +15,7 @@ use std::{ops::Range, ptr};
 use tilewright_runtime::simd::{self, Simd};
 use tilewright_runtime::{Cpu, DType, Element, Float, Target, View, ViewMut, with_float, with_simd};
 
-use super::{Left, Packed, Right};
+use super::{FEW_ROWS, Left, Packed, Right, few_rows};
 use crate::gemm::{DenseProduct, Format, Matrix, MicroKernel};
 
 /// The size of a piece on the stack: whole micro-tiles and vectors, and together about an L1 cache.
@@ -57,21 +57,21 @@ impl<'a, T: Float> From<&'a mut ViewMut<'_, T>> for Destination<'a> {
 }
 
 impl Destination<'_> {
-    fn size(&self) -> [usize; 2] {
+    pub(crate) fn size(&self) -> [usize; 2] {
         [self.bytes.rows(), self.bytes.columns() / self.dtype.bytes()]
     }
 
-    fn block(&mut self, rows: Range<usize>, columns: Range<usize>) -> Destination<'_> {
+    pub(crate) fn block(&mut self, rows: Range<usize>, columns: Range<usize>) -> Destination<'_> {
         let size = self.dtype.bytes();
         Destination { bytes: self.bytes.block_mut(rows, columns.start * size..columns.end * size), dtype: self.dtype }
     }
 }
 
 /// Rows of `f32` in whole vectors, which a product sets or adds to.
-struct Sums<'a> {
-    words: &'a mut [f32],
-    pitch: usize,
-    accumulates: bool,
+pub(super) struct Sums<'a> {
+    pub words: &'a mut [f32],
+    pub pitch: usize,
+    pub accumulates: bool,
 }
 
 impl Sums<'_> {
@@ -106,6 +106,11 @@ impl Multiplier {
     pub fn prefetching<T: Element>(self, view: View<'_, T>) -> Self {
         let elements = view.as_slice().unwrap_or_default();
         Self { upcoming: (elements.as_ptr().addr(), size_of_val(elements)), ..self }
+    }
+
+    /// As [`Self::prefetching`], for floats of any type.
+    pub(crate) fn prefetching_floats(self, floats: Left<'_>) -> Self {
+        self.prefetching(floats.bytes)
     }
 
     /// `destination = left × right`.
@@ -164,7 +169,7 @@ impl Multiplier {
     }
 
     #[track_caller]
-    fn convert(self, source: Left<'_>, destination: Destination<'_>) {
+    pub(crate) fn convert(self, source: Left<'_>, destination: Destination<'_>) {
         let [from, to] = [source.size(), destination.size()];
         assert!(from == to, "a matrix of {from:?} cannot be copied to one of {to:?}");
         with_float!(source.dtype, |T| with_float!(destination.dtype, |U| {
@@ -227,6 +232,11 @@ impl Multiplier {
     }
 
     fn sum_into(self, left: Left<'_>, right: Right<'_>, sums: Sums<'_>) {
+        if let (Some(left), Some(right), DType::F32) = (left.wide_rows(), right.plain(), self.round)
+            && left.rows() <= FEW_ROWS
+        {
+            return few_rows::multiply(self.cpu, left, right, sums, self.upcoming);
+        }
         match right.words(self) {
             Some((words, pitch)) => self.by_words(left, (words, pitch), right.size()[1], sums),
             None => self.packing_right(left, right, sums),

@@ -49,6 +49,8 @@ pub enum Role {
     Remote,
     /// It passes an argument to a function, and no file holds it.
     Argument,
+    /// The caller of each run lends its memory, which is row-major. So nothing is hoisted from it.
+    Lent,
 }
 
 /// The index of a tensor in its graph.

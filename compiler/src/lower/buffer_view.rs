@@ -5,7 +5,7 @@ use std::{cmp::Reverse, ops::Range};
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::{BufferId, DType, Region};
 
-use crate::graph::Area;
+use crate::graph::{Area, Type};
 
 /// A view of a buffer. Offsets and strides count elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -37,6 +37,11 @@ impl BufferView {
             stride *= shape[axis].max(1);
         }
         Self { buffer, dtype, offset: 0, shape: shape.to_vec(), strides }
+    }
+
+    /// A row-major tensor that lies in no buffer, for the arithmetic of positions.
+    pub(crate) fn detached(ty: &Type) -> Self {
+        Self::dense(BufferId(usize::MAX), ty.dtype, &ty.shape, &row_major(ty.shape.len()))
     }
 
     /// The same shape from the start of the buffer, in row-major order.

@@ -12,6 +12,7 @@ mod nan;
 mod packing;
 mod placement;
 mod product;
+mod tables;
 mod task;
 mod tile_calls;
 
@@ -30,6 +31,7 @@ pub(crate) use placement::{PartRead, place};
 pub(crate) use product::stage_flat;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use task::{Life, Storage, Task, Work, read, write};
+pub(crate) use tile_calls::{Matrix, TileCalls};
 use tilewright_runtime::{BufferId, DType, Result, Step};
 
 use crate::graph::{Graph, Move, Node, Origin, Role, SourceLocation, Value};
@@ -60,7 +62,7 @@ pub(crate) struct Lowering<'a> {
     /// The view of a mapped variable only names its buffer.
     pub placements: Placements,
     /// The size of all variables and constants.
-    pub stored_bytes: usize,
+    stored_bytes: usize,
     /// One for each convolution so far.
     pub plans: Vec<Planned>,
     pub collectives: Vec<tilewright_runtime::Collective>,
@@ -71,6 +73,7 @@ pub(crate) struct Lowering<'a> {
     tasks: Tasks,
     invariant: FxHashSet<BufferId>,
     copies: FxHashMap<(BufferView, Vec<usize>, DType), BufferView>,
+    packed_tables: Vec<tables::PackedTable>,
     /// The leaves that have been searched for NaN.
     checked_leaves: FxHashSet<Value>,
     /// The buffers from this one on are the block's own.
@@ -100,7 +103,12 @@ impl<'a> Lowering<'a> {
                 Origin::Constant(_) if blocks.live.contains(&value) => Life::Persistent,
                 _ => continue,
             };
-            let buffer = lowering.output(value, &lowering.preferred_order(value, &[])).buffer;
+            let order = if info.role == Role::Lent {
+                row_major(info.ty.shape.len())
+            } else {
+                lowering.preferred_order(value, &[])
+            };
+            let buffer = lowering.output(value, &order).buffer;
             lowering.storage[buffer.0].life = life;
             if !matches!(info.origin, Origin::Input) {
                 lowering.stored_bytes = lowering.stored_bytes.saturating_add(lowering.storage[buffer.0].bytes);
@@ -137,6 +145,7 @@ impl<'a> Lowering<'a> {
             tasks: Tasks::default(),
             invariant: FxHashSet::default(),
             copies: FxHashMap::default(),
+            packed_tables: Vec::new(),
             first_buffer: BufferId(0),
             partition: None,
             destinations: FxHashMap::default(),
@@ -179,6 +188,7 @@ impl<'a> Lowering<'a> {
                 self.check_results(node);
             }
         }
+        self.gather_from_panels();
         Ok(self.finish())
     }
 
@@ -267,6 +277,11 @@ impl<'a> Lowering<'a> {
 
     pub fn is_used(&self, value: Value) -> bool {
         self.blocks.live.contains(&value)
+    }
+
+    /// Whether the model is so small that it stays in the last cache even as `f32`.
+    pub fn fits_the_cache(&self) -> bool {
+        self.stored_bytes <= 4 << 20
     }
 
     /// Whether work that reads only `view` and others like it can be hoisted.
@@ -401,6 +416,12 @@ impl<'a> Lowering<'a> {
             planned.scratch = scratch;
             planned.shared = shared;
         }
+    }
+
+    /// Adds a task that runs every time, even if it could be hoisted.
+    pub fn push_unhoisted(&mut self, mut task: Task) {
+        self.complete_description(&mut task);
+        self.push_work(Work::Task(task));
     }
 
     /// Adds a task to the block. One that cannot fail and reads only invariant memory is hoisted out of the runs.

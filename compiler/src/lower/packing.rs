@@ -70,6 +70,10 @@ impl Lowering<'_> {
             task.add(tile, CopyBoxes(boxes), vec![read(source.whole()), write(packed.rows(&share, pitch))]);
         }
         self.push(task);
+        let is_whole_rows = segments == 1 && source.strides == [column_stride, term_stride] && source.shape[1] == terms;
+        if is_whole_rows && columns.groups == 1 && !makes_signed {
+            self.note_panels(source, &packed, columns.width, step_terms * source.dtype.bytes());
+        }
         packed
     }
 }

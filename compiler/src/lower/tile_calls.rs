@@ -61,6 +61,13 @@ impl BufferView {
         self.strided_matrix(elements.start, [1, elements.len()], 0)
     }
 
+    /// Some heads and positions of a sample of `[batch, heads, positions, width]`, with a row for each position. Each
+    /// head's columns must follow those of the one before.
+    pub(crate) fn heads_side_by_side(&self, sample: usize, heads: &Range<usize>, positions: &Range<usize>) -> Matrix {
+        let first = sample * self.strides[0] + heads.start * self.strides[1] + positions.start * self.strides[2];
+        self.strided_matrix(first, [positions.len(), heads.len() * self.shape[3]], self.strides[2])
+    }
+
     /// A matrix without rows, for a view that a call does not need.
     pub(crate) fn no_rows(&self) -> Matrix {
         self.strided_matrix(0, [0, 0], 0)

@@ -10,7 +10,7 @@ use tilewright_runtime::{Result, SetKind};
 use super::Operator;
 use super::map::Map;
 use crate::graph::{Graph, Node, Value};
-use crate::lower::{Lowering, Work, read, write};
+use crate::lower::{BufferView, Lowering, Work, read, write};
 
 /// Takes a scalar `bool` and then the inputs of a map, which it assigns only if that is true.
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,6 +61,17 @@ impl Operator for AssignIf {
     }
 }
 
+impl Lowering<'_> {
+    /// `part`, dense in the order of the `variable` that it is written to, and not in that one's memory.
+    pub(super) fn part_for(&mut self, variable: &BufferView, part: Value) -> BufferView {
+        let order = variable.order();
+        match self.dense(part, &order) {
+            part if part.buffer != variable.buffer => part,
+            part => self.copy_because(&part, &order, part.dtype, "a part of a variable is written to another"),
+        }
+    }
+}
+
 impl Operator for AssignSlice {
     fn name(&self) -> String {
         "assign slice".into()
@@ -69,10 +80,7 @@ impl Operator for AssignSlice {
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let variable = lowering.view_of(node.writes[0]).clone();
         let order = variable.order();
-        let mut part = lowering.dense(node.inputs[0], &order);
-        if part.buffer == variable.buffer {
-            part = lowering.copy_because(&part, &order, part.dtype, "a part of a variable is written to another");
-        }
+        let part = lowering.part_for(&variable, node.inputs[0]);
         let target = variable.sliced(self.axis, &(self.start..self.start + part.shape[self.axis]));
         let [part, target] = [part, target].map(|view| view.permuted(&order));
         let outermost = part.shape.iter().position(|&size| size > 1).unwrap_or(0);

@@ -208,7 +208,8 @@ impl Operator for Gather {
         let mut task = lowering.task(self.name(), SetKind::Exchange).fallible();
         for (tile, rows) in lowering.machine.partition(&indices.shape, indices.elements() * (20 + width / 4)) {
             let indices_of_tile = self.0.indices(table.shape[0], rows.start);
-            let kernel = index::Gather { indices: indices_of_tile, row_bytes: width * table.dtype.bytes() };
+            let kernel =
+                index::Gather { indices: indices_of_tile, row_bytes: width * table.dtype.bytes(), panels: None };
             task.add(
                 tile,
                 kernel,

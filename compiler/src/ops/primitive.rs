@@ -23,6 +23,12 @@ pub enum Primitive<'a> {
         axis: usize,
         start: usize,
     },
+    SliceAt {
+        axis: usize,
+    },
+    WithSliceAt {
+        axis: usize,
+    },
     Broadcast,
     Concat {
         axis: usize,
@@ -72,6 +78,13 @@ pub enum Primitive<'a> {
         scale: f32,
         is_causal: bool,
         undefined: Undefined,
+        window: Option<usize>,
+        /// Whether its last input holds live lengths.
+        is_live: bool,
+        round: Option<DType>,
+    },
+    Rotary {
+        is_reversed: bool,
     },
     LiveSteps,
     Branch(&'a [Arm<Subgraph>; 2]),

@@ -8,9 +8,11 @@ use super::*;
 
 tilewright_codelets::stored_as_one_of! {
     Writer, Reader, StoredOperator, Operator:
+    Append attention::Append,
     ArgExtreme reduce::ArgExtreme,
     AssignIf assign::AssignIf,
     AssignSlice assign::AssignSlice,
+    AssignSliceAt live::AssignSliceAt,
     Attention attention::Attention,
     Branch control::Branch,
     ChannelAffine channel_sums::ChannelAffine,
@@ -36,15 +38,19 @@ tilewright_codelets::stored_as_one_of! {
     MaxPool pool::MaxPool,
     NibbleMatmul quantised::NibbleMatmul,
     Norm norm::Norm,
+    Past attention::Past,
     Rank super::rank::Rank,
     Reduce reduce::Reduce,
     ReduceRows sparse::ReduceRows,
     Remote remote::Remote,
+    Reorder attention::Reorder,
     ReplicaCount super::replica::Count,
     Resample resample::Resample,
     Returned call::Returned,
     RoiAlign roi_align::RoiAlign,
+    Rotary rotary::Rotary,
     RoundChunks quantised::RoundChunks,
+    RoundRotatedRows quantised::RoundRotatedRows,
     RoundRows quantised::RoundRows,
     RoundWeights quantised::RoundWeights,
     Rows rows::Rows,
@@ -53,6 +59,7 @@ tilewright_codelets::stored_as_one_of! {
     ScanGradient scan::ScanGradient,
     Scatter index::Scatter,
     ScatterSum index::ScatterSum,
+    SliceAt live::SliceAt,
     Softmax softmax::Softmax,
     SumRows sparse::SumRows,
     Tiles tiles::Tiles,
@@ -62,6 +69,8 @@ tilewright_codelets::stored_as_one_of! {
     WideConv conv::WideConv,
     WideMatmul matmul::WideMatmul,
     Widen quantised::Widen,
+    WidenInRun quantised::WidenInRun,
+    WithSliceAt live::WithSliceAt,
 }
 
 pub fn serialize<S: Serializer>(op: &Arc<dyn Operator>, serializer: S) -> Result<S::Ok, S::Error> {

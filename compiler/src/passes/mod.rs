@@ -20,7 +20,7 @@ use rustc_hash::FxHashSet;
 use tilewright_runtime::Result;
 
 use self::prune::Blocks;
-use crate::graph::{Graph, Node, Operator, Origin, Type, Value};
+use crate::graph::{Graph, Node, Operator, Origin, Role, Type, Value};
 use crate::memory::check_sizes;
 use crate::ops::replica::expand_collectives;
 use crate::ops::scan::expand_scans;
@@ -112,7 +112,7 @@ impl<'a> State<'a> {
     pub fn is_invariant(&self, block: usize, leaf: Value) -> bool {
         let assigns = |program: &ProgramInfo| program.blocks.contains(&block) && program.assigns.contains(&leaf);
         match self.graph.values()[leaf.0].origin {
-            Origin::Variable(_) => !self.programs.iter().any(assigns),
+            Origin::Variable(_) => self.graph.values()[leaf.0].role != Role::Lent && !self.programs.iter().any(assigns),
             Origin::Constant(_) => true,
             _ => false,
         }

@@ -3,11 +3,11 @@
 use std::marker::PhantomData;
 
 use tilewright_codelets::expr::{Binary, Op};
-use tilewright_compiler::ops::attention::Masking;
+use tilewright_compiler::ops::attention::{CachedHeads, Masking};
 use tilewright_compiler::{self as compiler, Initial, Value};
-use tilewright_runtime::{DType, Float, Result, fail};
+use tilewright_runtime::{DType, Float, Integer, Result, fail};
 
-use super::{Affine, Mode, no_bias, plain_value};
+use super::{Affine, CachedLayer, Extension, Mode, no_bias, plain_value};
 use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{AnyDim, AnyShape, Const, Dim, Shape, Times, dim::Sizes};
 use crate::tensor::handle::Handle;
@@ -23,6 +23,9 @@ use crate::{Module, Tensor};
 #[must_use]
 pub struct Attention {
     is_causal: bool,
+    window: Option<usize>,
+    starts: Option<Handle>,
+    lengths: Option<Handle>,
     scale: Option<f32>,
     masks: Vec<Handle>,
     biases: Vec<Handle>,
@@ -35,9 +38,26 @@ impl Attention {
         Self::default()
     }
 
-    /// Hides the keys after a query's own position. Both count from the start.
+    /// Hides the keys after a query's own position. The first query stands at 0, unless it is
+    /// [`starting_at`](Self::starting_at) another, or reads a cache.
     pub fn causal(self) -> Self {
         Self { is_causal: true, ..self }
+    }
+
+    /// Hides the keys that are `size` or more positions before a query's own, as a sliding window does.
+    pub fn window(self, size: usize) -> Self {
+        Self { window: Some(size), ..self }
+    }
+
+    /// Puts the first query at this position among the keys: a scalar, or one for each sequence.
+    pub fn starting_at(self, positions: Tensor<impl Integer, impl Shape>) -> Self {
+        Self { starts: Some(positions.handle), ..self }
+    }
+
+    /// Reads only so many keys and values: a scalar, or a number for each sequence. The rest cost no time, and may hold
+    /// anything. A number above the keys makes the run fail.
+    pub fn key_lengths(self, lengths: Tensor<impl Integer, impl Shape>) -> Self {
+        Self { lengths: Some(lengths.handle), ..self }
     }
 
     /// Replaces `1 / sqrt(width)`.
@@ -103,37 +123,64 @@ impl Attention {
         self.untyped([queries.handle, keys.handle, values.handle])
     }
 
+    /// As [`apply_grouped`](Self::apply_grouped), over what a layer of a cache holds. The cache says where the queries
+    /// stand, and masks have a column for each position of its capacity.
+    ///
+    /// A query gets the same bits whether it comes alone or with others. There is no gradient and no dropout.
     #[track_caller]
-    fn untyped<T, S>(&self, operands: [Handle; 3]) -> Tensor<T, S> {
-        Tensor::build("attention", &[&operands[..], &self.masks, &self.biases].concat(), |graph, x| {
-            let (masks, biases) = x[3..].split_at(self.masks.len());
-            let dtype = graph.dtype(x[0]);
-            let operands = [x[0], for_each_head(graph, x[1], x[0])?, for_each_head(graph, x[2], x[0])?];
-            let mask = combined_mask(graph, masks, biases)?;
-            let masking = Masking { mask, is_causal: self.is_causal, round: Some(dtype), ..Masking::default() };
-            match self.dropout {
-                Some((chance, mode)) if drops(chance, mode)? => {
-                    let weights = graph.attention_weights(operands, masking, self.scale)?;
-                    let kept = dropout(graph, weights, chance)?;
-                    graph.matmul(kept, operands[2], dtype, dtype)
-                }
-                _ => graph.attention(operands, masking, self.scale),
+    pub fn apply_cached<T: Float, B: Dim, H: Dim, G: Dim, Q: Dim, D: Dim>(
+        &self,
+        queries: Tensor<T, (B, H, Q, D)>,
+        held: CachedLayer<B, G, D>,
+    ) -> Tensor<T, (B, H, Q, D)> {
+        self.cached(queries.handle, held.handles)
+    }
+
+    #[track_caller]
+    pub(super) fn cached<T, S>(&self, queries: Handle, held: [Handle; 3]) -> Tensor<T, S> {
+        Tensor::build("attention", &[&[queries], &held[..], &self.masks, &self.biases].concat(), |graph, x| {
+            if self.starts.or(self.lengths).is_some() || self.dropping()?.is_some() {
+                fail!(Graph, "a cache has its own positions and lengths, and takes no dropout");
             }
+            let masking = Masking { live: Some(x[3]), ..self.masking(graph, x[0], &x[4..])? };
+            // Products in bf16 must not round a cache that is more exact.
+            let masking = Masking { round: masking.round.filter(|&round| round == graph.dtype(x[1])), ..masking };
+            graph.cached_attention(x[0], CachedHeads { keys: x[1], values: x[2] }, masking, self.scale)
         })
     }
-}
 
-/// Repeats grouped keys or values for the heads of `queries`. The attention itself refuses any other difference.
-fn for_each_head(graph: &mut compiler::Graph, grouped: Value, queries: Value) -> Result<Value> {
-    let (&[batch, groups, length, width], &[_, heads, _, _]) = (graph.shape(grouped), graph.shape(queries)) else {
-        return Ok(grouped);
-    };
-    if groups == heads || groups == 0 || !heads.is_multiple_of(groups) {
-        return Ok(grouped);
+    /// The chance of dropout, if there is any.
+    fn dropping(&self) -> Result<Option<f32>> {
+        self.dropout.map_or(Ok(None), |(chance, mode)| Ok(drops(chance, mode)?.then_some(chance)))
     }
-    let single = graph.unsqueeze(grouped, &[2])?;
-    let repeated = graph.broadcast(single, &[batch, groups, heads / groups, length, width])?;
-    graph.reshape(repeated, &[batch, heads, length, width])
+
+    /// `values` are those of the masks and of the biases.
+    fn masking(&self, graph: &mut compiler::Graph, queries: Value, values: &[Value]) -> Result<Masking> {
+        let (masks, biases) = values.split_at(self.masks.len());
+        let (mask, round) = (combined_mask(graph, masks, biases)?, Some(graph.dtype(queries)));
+        Ok(Masking { mask, is_causal: self.is_causal, window: self.window, round, ..Masking::default() })
+    }
+
+    #[track_caller]
+    fn untyped<T, S>(&self, operands: [Handle; 3]) -> Tensor<T, S> {
+        let live = Vec::from_iter(self.starts.into_iter().chain(self.lengths));
+        Tensor::build("attention", &[&operands[..], &live, &self.masks, &self.biases].concat(), |graph, x| {
+            let operands = [x[0], x[1], x[2]];
+            let (live, masks) = x[3..].split_at(live.len());
+            let mut masking = self.masking(graph, x[0], masks)?;
+            if let (&[batch, _, keys, _], Some(&first), Some(&last)) = (graph.shape(x[1]), live.first(), live.last()) {
+                let mut number = |number: usize| graph.table(1, |_| number).and_then(|one| graph.reshape(one, &[]));
+                let starts = if self.starts.is_some() { first } else { number(0)? };
+                let lengths = if self.lengths.is_some() { last } else { number(keys)? };
+                masking.live = Some(graph.live_lengths(starts, lengths, batch)?);
+            }
+            let Some(chance) = self.dropping()? else { return graph.attention(operands, masking, self.scale) };
+            let weights = graph.attention_weights(operands, masking, self.scale)?;
+            let kept = dropout(graph, weights, chance)?;
+            let values = graph.repeat_heads(x[2], graph.shape(x[0])[1])?;
+            graph.matmul(kept, values, graph.dtype(x[0]), graph.dtype(x[0]))
+        })
+    }
 }
 
 /// Whether all masks show a key; or, with biases, their sum where they do and minus infinity elsewhere.
@@ -243,6 +290,26 @@ impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
         memory: Tensor<T, (B, K, D)>,
         attention: &Attention,
     ) -> Tensor<T, (B, Q, D)> {
+        self.merged(attention.untyped(self.heads(x, memory)), x)
+    }
+
+    /// As [`forward`](Self::forward), for the `new` positions of a cache. Their keys and values go to its `layer`.
+    #[track_caller]
+    pub fn forward_cached<T: Float, C: Float, B: Dim, Q: Dim, W: Dim>(
+        &self,
+        x: Tensor<T, (B, Q, D)>,
+        attention: &Attention,
+        new: &Extension<C, B, Const<HEADS>, W, Q>,
+        layer: usize,
+    ) -> Tensor<T, (B, Q, D)> {
+        let [queries, keys, values] = self.heads(x, x);
+        let held = new.store_any::<T>(layer, Tensor::new(keys), Tensor::new(values));
+        self.merged(attention.cached(queries, held.handles), x)
+    }
+
+    /// The queries of `x`, and the keys and the values of `memory`.
+    #[track_caller]
+    fn heads<T: Float>(&self, x: Tensor<T, impl Shape>, memory: Tensor<T, impl Shape>) -> [Handle; 3] {
         let width = self.output_weight().shape().pop().unwrap_or_default();
         let mut heads = [x.handle, memory.handle, memory.handle];
         for (index, source) in heads.iter_mut().enumerate() {
@@ -253,8 +320,13 @@ impl<D: Dim, const HEADS: usize> MultiHeadAttentionOf<D, HEADS> {
                 Product::new(Tensor::<T, AnyShape>::new(*source), weight).plus(bias).matmul::<T, _>("attention");
             *source = split_heads(projected, HEADS).handle;
         }
-        let merged = attention.untyped::<T, AnyShape>(heads).swap_axes::<1, 2>().reshape_to(&x.shape());
-        Product::new(merged, self.output_weight().transpose())
+        heads
+    }
+
+    /// The last projection of the `heads` that `x` has got.
+    #[track_caller]
+    fn merged<T: Float, S: Shape>(&self, heads: Tensor<T, AnyShape>, x: Tensor<T, S>) -> Tensor<T, S> {
+        Product::new(heads.swap_axes::<1, 2>().reshape_to(&x.shape()), self.output_weight().transpose())
             .plus(self.biases.map(|[_, bias]| bias))
             .matmul("attention")
     }

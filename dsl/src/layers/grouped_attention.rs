@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use tilewright_runtime::Float;
 
 use super::attention::{head_width, split_heads};
-use super::{Affine, AffineShape, Attention, plain_value};
+use super::{Affine, AffineShape, Attention, Extension, plain_value};
 use crate::layers::module::{ParameterList, Scope};
 use crate::shape::{AnyDim, AnyShape, Const, Dim};
 use crate::tensor::product::Product;
@@ -83,6 +83,23 @@ impl<D: Dim, const HEADS: usize, const KEY_HEADS: usize> GroupedAttentionOf<D, H
         attention: &Attention,
     ) -> Tensor<T, (B, Q, D)> {
         self.cross(x, x, attention)
+    }
+
+    /// As [`forward`](Self::forward), for the `new` positions of a cache. Their keys and values go to its `layer`.
+    #[track_caller]
+    pub fn forward_cached<T: Float, C: Float, B: Dim, Q: Dim, W: Dim>(
+        &self,
+        x: Tensor<T, (B, Q, D)>,
+        attention: &Attention,
+        new: &Extension<C, B, Const<KEY_HEADS>, W, Q>,
+        layer: usize,
+    ) -> Tensor<T, (B, Q, D)> {
+        let [of_queries, of_keys, of_values, of_result] = self.projections;
+        let queries = split_heads(project(x.retyped(), of_queries), HEADS);
+        let keys = split_heads(project(x.retyped(), of_keys), KEY_HEADS);
+        let values = split_heads(project(x.retyped(), of_values), KEY_HEADS);
+        let heads: Tensor<T, AnyShape> = attention.cached(queries.handle, new.store_any(layer, keys, values).handles);
+        project(heads.swap_axes::<1, 2>().reshape_to(&x.shape()), of_result).retyped()
     }
 
     /// As [`forward`](Self::forward), for a shape that only the graph checks.

@@ -3,6 +3,7 @@
 //! Parameters are `f32`. A layer computes in its input's type, so a cast at a model's entrance gives mixed precision.
 
 mod attention;
+mod cache;
 mod conv;
 mod embedding;
 mod grouped_attention;
@@ -11,10 +12,12 @@ pub(crate) mod module;
 mod norm;
 pub(crate) mod quantised;
 mod recurrent;
+mod rotary;
 pub(crate) mod ties;
 mod window;
 
 pub use attention::{Attention, MultiHeadAttention, MultiHeadAttentionOf};
+pub use cache::{CachedLayer, Extension, KeyValueCache};
 pub use conv::{
     Conv1d, Conv2d, Conv3d, ConvOf, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, ConvTransposeOf,
     DepthwiseConv1d, DepthwiseConv2d, DepthwiseConv3d,
@@ -27,6 +30,7 @@ pub use recurrent::{
     Bidirectional, Cell, Direction, Forward, Gate, Gru, GruCell, GruOf, Lstm, LstmCell, LstmOf, Recurrence,
     RecurrentOf, RecurrentState, Reverse, Rnn, RnnCell, RnnOf,
 };
+pub use rotary::{Rotary, rotary_frequencies};
 use tilewright_compiler::Initial;
 pub use tilewright_compiler::nn::activation::Activation;
 pub use tilewright_compiler::ops::conv::PaddingMode;

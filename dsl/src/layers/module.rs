@@ -170,11 +170,13 @@ impl ParameterList {
         }
     }
 
-    /// Adds the variables of what [`Scope::matrix`] has made. Quantised ones get no gradient.
+    /// Adds the variables of what [`Scope::matrix`] has made. Narrow ones get no gradient.
     pub(crate) fn matrix(&mut self, weights: Handle) {
         match weights.inspect(variables_of).as_deref() {
             None => self.push(weights),
-            Some(&[floats]) => self.push(weights.graph.handle(Some(floats))),
+            Some(&[floats]) if weights.inspect(|graph, _| graph.dtype(floats)) == Some(DType::F32) => {
+                self.push(weights.graph.handle(Some(floats)))
+            }
             Some(stored) => stored.iter().for_each(|&variable| self.other(weights.graph.handle(Some(variable)))),
         }
     }

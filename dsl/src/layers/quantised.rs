@@ -1,11 +1,11 @@
-//! Layers whose weights are narrow integers.
+//! Layers whose weights are narrow integers, or narrow floats.
 //!
 //! Such a layer holds its weights as floats that are computed from the integers, and uses them as any layer does. The
 //! compiler's rules then go back to the integers.
 
 use tilewright_compiler::ops::quantised::{StoredWeights, WeightsFormat};
 use tilewright_compiler::{self as compiler, Initial, Role, Rounding, SourceLocation, Type, Value};
-use tilewright_runtime::{DType, Result, fail};
+use tilewright_runtime::{DType, Float, Result, fail};
 
 use super::ties::Ties;
 use crate::quantisation::Selection;
@@ -13,7 +13,18 @@ use crate::{Graph, Quantisation};
 
 /// What a graph has been asked to quantise. It takes effect as modules are added.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Requests(Vec<Request>);
+pub(crate) struct Requests {
+    integers: Vec<Request>,
+    floats: Vec<NarrowFloats>,
+}
+
+#[derive(Clone, Debug)]
+struct NarrowFloats {
+    module: String,
+    dtype: DType,
+    location: SourceLocation,
+    has_met_layer: bool,
+}
 
 #[derive(Clone, Debug)]
 struct Request {
@@ -37,7 +48,27 @@ impl Graph {
     pub fn quantise(&self, name: &str, quantisation: Quantisation) {
         self.id.record("quantise", &[], |state, _| {
             let location = state.graph.location;
-            state.quantised.0.push(Request { module: name.into(), selection: Selection::new(&quantisation), location });
+            state.quantised.integers.push(Request {
+                module: name.into(),
+                selection: Selection::new(&quantisation),
+                location,
+            });
+            Ok(())
+        });
+    }
+
+    /// Keeps the weights of the same layers as `T`, where they are not [quantised](Self::quantise). Call it before they
+    /// are added. With `f16` or `bf16`, they take half the memory and do not learn. Gradients pass through.
+    #[track_caller]
+    pub fn narrow_weights<T: Float>(&self, name: &str) {
+        self.id.record("narrow_weights", &[], |state, _| {
+            let location = state.graph.location;
+            state.quantised.floats.push(NarrowFloats {
+                module: name.into(),
+                dtype: T::DTYPE,
+                location,
+                has_met_layer: false,
+            });
             Ok(())
         });
     }
@@ -54,8 +85,18 @@ impl Requests {
         initial: Initial,
     ) -> Result<Value> {
         let mut chosen = None;
-        for Request { selection, .. } in self.0.iter_mut().filter(|request| is_within(&request.module, name)) {
+        for Request { selection, .. } in self.integers.iter_mut().filter(|request| is_within(&request.module, name)) {
             chosen = selection.bits(&[name], &shape).zip(Some(selection.quantisation.is_simulated));
+        }
+        let mut dtype = DType::F32;
+        for request in self.floats.iter_mut().filter(|request| is_within(&request.module, name)) {
+            request.has_met_layer = true;
+            dtype = request.dtype;
+        }
+        if chosen.is_none() && dtype != DType::F32 {
+            return ties
+                .variable(graph, name, Type { dtype, shape }, initial)
+                .and_then(|narrow| graph.cast(narrow, DType::F32));
         }
         let Some((bits, false)) = chosen else {
             let floats = ties.variable(graph, name, Type { dtype: DType::F32, shape }, initial)?;
@@ -65,8 +106,12 @@ impl Requests {
         let codes = ties.variable(graph, name, codes, Initial::Missing)?;
         // A tied weight may have another name, and its scales already.
         let name = graph.name(codes).to_string();
-        let scales_name = Rounding::scales_of(&name);
-        let scales = match graph.stored_names.rounded.insert(name, Rounding { bits, shape: shape.clone() }) {
+        let rounding = Rounding { bits, shape: shape.clone() };
+        let scales_name = rounding.scales_of(&name);
+        let scales = match graph.stored_names.rounded.insert(name, rounding.clone()) {
+            Some(other) if other != rounding => {
+                fail!(Graph, "it is tied to a parameter that is quantised in another way")
+            }
             Some(_) => graph.variable_named(&scales_name).unwrap_or(codes),
             None => graph.variable(&scales_name, scales, Initial::Missing, Role::Weight)?,
         };
@@ -76,7 +121,13 @@ impl Requests {
 
     /// Fails if a request has met no layer, or none for one of its exceptions.
     pub fn check(&self) -> Result {
-        for Request { module, selection, location } in &self.0 {
+        if let Some(NarrowFloats { module, location, .. }) = self.floats.iter().find(|request| !request.has_met_layer) {
+            fail!(
+                Graph,
+                "narrow_weights `{module}` at {location}: it has no layer. It must come before the module is added"
+            );
+        }
+        for Request { module, selection, location } in &self.integers {
             if let Err(error) = selection.check() {
                 fail!(Graph, "quantise `{module}` at {location}: {error}. It must come before the module is added");
             }

@@ -1,7 +1,7 @@
 //! Operations that move elements without changing them.
 
 use tilewright_compiler::{self as compiler, Value};
-use tilewright_runtime::{Element, Result, fail};
+use tilewright_runtime::{Element, Integer, Result, fail};
 
 use super::Tensor;
 use crate::layers::PaddingMode;
@@ -255,6 +255,27 @@ impl<T: Element, S: Shape> Tensor<T, S> {
             let parts = [graph.slice(x[0], AXIS, 0..start)?, x[1], graph.slice(x[0], AXIS, end..size)?];
             graph.concat(&parts, AXIS)
         })
+    }
+
+    /// As [`slice`](Self::slice), from a start that a run computes or is given. One that leaves the axis makes the run fail.
+    #[track_caller]
+    pub fn slice_at<const AXIS: usize, N: Dim>(self, start: Tensor<impl Integer, ()>) -> Tensor<T, S::With<N>>
+    where
+        S: HasAxis<AXIS>,
+    {
+        Tensor::new(Handle::build("slice_at", &[self.handle, start.handle], |state, x| {
+            state.graph.slice_at(x[0], AXIS, x[1], state.sizes.required::<(N,)>()?[0])
+        }))
+    }
+
+    /// As [`with_slice`](Self::with_slice), from such a start. `variable.assign(variable.with_slice_at(…))` writes only the part.
+    #[track_caller]
+    pub fn with_slice_at<const AXIS: usize>(self, start: Tensor<impl Integer, ()>, part: Tensor<T, impl Shape>) -> Self
+    where
+        S: HasAxis<AXIS>,
+    {
+        let handles = [self.handle, start.handle, part.handle];
+        Tensor::build("with_slice_at", &handles, |graph, x| graph.with_slice_at(x[0], AXIS, x[1], x[2]))
     }
 
     /// Joins `N` tensors along a new `AXIS`.

@@ -42,6 +42,7 @@ impl<T: Float, S: Shape> Tensor<T, S> {
     /// The rotary embedding of `[…, positions, width]`, whose first position is `start`.
     ///
     /// Columns `i` and `i + width / 2` turn together, by `position × base^(-2i / width)`.
+    /// [`Rotary`](crate::layers::Rotary) takes the positions from a tensor.
     #[track_caller]
     pub fn rotary(self, base: f32, start: usize) -> Self
     where

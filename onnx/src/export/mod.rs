@@ -1,6 +1,7 @@
 //! Writes a program as a model. Floats travel as `f32` and integers as `i64`, which every runtime computes in, and
 //! each rounding to a narrower type is a pair of casts.
 
+mod attention;
 mod control;
 mod conv;
 mod expression;

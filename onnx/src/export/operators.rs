@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use tilewright_codelets::expr::{Binary, Expr};
 use tilewright_codelets::reduce::Reduction;
-use tilewright_compiler::ops::attention::Undefined;
 use tilewright_compiler::ops::{Operation, Primitive};
 use tilewright_compiler::{Graph, Type, Value};
 use tilewright_runtime::{DType, Result, fail};
 
+use super::attention::Sight;
 use super::control;
 use super::conv::{conv, max_pool, resize};
 use super::expression::{TypedWire, write_expression};
@@ -17,11 +17,11 @@ use super::writer::{Wire, Writer, carrier, float, int, ints, text};
 
 /// The main graph or one inside it, as far as it has been written.
 pub struct Translation<'a> {
-    writer: &'a Writer,
-    graph: &'a Graph,
+    pub writer: &'a Writer,
+    pub graph: &'a Graph,
     wires: HashMap<Value, Wire>,
     /// The source of each broadcast. ONNX's elementwise operators broadcast by themselves, so they read that directly.
-    repeated: HashMap<Value, Wire>,
+    pub repeated: HashMap<Value, Wire>,
 }
 
 impl<'a> Translation<'a> {
@@ -174,8 +174,27 @@ impl<'a> Translation<'a> {
                 );
                 w.reshape(w.op("Neg", &[picked]), shape)
             }
-            Primitive::Attention { scale, is_causal, undefined } => {
-                stored(self.attention(inputs, &x, scale, is_causal, undefined))
+            Primitive::Attention { scale, is_causal, undefined, window, is_live, .. } => {
+                stored(self.attention(inputs, &x, Sight { is_causal, window, is_live }, scale, undefined))
+            }
+            Primitive::Rotary { is_reversed } => stored(self.rotary(inputs, &x, is_reversed)),
+            Primitive::SliceAt { axis } => {
+                let positions = w.op("Add", &[w.reshape(w.column(shape[axis]), &[shape[axis]]), x[1]]);
+                w.op_with("Gather", &[x[0], positions], [int("axis", axis)])
+            }
+            Primitive::WithSliceAt { axis } if graph.shape(inputs[2])[axis] == 0 => x[0],
+            Primitive::WithSliceAt { axis } => {
+                let (size, length) = (shape[axis], graph.shape(inputs[2])[axis]);
+                let steps = w.op("Sub", &[w.reshape(w.column(size), &[size]), x[1]]);
+                let within = w.op("Clip", &[steps, w.scalar(0i64), w.scalar(length as i64 - 1)]);
+                // Each position picks from the tensor, or from the part that has been put behind it.
+                let moved = w.op("Add", &[within, w.scalar(size as i64)]);
+                let picks = w.op("Where", &[w.op("Equal", &[steps, within]), moved, w.op("Add", &[steps, x[1]])]);
+                w.op_with(
+                    "Gather",
+                    &[w.op_with("Concat", &[x[0], x[2]], [int("axis", axis)]), picks],
+                    [int("axis", axis)],
+                )
             }
             Primitive::LiveSteps => w.op("Less", &[w.column(shape[0]), x[0]]),
         }])
@@ -202,29 +221,5 @@ impl<'a> Translation<'a> {
             }
         };
         Ok(write_expression(w, expr, &operands, &dtypes)?.into_iter().map(whole).collect())
-    }
-
-    fn attention(&self, inputs: &[Value], x: &[Wire], scale: f32, is_causal: bool, undefined: Undefined) -> Wire {
-        let w = self.writer;
-        let [queries, keys] = [0, 1].map(|side| self.graph.shape(inputs[side])[2]);
-        let barred = |allowed: Wire, scores: Wire| w.op("Where", &[allowed, scores, w.scalar(f32::NEG_INFINITY)]);
-        let transposed_keys = w.op_with("Transpose", &x[1..2], [ints("perm", [0, 1, 3, 2])]);
-        let mut scores = w.op("Mul", &[w.op("MatMul", &[x[0], transposed_keys]), w.scalar(scale)]);
-        if is_causal {
-            scores = barred(w.op("LessOrEqual", &[w.reshape(w.column(keys), &[keys]), w.column(queries)]), scores);
-        }
-        let compact =
-            |index: usize| inputs.get(index).map(|input| self.repeated.get(input).copied().unwrap_or(x[index]));
-        let masked = match (compact(3), compact(4)) {
-            (None, _) => scores,
-            (Some(mask), _) if self.graph.dtype(inputs[3]) == DType::Bool => barred(mask, scores),
-            (Some(term), None) => w.op("Add", &[scores, term]),
-            (Some(term), Some(condition)) => w.op("Where", &[condition, w.op("Add", &[scores, term]), term]),
-        };
-        let mut weights = w.op("Softmax", &[masked]);
-        if undefined == Undefined::Zero || undefined == Undefined::ZeroIfBlind && inputs.len() > 3 {
-            weights = w.op("Where", &[w.op("IsNaN", &[weights]), w.scalar(0f32), weights]);
-        }
-        w.op("MatMul", &[weights, x[2]])
     }
 }

@@ -1,5 +1,6 @@
 //! Integer products, and weights that are stored as narrow integers.
 
+use tilewright_codelets::quantise::ROTATED_TERMS;
 use tilewright_compiler::ops::conv::ConvShape;
 use tilewright_compiler::ops::quantised::{Bits, WeightsFormat};
 use tilewright_compiler::{Graph, Value};
@@ -56,5 +57,21 @@ pub fn widen(w: &Writer, x: &[Wire], format: WeightsFormat, graph: &Graph, [code
     let usual_zero = || w.scalar(if format.bits == Bits::Four { 8f32 } else { 0.0 });
     let steps =
         w.op("Sub", &[w.cast(rows, DType::I64, DType::F32), x.get(2).copied().map_or_else(usual_zero, per_term)]);
-    w.reshape(w.op("Mul", &[steps, per_term(x[1])]), shape)
+    let rows = w.op("Mul", &[steps, per_term(x[1])]);
+    w.reshape(if format.bits == Bits::Rotated { rotated(w, rows, [shape[0], terms]) } else { rows }, shape)
+}
+
+/// The Hadamard transform of each whole block of a matrix's rows.
+fn rotated(w: &Writer, matrix: Wire, [rows, terms]: [usize; 2]) -> Wire {
+    let size = ROTATED_TERMS;
+    let sign = |at: usize| if ((at / size) & (at % size)).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+    let transform =
+        w.constant(&[size, size], &Vec::from_iter((0..size * size).map(|at| sign(at) / size.isqrt() as f32)));
+    let whole = terms / size * size;
+    if whole == 0 {
+        return matrix;
+    }
+    let blocks = w.reshape(w.slice(matrix, 1, [0, whole as i64, 1]), &[rows * whole / size, size]);
+    let blocks = w.reshape(w.op("MatMul", &[blocks, transform]), &[rows, whole]);
+    w.op_with("Concat", &[blocks, w.slice(matrix, 1, [whole as i64, terms as i64, 1])], [int("axis", 1)])
 }

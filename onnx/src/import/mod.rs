@@ -218,8 +218,8 @@ impl Importer {
         Ok(constant.with_bits(packed.map(|(bits, _)| bits)))
     }
 
-    /// Gradients are taken before the compiler's passes run, so the rules that change them are applied here.
-    fn prepare_for_gradients(&self, results: &mut [Item]) {
+    /// Gradients are taken and caches are tied before the compiler's passes run, so the rules for those are applied here.
+    fn apply_rules(&self, results: &mut [Item]) {
         if let [Item::Tensor(value), ..] = results
             && !self.settings.rules.is_empty()
         {
@@ -287,7 +287,7 @@ impl Importer {
         let node = Node { importer: self, proto, inputs, scope, frame, opset };
         let mut results = quantised::lower(&node, lowering)?;
         narrow::follow(&node, &results);
-        self.prepare_for_gradients(&mut results);
+        self.apply_rules(&mut results);
         self.checked_results(proto, results)
     }
 

@@ -221,6 +221,10 @@ fn microsoft_signature(op: &str) -> Option<(usize, &'static str)> {
         "FusedMatMul" => (2, "alpha transA transB transBatchA transBatchB"),
         "GatherBlockQuantized" => (4, "bits block_size gather_axis quantize_axis"),
         "Gelu" => (1, ""),
+        "GroupQueryAttention" => (
+            12,
+            "causal do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale smooth_softmax softcap",
+        ),
         "MatMulIntegerToFloat" => (7, ""),
         "MatMulNBits" => (6, "K N accuracy_level bits block_size weight_prepacked"),
         "MultiHeadAttention" => (10, "mask_filter_value num_heads scale unidirectional"),
@@ -250,7 +254,7 @@ fn microsoft_signature(op: &str) -> Option<(usize, &'static str)> {
 pub(super) fn check_operator(node: &proto::Node, opset: i64) -> Result {
     let known = match &*node.domain {
         proto::MICROSOFT => microsoft_signature(&node.op),
-        proto::OWN => Some((2, "bits shape to transposed")),
+        proto::OWN => Some((2, "bits rotated shape to transposed")),
         _ => signature(&node.op, opset),
     };
     let Some((most, attributes)) = known else {

@@ -83,6 +83,11 @@ impl Tensor<'_> {
         self.importer.graph.borrow().dtype(self.value)
     }
 
+    /// Whether it stands in for what a cache holds. Its length then says nothing of where the new positions are.
+    pub fn is_past(self) -> bool {
+        self.importer.graph.borrow().is_past(self.value)
+    }
+
     pub fn rank(self) -> usize {
         self.importer.graph.borrow().shape(self.value).len()
     }

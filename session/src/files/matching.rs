@@ -56,13 +56,14 @@ pub(super) fn match_variables(
         }
         let tensor = &file.tensors[source];
         let rounding = graph.stored_names.rounded.get(name).filter(|_| !matches!(tensor.dtype, Dtype::I8 | Dtype::U8));
-        let contents = match rounding.zip(graph.variable_named(&Rounding::scales_of(name))) {
-            Some((rounding, scales)) => {
-                settled.insert(scales);
-                rounded(rounding, tensor).map(|contents| [value, scales].into_iter().zip(contents).collect())
-            }
-            None => fitted(graph, value, tensor).map(|contents| vec![(value, contents)]),
-        };
+        let contents =
+            match rounding.and_then(|rounding| Some((rounding, graph.variable_named(&rounding.scales_of(name))?))) {
+                Some((rounding, scales)) => {
+                    settled.insert(scales);
+                    rounded(rounding, tensor).map(|contents| [value, scales].into_iter().zip(contents).collect())
+                }
+                None => fitted(graph, value, tensor).map(|contents| vec![(value, contents)]),
+            };
         match contents {
             Ok(contents) => matched.extend(contents),
             Err(problem) => mismatch.misshapen.push((name.into(), problem)),

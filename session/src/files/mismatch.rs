@@ -33,6 +33,11 @@ impl Mismatch {
         self.misshapen.iter().map(|(name, _)| name.as_str())
     }
 
+    /// The second names of tied weights, under which the file has another tensor than under the first.
+    pub fn untied(&self) -> impl Iterator<Item = &str> {
+        self.untied.iter().map(|(alias, _)| alias.as_str())
+    }
+
     /// Whether there is no difference.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()

@@ -8,20 +8,18 @@ mod compiled;
 mod lender;
 mod program;
 mod run_options;
+mod runners;
 mod tensors;
 
-use std::any::Any;
 use std::time::Duration;
 use std::{fmt, sync::Arc};
 
-pub use program::{SharedProgram, Transfer};
+pub use program::{LentMemory, SharedProgram, Transfer};
 pub use run_options::{Cancel, RunOptions};
+pub use runners::{Call, Runner, Runners};
 pub use tensors::{Input, Inputs, Output, Outputs};
-use tilewright_runtime::{BusyCore, Engine, Result, Stop, machine};
+use tilewright_runtime::Result;
 
-use self::arenas::Arenas;
-use self::lender::Lender;
-use crate::link::OwnMemory;
 pub use crate::plan_cache::PlanCache;
 use crate::{Options, Profile};
 
@@ -46,34 +44,6 @@ pub trait Servable: Send + Sync {
     fn programs(&self, visit: &mut dyn FnMut(&SharedProgram));
 }
 
-/// What one call at a time keeps for the next.
-pub struct Runner {
-    engine: Engine,
-    variables: OwnMemory,
-    /// Whatever the [`Servable`] wants to use again.
-    pub state: Option<Box<dyn Any + Send>>,
-}
-
-/// One call of a [`Predictor`].
-pub struct Call<'a> {
-    /// Its memory.
-    pub runner: &'a mut Runner,
-    /// What ends it early. Programs look at it by themselves, and other long work should too.
-    pub stop: Stop<'a>,
-    /// The seed of its random numbers. A model of several programs should give each its own.
-    pub seed: u64,
-    /// Whether that is the call's own, and not the one that the model was compiled with.
-    pub is_reseeded: bool,
-    arenas: &'a Arenas,
-}
-
-impl Call<'_> {
-    /// Keeps other calls off this one's core while it plans.
-    pub fn occupy_core(&self) -> BusyCore {
-        self.runner.engine.occupy_core()
-    }
-}
-
 /// A model that any number of threads can run at once. Clones share its weights and its plans.
 ///
 /// A call changes nothing that another could see. Variables and random numbers start anew in each.
@@ -82,11 +52,7 @@ pub struct Predictor(Arc<Shared>);
 
 struct Shared {
     model: Box<dyn Servable>,
-    seed: u64,
-    threads: usize,
-    tiles: usize,
-    runners: Lender<Runner>,
-    arenas: Arenas,
+    runners: Runners,
 }
 
 /// `options` for the plans of a predictor. All get the threads and the instruction set that `options` mean now.
@@ -99,17 +65,8 @@ pub fn settled(options: &Options) -> Result<Options> {
 
 /// A predictor for `model`, whose programs are compiled with `options`.
 pub fn predictor(model: impl Servable + 'static, options: &Options) -> Result<Predictor> {
-    crate::session::warn_if_unoptimised();
-    let shared = Shared {
-        model: Box::new(model),
-        seed: options.saved.seed.unwrap_or(0),
-        threads: options.running_threads()?,
-        tiles: options.tile_count()?,
-        runners: Lender::new(machine::cores(), PATIENCE, |_| 0),
-        arenas: Arenas::new(options.concurrent_runs)?,
-    };
-    let predictor = Predictor(shared.into());
-    predictor.call(&RunOptions::new(), |call| predictor.0.model.prepare(call))?;
+    let predictor = Predictor(Shared { model: Box::new(model), runners: Runners::new(options)? }.into());
+    predictor.0.runners.call(&RunOptions::new(), |call| predictor.0.model.prepare(call))?;
     Ok(predictor)
 }
 
@@ -122,12 +79,12 @@ impl Predictor {
     /// As [`run`](Self::run), with a way to cancel it, a deadline or a seed.
     pub fn run_with(&self, inputs: &Inputs<'_>, options: &RunOptions) -> Result<Outputs> {
         inputs.check()?;
-        self.call(options, |call| self.0.model.run(inputs, call))
+        self.0.runners.call(options, |call| self.0.model.run(inputs, call))
     }
 
     /// Plans for inputs of these names and shapes, and packs the weights, so that the first such request need not.
     pub fn warm(&self, shapes: &[(&str, &[usize])]) -> Result {
-        self.call(&RunOptions::new(), |call| {
+        self.0.runners.call(&RunOptions::new(), |call| {
             self.0.model.warm(shapes, call)?;
             let mut outcome = Ok(());
             self.0.model.programs(&mut |program| outcome = outcome.clone().and_then(|()| program.make_room(call)));
@@ -148,17 +105,6 @@ impl Predictor {
         let mut profiles = Vec::new();
         self.0.model.programs(&mut |program| profiles.extend(program.profile()));
         profiles
-    }
-
-    fn call<R>(&self, options: &RunOptions, work: impl FnOnce(&mut Call<'_>) -> Result<R>) -> Result<R> {
-        let stop = options.stop();
-        stop.check()?;
-        let Shared { seed, threads, tiles, runners, arenas, .. } = &*self.0;
-        let make =
-            || Ok(Runner { engine: Engine::new(*threads, *tiles)?, variables: OwnMemory::default(), state: None });
-        let is_reseeded = options.seed.is_some();
-        let seed = options.seed.unwrap_or(*seed);
-        runners.lend(1, stop, make, |runner| work(&mut Call { runner, stop, seed, is_reseeded, arenas }))
     }
 }
 

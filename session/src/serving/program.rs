@@ -1,5 +1,6 @@
 //! One program with its weights, which any thread can run.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -18,10 +19,15 @@ pub struct SharedProgram {
     inputs: Vec<Transfer>,
     outputs: Vec<Transfer>,
     /// The variables that it assigns, and those that are mapped, whose halos it fills.
-    /// Each has the runner's slot at its position here.
+    /// They have the runner's slots, in this order.
     variables: Vec<Variable>,
+    /// The name and the size of each variable whose memory the caller lends. Their slots come first.
+    lent: Vec<(String, usize)>,
     profiled: Option<Profiled>,
 }
+
+/// The memory of [lent](Role::Lent) variables, by their names.
+pub type LentMemory = BTreeMap<String, Blob>;
 
 /// An input or an output of a [`SharedProgram`].
 #[derive(Clone, Debug)]
@@ -57,10 +63,16 @@ impl SharedProgram {
         check_self_contained(compiled, index)?;
         check_room(compiled)?;
         let seed = options.saved.seed.unwrap_or(0);
+        let lent_leaves = Vec::from_iter(graph.variables(|role| role == Role::Lent));
+        let lent =
+            Vec::from_iter(lent_leaves.iter().map(|&leaf| (graph.name(leaf).to_string(), graph.ty(leaf).bytes())));
         let mut variables = Vec::new();
         let mut places = Vec::new();
         for source in &code.sources {
             places.push(match *source {
+                Source::Leaf(leaf) if graph.values()[leaf.0].role == Role::Lent => {
+                    Place::Own(lent_leaves.partition_point(|&other| other < leaf))
+                }
                 Source::Leaf(leaf) if code.programs[index].assigns.contains(&leaf) || graph.mapping(leaf).is_some() => {
                     let is_counter = graph.values()[leaf.0].role == Role::Random;
                     variables.extend(code.layout(leaf).zip(Some(link::first_contents(graph, leaf, seed)?)).map(
@@ -71,7 +83,7 @@ impl SharedProgram {
                             seed_name: is_counter.then(|| link::seed_name(graph, leaf)),
                         },
                     ));
-                    Place::Own(variables.len() - 1)
+                    Place::Own(lent.len() + variables.len() - 1)
                 }
                 Source::Leaf(leaf) => Place::Shared(link::first_contents(graph, leaf, seed)?),
                 _ => link::constant(graph, source, seed)?.map_or(Place::Missing, Place::Shared),
@@ -92,6 +104,7 @@ impl SharedProgram {
             inputs: signature.inputs.into_iter().map(transfer).collect(),
             outputs: signature.outputs.into_iter().map(transfer).collect(),
             variables,
+            lent,
             profiled: options.profile.then(|| Profiled {
                 code: code.clone(),
                 threads,
@@ -137,7 +150,8 @@ impl SharedProgram {
         output: &mut dyn FnMut(usize, &[u8]) -> Result,
     ) -> Result {
         let slots = &mut call.runner.variables.blobs;
-        slots.resize_with(slots.len().max(self.variables.len()), Blob::default);
+        slots.resize_with(slots.len().max(self.lent.len() + self.variables.len()), Blob::default);
+        let slots = &mut slots[self.lent.len()..];
         for (Variable { view, placement, first, seed_name }, memory) in self.variables.iter().zip(slots) {
             let layout = compiler::Layout { view, placement: placement.as_ref() };
             if memory.len() < layout.bytes() {
@@ -162,6 +176,32 @@ impl SharedProgram {
             *time += start.elapsed();
         }
         Ok(())
+    }
+
+    /// As [`run`](Self::run), with `memory` for its lent variables. One that is not there at its size starts as zeros.
+    pub fn run_on<'a>(
+        &self,
+        memory: &mut LentMemory,
+        call: &mut Call<'_>,
+        input: &dyn Fn(usize) -> &'a [u8],
+        output: &mut dyn FnMut(usize, &[u8]) -> Result,
+    ) -> Result {
+        let is_absent = |(name, bytes): &&(String, usize)| memory.get(name).is_none_or(|blob| blob.len() != *bytes);
+        let (names, sizes): (Vec<String>, Vec<usize>) = self.lent.iter().filter(is_absent).cloned().unzip();
+        memory.extend(names.into_iter().zip(Blob::side_by_side(&sizes)?));
+        let mut swap = |call: &mut Call<'_>| {
+            let slots = &mut call.runner.variables.blobs;
+            slots.resize_with(slots.len().max(self.lent.len()), Blob::default);
+            for ((name, _), slot) in self.lent.iter().zip(slots) {
+                if let Some(blob) = memory.get_mut(name) {
+                    std::mem::swap(blob, slot);
+                }
+            }
+        };
+        swap(call);
+        let outcome = self.run(call, input, output);
+        swap(call);
+        outcome
     }
 
     /// Runs it on inputs that have its own names and types.
@@ -191,7 +231,8 @@ impl SharedProgram {
         Ok(Outputs::new(outputs))
     }
 
-    pub(super) fn profile(&self) -> Option<Profile> {
+    /// Where its time has gone, if it was compiled for that.
+    pub fn profile(&self) -> Option<Profile> {
         let Profiled { code, threads, runs } = self.profiled.as_ref()?;
         let runs = runs.lock().unwrap_or_else(PoisonError::into_inner).clone();
         Some(Profile::new(code.clone(), self.linked.clocks.as_ref()?.timings(), *threads, &[runs]))

@@ -42,7 +42,9 @@ impl<'a> Inputs<'a> {
         &self.0
     }
 
-    pub(super) fn check(&self) -> Result {
+    /// Fails if an input has not as many elements as its shape says.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result {
         for Input { name, ty, bytes } in &self.0 {
             let given = bytes.len() / ty.dtype.bytes();
             let elements = ty.shape.iter().fold(1usize, |elements, &size| elements.saturating_mul(size));

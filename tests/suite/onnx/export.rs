@@ -58,6 +58,22 @@ fn mixed(x: f32) -> f32 {
 }
 
 #[test]
+fn positions_from_tensors() {
+    let at = |position: u32| Tensor::<u32, ()>::constant([position]);
+    check("live_slices", &[3, 7], |_, x| x.with_slice_at::<1>(at(4), x.slice_at::<1, Const<2>>(at(1)) * 2.0));
+    check("live_attention", &[2, 4, 6, 10], |_, x| {
+        let x: Tensor![f32; 2, 4, 6, 10] = x.fit();
+        let turned =
+            tilewright::layers::Rotary::new(x.at::<1>(0).at::<2>(0).positions::<1>(), &[1.0, 0.1, 0.01]).apply(x);
+        let attention = Attention::new().causal().window(3).starting_at(Tensor::<u32, Shape![2]>::constant([3, 0]));
+        attention
+            .key_lengths(at(5))
+            .apply_grouped(turned.slice::<2, 3>(0), turned.slice::<1, 2>(0), x.slice::<1, 2>(2))
+            .fit()
+    });
+}
+
+#[test]
 fn codelets_and_element_operations() {
     check("codelet", &[3, 37], |_, x| mixed(x) + x.gelu() + x.full_like(2.0));
     check("narrow", &[50], |_, x| {

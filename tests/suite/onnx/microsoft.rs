@@ -283,3 +283,39 @@ fn forms_that_are_not_computed_are_refused() {
     refused("FusedConv", "x,kernel", &[text("activation", "Wave")], &["no activation \"Wave\""]);
     refused("Relu", "x", &[], &["not supported: com.microsoft.Relu"]);
 }
+
+#[test]
+fn group_query_attention_puts_each_sequence_after_its_own_past() {
+    // The first sequence has four positions before the queries, and the second has one.
+    const STARTS: [usize; 2] = [4, 1];
+    let shapes: [(&str, &[usize]); 5] = [
+        ("q", &[BATCH, QUERIES, HIDDEN]),
+        ("k", &[BATCH, QUERIES, WIDTH]),
+        ("v", &[BATCH, QUERIES, WIDTH]),
+        ("past_k", &[BATCH, 1, 4, WIDTH]),
+        ("past_v", &[BATCH, 1, 4, WIDTH]),
+    ];
+    // A cap that no score comes near takes the other path, and changes nothing.
+    for cap in [0.0, 1e4] {
+        let attributes = [heads(), int("kv_num_heads", 1), int("local_window_size", 6), float("softcap", cap)];
+        let parts = [
+            integers("last", &[2], &[8, 5]),
+            integers("all", &[], &[9]),
+            microsoft("GroupQueryAttention", "q,k,v,past_k,past_v,last,all", "y", &attributes),
+        ];
+        check_against(&parts, &shapes, |data| {
+            let element = |part: usize, [b, h, position, i]: [usize; 4]| match position.checked_sub(STARTS[b]) {
+                _ if part == 0 => data[0][(b * QUERIES + position) * HIDDEN + h * WIDTH + i],
+                None => data[2 + part][(b * 4 + position) * WIDTH + i],
+                Some(new) => data[part][(b * QUERIES + new.min(QUERIES - 1)) * WIDTH + i],
+            };
+            attention(
+                9,
+                element,
+                |[b, _, query, key]| {
+                    if (key..key + 6).contains(&(STARTS[b] + query)) { 0.0 } else { f64::NEG_INFINITY }
+                },
+            )
+        });
+    }
+}

@@ -2,6 +2,7 @@
 
 pub mod builder;
 mod control;
+mod decoder;
 mod export;
 mod files;
 mod formula;

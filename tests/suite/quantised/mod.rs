@@ -4,4 +4,5 @@ mod files;
 mod floats;
 mod layers;
 pub mod reference;
+mod tied;
 mod training;

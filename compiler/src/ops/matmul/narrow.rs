@@ -19,9 +19,6 @@ use crate::plan::{Arithmetic, Columns, Limits, Part, WORD, Workload, open_panels
 
 /// Up to so many rows widen the weights in registers.
 const FEW_ROWS: usize = 2;
-/// A model of at most so many bytes stays in the last cache even as `f32`. Widening it for each product of more than a
-/// few rows would take up to half of the time, and save little memory.
-const CACHED_MODEL_BYTES: usize = 4 << 20;
 /// About the cycles that widening a vector into the cache takes.
 const WIDENING_CYCLES: f64 = 2.0;
 
@@ -71,7 +68,8 @@ impl Matmul {
         // A loop keeps its weights in the cache, where widening them in every step would only cost time.
         let suits = lowering.is_invariant(&weights) && lowering.partition.is_none() && self.over_steps.is_none();
         let rows = lowering.graph.ty(node.inputs[0]).elements() / terms.max(1);
-        let is_cached = rows > FEW_ROWS && lowering.stored_bytes <= CACHED_MODEL_BYTES;
+        // Widening a small model for each product would take up to half of the time, and save little memory.
+        let is_cached = rows > FEW_ROWS && lowering.fits_the_cache();
         if !suits || is_cached || kernel.format != Format::F32 || dtype == DType::F32 || terms == 0 {
             return None;
         }

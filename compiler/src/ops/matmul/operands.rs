@@ -7,7 +7,7 @@ use tilewright_codelets::{gemm::pack::Piece, rows::Run};
 use tilewright_runtime::{BufferId, DType, Region, SetKind};
 
 use crate::lower::{BufferView, Lowering, Task, read, row_major, write};
-use crate::plan::{Arithmetic, Columns, PanelLayout, Part, Workload};
+use crate::plan::{Arithmetic, Columns, PanelLayout, Part, WORD, Workload};
 
 /// The rows of a transposed left side that are staged side by side: whole micro-tiles, and whole vectors.
 pub const STAGED_WIDTH: usize = 48;
@@ -220,6 +220,9 @@ impl Right {
             task.add(tile, kernel, vec![read(view.rows(&hull, 1)), write(words.rows(&share, panel_pitch))]);
         }
         lowering.push(task);
+        if view.shape.len() == 2 && columns.groups == 1 && arithmetic.reads_in_place(view.dtype) {
+            lowering.note_panels(&view.permuted(&[1, 0]), &words, columns.width, WORD);
+        }
         Self { words, offsets, taken, packed: columns, panel_pitch, term_step: columns.width, reach: panel_pitch }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::quantise::{self, CHUNK_BYTES, CHUNK_TERMS, FindRanges};
-use tilewright_runtime::{DType, Result, SetKind, fail};
+use tilewright_runtime::{DType, Region, Result, SetKind, fail};
 
 use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::{Lowering, read, write};
@@ -31,6 +31,10 @@ pub struct RoundedRows {
 /// Gives the three of [`RoundedRows`]. The first so many axes count the rows.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RoundRows(pub usize);
+
+/// As [`RoundRows`] for the rows of the last axis, which it rotates first.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RoundRotatedRows;
 
 /// Gives the chunks of each row of the last axis, as bytes.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -127,6 +131,33 @@ impl Operator for RoundRows {
             task.add(tile, quantise::RoundRows { length: piece.len() }, operands);
         }
         lowering.push(search);
+        lowering.push(task);
+        Ok(())
+    }
+}
+
+impl Operator for RoundRotatedRows {
+    fn name(&self) -> String {
+        "rotate and round to bytes".into()
+    }
+
+    fn equals(&self, other: &dyn Operator) -> bool {
+        is_equal(self, other)
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let x = lowering.dense_row_major(node.inputs[0]);
+        let [codes, scales, zeros] = [0, 1, 2].map(|index| lowering.output_row_major(node.outputs[index]));
+        let length = x.shape[x.shape.len() - 1];
+        let scratch = write(Region::contiguous(lowering.scratch(), 0..length * size_of::<f32>()));
+        let cycles = x.elements() / lowering.machine.lanes() * 2 * VECTOR_CYCLES;
+        let mut task = lowering.task(self.name(), SetKind::Compute);
+        for (tile, rows) in lowering.machine.partition(&scales.shape, cycles) {
+            let written = [codes.rows(&rows, length), scales.rows(&rows, 1), zeros.rows(&rows, 1)].map(write);
+            let operands =
+                [&[read(x.rows(&rows, length))], &written[..], &[read(x.rows(&(0..0), 1)), scratch]].concat();
+            task.add(tile, quantise::RoundRows { length }, operands);
+        }
         lowering.push(task);
         Ok(())
     }

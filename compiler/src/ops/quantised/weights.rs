@@ -11,7 +11,7 @@ use tilewright_runtime::{Blob, Cpu, DType, DefaultFloatMode, Result, SetKind, fa
 
 use crate::gradient::Backward;
 use crate::graph::{Contents, Graph, Node, Type, Value, is_equal};
-use crate::lower::{BufferView, Lowering, read, write};
+use crate::lower::{BufferView, Lowering, Task, read, write};
 use crate::ops::{Operator, Primitive};
 
 /// How codes stand for weights: each is `(code - zero) × scale`.
@@ -47,7 +47,7 @@ impl WeightsFormat {
     /// The types of the codes and of the scales, for weights of `shape` in Tilewright's own format.
     pub fn own_types(bits: Bits, shape: &[usize]) -> [Type; 2] {
         let terms = shape[1..].iter().product();
-        let codes = if bits == Bits::Eight { shape } else { &[shape[0], bits.row_bytes(terms)] };
+        let codes = if bits == Bits::Four { &[shape[0], bits.row_bytes(terms)] } else { shape };
         [Type::new(bits.dtype(), codes), Type::new(DType::F32, &[shape[0], terms.div_ceil(bits.group(terms))])]
     }
 }
@@ -62,9 +62,10 @@ pub struct Rounding {
 }
 
 impl Rounding {
-    /// The name of the scales that belong to the codes `name`. It is part of the format of weights files.
-    pub fn scales_of(name: &str) -> String {
-        format!("{name}_scale")
+    /// The name of the scales that belong to the codes `name`. It is part of the format of weights files, and keeps
+    /// rotated codes from being taken for plain ones.
+    pub fn scales_of(&self, name: &str) -> String {
+        if self.bits == Bits::Rotated { format!("{name}_rotated_scale") } else { format!("{name}_scale") }
     }
 
     /// The codes and the scales of `weights`.
@@ -99,6 +100,10 @@ impl StoredWeights {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(in crate::ops) struct Widen(WeightsFormat);
 
+/// As [`Widen`], but again in every run, so that the floats take memory only while their user needs them.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct WidenInRun(pub WeightsFormat);
+
 /// Rounds `f32` weights to Tilewright's own format. It gives them widened again, and then their codes and scales.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(in crate::ops) struct RoundWeights(Bits);
@@ -115,6 +120,7 @@ impl Graph {
         let codes = self.ty(weights.codes);
         let (fits, needed) = match bits {
             Bits::Eight => (matches!(codes.dtype, DType::U8 | DType::I8), shape.to_vec()),
+            Bits::Rotated => (codes.dtype == DType::I8 && groups == 1, shape.to_vec()),
             Bits::Four => (codes.dtype == DType::U8, vec![shape[0], groups * (group / 2)]),
         };
         if !fits || codes.shape != needed {
@@ -158,8 +164,8 @@ fn terms_of(shape: &[usize]) -> Result<usize> {
     Ok(shape[1..].iter().product())
 }
 
-/// Fills `result` from the dense tensors of weights of this format.
-fn widen_rows(lowering: &mut Lowering<'_>, format: WeightsFormat, tensors: &[BufferView], result: &BufferView) {
+/// The task that fills `result` from the dense tensors of weights of this format.
+fn widen_rows(lowering: &mut Lowering<'_>, format: WeightsFormat, tensors: &[BufferView], result: &BufferView) -> Task {
     let count = result.shape[0];
     let mut task = lowering.task("widen".into(), SetKind::Compute);
     for (tile, rows) in lowering.machine.partition(&[count], result.elements()) {
@@ -174,7 +180,30 @@ fn widen_rows(lowering: &mut Lowering<'_>, format: WeightsFormat, tensors: &[Buf
         };
         task.add(tile, kernel, [write(own(result))].into_iter().chain(tensors.iter().map(own).map(read)).collect());
     }
-    lowering.push(task);
+    task
+}
+
+fn widen_inputs(lowering: &mut Lowering<'_>, format: WeightsFormat, node: &Node) -> Task {
+    let tensors = Vec::from_iter(node.inputs.iter().map(|&input| lowering.dense_row_major(input)));
+    let result = lowering.output_row_major(node.outputs[0]);
+    widen_rows(lowering, format, &tensors, &result)
+}
+
+impl Operator for WidenInRun {
+    fn name(&self) -> String {
+        "quantised weights".into()
+    }
+
+    fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
+        let task = widen_inputs(lowering, self.0, node);
+        // A small model is better off with its floats kept.
+        if lowering.fits_the_cache() {
+            lowering.push(task)
+        } else {
+            lowering.push_unhoisted(task)
+        }
+        Ok(())
+    }
 }
 
 impl Operator for Widen {
@@ -191,9 +220,8 @@ impl Operator for Widen {
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let tensors = Vec::from_iter(node.inputs.iter().map(|&input| lowering.dense_row_major(input)));
-        let result = lowering.output_row_major(node.outputs[0]);
-        widen_rows(lowering, self.0, &tensors, &result);
+        let task = widen_inputs(lowering, self.0, node);
+        lowering.push(task);
         Ok(())
     }
 }
@@ -233,7 +261,8 @@ impl Operator for RoundWeights {
         lowering.push(task);
         if lowering.is_used(node.outputs[0]) {
             let result = lowering.output_row_major(node.outputs[0]);
-            widen_rows(lowering, WeightsFormat::own(self.0, terms), &stored, &result);
+            let task = widen_rows(lowering, WeightsFormat::own(self.0, terms), &stored, &result);
+            lowering.push(task);
         }
         Ok(())
     }

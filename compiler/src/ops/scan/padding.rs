@@ -160,7 +160,13 @@ fn batch_axes(graph: &Graph, node: &Node, axis: usize) -> Option<BatchAxes> {
         {
             in_all
         }
-        Primitive::MaxPool(_) | Primitive::Attention { .. } if axis < 2 => in_all,
+        Primitive::MaxPool(_) if axis < 2 => in_all,
+        Primitive::Rotary { .. } if axis == 0 => in_all,
+        Primitive::Attention { .. }
+            if axis == 0 || axis == 1 && input(1)[1] == output[1] && input(node.inputs.len() - 1).len() == 4 =>
+        {
+            in_all
+        }
         Primitive::Permute(order) => vec![Some(order[axis])],
         Primitive::Reshape => {
             let outer: usize = output[..axis].iter().product();

@@ -139,7 +139,7 @@ fn combined(graph: &mut Graph, masks: Vec<Mask>, undefined: Undefined) -> Result
             }
         }
     }
-    Ok(Masking { mask: term, condition, is_causal: false, undefined, round: None })
+    Ok(Masking { mask: term, condition, undefined, ..Masking::default() })
 }
 
 pub fn attention(site: &mut Site<'_>) -> Option<Value> {

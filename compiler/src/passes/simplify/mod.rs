@@ -40,6 +40,7 @@ pub type Fired = BTreeMap<String, usize>;
 const CLEAN_UP: &[Rule] = &[
     Rule { name: "common subexpression", apply: redundancy::common_subexpression },
     Rule { name: "quantised product", apply: quantised::product },
+    Rule { name: "quantised gradient", apply: quantised::gradient },
     Rule { name: "quantised rows", apply: quantised::gather },
     Rule { name: "constant", apply: redundancy::constant },
     Rule { name: "chain of views", apply: views::chain },
@@ -54,6 +55,7 @@ const RESTRUCTURE: &[Rule] = &[
     RELU_AFTER_POOL,
     Rule { name: "reduction of narrow floats", apply: reorder::reduce_without_widening },
     Rule { name: "product with narrow floats", apply: reorder::multiply_without_widening },
+    Rule { name: "rows of narrow floats", apply: reorder::gather_before_widening },
     Rule { name: "scale into weights", apply: weights::fold_scale },
     Rule { name: "merged products", apply: weights::merge_products },
 ];
@@ -62,7 +64,8 @@ const GELU: Rule = Rule { name: "gelu", apply: activations::gelu };
 const SILU: Rule = Rule { name: "silu", apply: activations::silu };
 const RMS_NORM: Rule = Rule { name: "rms norm", apply: norms::rms_norm };
 const LAYER_NORM: Rule = Rule { name: "layer norm", apply: norms::layer_norm };
-const ATTENTION: Rule = Rule { name: "attention", apply: attention::attention };
+/// An imported decoder needs it at once, since only the whole operation can use a cache.
+pub const ATTENTION: Rule = Rule { name: "attention", apply: attention::attention };
 
 /// It also leaves the ReLU's gradient the smaller tensor.
 pub const RELU_AFTER_POOL: Rule = Rule { name: "relu after pool", apply: reorder::relu_after_pool };

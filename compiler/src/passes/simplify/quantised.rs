@@ -11,7 +11,9 @@ use tilewright_runtime::DType;
 use super::Site;
 use crate::graph::{Operator, Type, Value};
 use crate::ops::conv::{ConvShape, Pass};
-use crate::ops::quantised::{Bits, Codes, RoundChunks, RoundRows, RoundedRows, StoredWeights};
+use crate::ops::quantised::{
+    Bits, Codes, RoundChunks, RoundRotatedRows, RoundRows, RoundedRows, StoredWeights, WidenInRun,
+};
 use crate::ops::{Primitive, replaced};
 
 /// The rounding of an input is looked for among so many of the latest nodes.
@@ -56,7 +58,7 @@ fn shared(site: &mut Site<'_>, op: impl Operator, x: Value, types: Vec<Type>) ->
 
 /// Whether an integer product can take these weights: they have one scale for each row, and no zero points.
 fn are_plain_bytes(site: &Site<'_>, weights: &StoredWeights) -> bool {
-    let is_signed = weights.format.bits == Bits::Eight && site.graph.dtype(weights.codes) == DType::I8;
+    let is_signed = weights.format.bits != Bits::Four && site.graph.dtype(weights.codes) == DType::I8;
     weights.format.rounds_inputs && is_signed && weights.zeros.is_none() && site.graph.shape(weights.scales)[1] == 1
 }
 
@@ -66,7 +68,11 @@ fn of_bytes(site: &mut Site<'_>, conv: Option<ConvShape>, x: Value, weights: Sto
     let rank = shape.len();
     let (row_axes, output_axis) = if conv.is_some() { (1, 1) } else { (rank - 1, rank - 1) };
     let types = RoundRows(row_axes).types(&shape);
-    let RoundedRows { codes, scales, zeros } = RoundedRows::of(&shared(site, RoundRows(row_axes), x, types)?);
+    let rounded = match weights.format.bits {
+        Bits::Rotated => shared(site, RoundRotatedRows, x, types).filter(|_| conv.is_none()),
+        _ => shared(site, RoundRows(row_axes), x, types),
+    };
+    let RoundedRows { codes, scales, zeros } = RoundedRows::of(&rounded?);
 
     let dtype = site.graph.dtype(site.value());
     let graph = &mut *site.graph;
@@ -96,7 +102,7 @@ pub fn product(site: &mut Site<'_>) -> Option<Value> {
     if are_plain_bytes(site, &weights) {
         let x = site.graph.cast(x, DType::F32).ok()?;
         of_bytes(site, conv, x, weights)
-    } else if conv.is_some() {
+    } else if conv.is_some() || format.bits == Bits::Rotated {
         None
     } else if format.rounds_inputs && format.bits == Bits::Four && format.group.is_multiple_of(CHUNK_TERMS) {
         let x = site.graph.cast(x, DType::F32).ok()?;
@@ -105,6 +111,20 @@ pub fn product(site: &mut Site<'_>) -> Option<Value> {
     } else {
         (round == DType::F32).then(|| site.graph.scaled_matmul(x, weights, dtype).ok())?
     }
+}
+
+/// A gradient through a frozen layer widens its weights when it needs them. Kept as floats, they would take several
+/// times the memory of the whole model.
+pub fn gradient(site: &mut Site<'_>) -> Option<Value> {
+    let (Primitive::Matmul { round }, &[seed, right]) = (site.node.op.primitive()?, &site.node.inputs[..]) else {
+        return None;
+    };
+    (site.node.is_gradient() && site.walk.as_ref()?.is_outermost).then_some(())?;
+    let (weights, _) =
+        stored(site, right).filter(|(weights, is_swapped)| !is_swapped && site.graph.is_variable(weights.codes))?;
+    let (ty, dtype) = (Type::new(DType::F32, site.graph.shape(right)), site.graph.dtype(site.value()));
+    let floats = site.graph.apply(WidenInRun(weights.format), &weights.tensors(), ty).ok()?;
+    site.graph.matmul(seed, floats, round, dtype).ok()
 }
 
 /// Rows of a quantised table are widened after they have been picked.

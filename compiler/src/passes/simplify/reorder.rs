@@ -66,6 +66,17 @@ pub fn multiply_without_widening(site: &mut Site<'_>) -> Option<Value> {
     site.graph.matmul(x, weights, round, dtype).ok()
 }
 
+/// Rows of a table of narrow floats are widened after they have been picked.
+pub fn gather_before_widening(site: &mut Site<'_>) -> Option<Value> {
+    let (Primitive::Gather, &[wide, indices]) = (site.node.op.primitive()?, &site.node.inputs[..]) else { return None };
+    let &[narrow] = operands(site, wide, None)? else { return None };
+    let dtype = Some(site.graph.dtype(narrow)).filter(|dtype| matches!(dtype, DType::F16 | DType::Bf16))?;
+    (site.graph.dtype(wide) == DType::F32 && site.is_invariant(narrow)).then_some(())?;
+    let ty = Type::new(dtype, site.graph.shape(site.value()));
+    let rows = site.graph.add(site.node.op.clone(), &[narrow, indices], vec![ty], &[]).ok()?[0];
+    site.graph.cast(rows, DType::F32).ok()
+}
+
 /// `[a, 0] + [0, b]` is `[a, b]`, with any number of parts. The gradients of a tensor's slices are such.
 pub fn sum_of_padded(site: &mut Site<'_>) -> Option<Value> {
     let &[first, second] = operands(site, site.value(), Some(Op::Binary(Binary::Add)))? else { return None };

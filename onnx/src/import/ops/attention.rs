@@ -43,12 +43,15 @@ struct Positions {
     past: usize,
 }
 
+/// How far a query sees, to earlier and to later keys.
+type Reach = [Option<usize>; 2];
+
 /// What is added to the scores for the mask, the lengths and the windows.
 fn bias<'a>(
     n: &Node<'a>,
     dtype: DType,
     Positions { queries, keys, past }: Positions,
-    is_causal: bool,
+    reach: Reach,
 ) -> Result<Option<Tensor<'a>>> {
     let importer = n.importer;
     let mut terms = Vec::new();
@@ -70,10 +73,8 @@ fn bias<'a>(
         terms.push(as_bias(map([key, lengths], DType::Bool, |[key, length]| key.lt(length))?)?);
         offset = if n.optional(4)?.is_none() { lengths.map(|length| length - queries as f64)? } else { offset };
     }
-    let reach = |name: &str| n.int(name, -1).map(|size| if size < 0 { f64::from(u32::MAX) * 2.0 } else { size as f64 });
-    let left = reach("left_window_size")?;
-    let right = if is_causal { 0.0 } else { reach("right_window_size")? };
-    if left.min(right) < f64::from(u32::MAX) {
+    if reach != [None; 2] {
+        let [left, right] = reach.map(|size| size.map_or(f64::from(u32::MAX) * 2.0, |size| size as f64));
         terms.push(as_bias(map([key, importer.iota(queries, 1)?, offset], DType::Bool, |[key, query, offset]| {
             let distance = key - query - offset;
             distance.le(right) & distance.ge(-left)
@@ -91,29 +92,39 @@ fn attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
     let present_k = k?.like(q)?;
     let present_v = v?;
     let past = n.optional(4)?.map_or(0, |past| past.size(2));
-    let k = repeat_heads(present_k, 1, q.size(1))?;
-    let v = repeat_heads(present_v, 1, q.size(1))?;
     let dtype = computed(q.dtype());
     let scale = n.maybe_float("scale")?.unwrap_or((q.size(3) as f64).sqrt().recip());
     let cap = n.float("softcap", 0.0)?;
-    let sizes = Positions { queries: q.size(2), keys: k.size(2), past };
-    let is_causal = n.flag("is_causal", false)?;
+    let sizes = Positions { queries: q.size(2), keys: present_k.size(2), past };
+    let window = |name: &str| n.int(name, -1).map(|size| u32::try_from(size).ok().map(|size| size as usize));
+    let reach =
+        [window("left_window_size")?, if n.flag("is_causal", false)? { Some(0) } else { window("right_window_size")? }];
+    let is_cached = n.optional(4)?.is_some_and(Tensor::is_past);
     if is_common_float(q.dtype())
-        && v.dtype() == q.dtype()
+        && present_v.dtype() == q.dtype()
         && cap == 0.0
         && !n.gives(3)
-        && k.elements() * v.elements() > 0
+        && q.elements() * present_k.elements() * present_v.elements() > 0
+        && (!is_cached || matches!(reach[1], None | Some(0)))
     {
-        let skips = is_causal && n.inputs.iter().skip(3).all(|input| *input == Item::Absent);
-        let mask = bias(n, dtype, sizes, is_causal && !skips)?.map(|bias| bias.value);
-        let masking = Masking { mask, is_causal: skips, round: Some(rounding(q)), ..Masking::default() };
-        let y =
-            n.importer.build(|graph| graph.attention([q, k, v].map(|side| side.value), masking, Some(scale as f32)))?;
+        // The kernel knows the positions if there is no past, or if a cache holds it.
+        let skips = is_cached || reach[1] == Some(0) && n.inputs.iter().skip(3).all(|input| *input == Item::Absent);
+        let masking = Masking {
+            mask: bias(n, dtype, sizes, if skips { [None; 2] } else { reach })?.map(|bias| bias.value),
+            is_causal: skips && reach[1] == Some(0),
+            window: reach[0].filter(|_| skips).map(|size| size + 1),
+            round: Some(rounding(q)),
+            ..Masking::default()
+        };
+        let operands = [q, present_k, present_v].map(|side| side.value);
+        let y = n.importer.build(|graph| graph.attention(operands, masking, Some(scale as f32)))?;
         return Ok(vec![merge_heads(y, n.input(0)?)?, present_k, present_v]);
     }
+    let k = repeat_heads(present_k, 1, q.size(1))?;
+    let v = repeat_heads(present_v, 1, q.size(1))?;
     let scores = product(q, k.transpose()?)?.map(|score| score * scale)?;
     let capped = if cap == 0.0 { scores } else { scores.map(|score| (score / cap).tanh() * cap)? };
-    let masked = bias(n, dtype, sizes, is_causal)?
+    let masked = bias(n, dtype, sizes, reach)?
         .map_or(Ok(capped), |bias| capped.zip(bias.broadcast(&capped.shape())?, |score, bias| score + bias))?;
     // A query that sees no key gets zeros, and the softmax never sees its scores, which would give NaN gradients.
     let sees = map([extreme(masked, Reduction::Max, &[3])?], DType::Bool, |[most]| !most.eq(f64::NEG_INFINITY))?;
@@ -136,7 +147,7 @@ fn rotary<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
         let table = n.input(index)?.like(x)?;
         n.optional(3)?.map_or(Ok(table), |positions| table.gather(0, positions))?.unsqueeze(1)?.broadcast(&[
             x.size(0),
-            x.size(1),
+            1,
             x.size(2),
             width / 2,
         ])
@@ -149,6 +160,15 @@ fn rotary<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
 pub(super) fn rotate<'a>(x: Tensor<'a>, cos: Tensor<'a>, sin: Tensor<'a>, is_interleaved: bool) -> Result<Tensor<'a>> {
     let importer = x.importer;
     let count = cos.size(cos.rank() - 1);
+    if !is_interleaved
+        && !importer.settings.has_gradients
+        && is_common_float(x.dtype())
+        && (cos.rank() < 3 || cos.size(cos.rank() - 3) == 1)
+    {
+        let angles = |table: Tensor<'a>| table.widened()?.broadcast(&[x.size(0), 1, x.size(2), count])?.at(1, 0);
+        let (cos, sin) = (angles(cos)?, angles(sin)?);
+        return x.then(|graph, x| graph.rotary(x, cos.value, sin.value));
+    }
     let (axis, parts) = if is_interleaved { (4, [count, 2]) } else { (3, [2, count]) };
     let pairs = x.slice(3, 0..2 * count)?.regroup(3..4, &parts)?;
     let inputs = [pairs.at(axis, 0)?, pairs.at(axis, 1)?, cos, sin];

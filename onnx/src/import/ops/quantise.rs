@@ -146,7 +146,8 @@ pub(super) fn zero_of<'a>(n: &Node<'a>, dtype: DType) -> Result<Tensor<'a>> {
 pub(super) fn rounded_weights<'a>(n: &Node<'a>) -> Result<Tensor<'a>> {
     let shape = limits::sizes(&n.ints("shape")?.ok_or_else(|| missing("shape"))?)?;
     limits::check_shape(&shape)?;
-    let bits = if n.int("bits", 8)? == 4 { Bits::Four } else { Bits::Eight };
+    let bytes = if n.flag("rotated", false)? { Bits::Rotated } else { Bits::Eight };
+    let bits = if n.int("bits", 8)? == 4 { Bits::Four } else { bytes };
     let format = WeightsFormat::own(bits, shape.iter().skip(1).product());
     let stored = StoredWeights { format, codes: n.input(0)?.value, scales: n.input(1)?.value, zeros: None };
     let weights = n.importer.build(|graph| graph.widen(stored, &shape))?.cast(n.dtype("to")?.unwrap_or(DType::F32))?;

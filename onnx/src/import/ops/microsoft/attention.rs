@@ -29,6 +29,8 @@ struct Heads<'a> {
     v: Tensor<'a>,
     /// How many of the keys come before the first query.
     past: usize,
+    /// Whether a cache holds those, and says how many they are.
+    is_cached: bool,
     /// Integers that tell keys from padding.
     mask: Option<Tensor<'a>>,
     /// Floats that are added to the scores.
@@ -110,11 +112,12 @@ impl<'a> Heads<'a> {
         let Self { q, k, v, .. } = *self;
         let is_causal = n.flag("unidirectional", false)? && q.size(2) > 1;
         // The kernel skips later keys, which is right unless padding or a bias can sink the others as low.
-        let skips = is_causal
+        let is_exact = is_causal
             && self.past == 0
             && k.size(2) == q.size(2)
             && self.bias.is_none()
             && (self.mask.is_none() || filter_value(n)? > LATER / 2.0);
+        let skips = is_exact || is_causal && self.is_cached;
         let masking = Masking {
             mask: self.addend(n, is_causal && !skips)?.map(|addend| addend.value),
             is_causal: skips,
@@ -141,7 +144,7 @@ fn filter_value(n: &Node<'_>) -> Result<f64> {
 }
 
 /// Rearranges `[batch, positions, heads × width]` as heads.
-fn into_heads(x: Tensor<'_>, heads: usize) -> Result<Tensor<'_>> {
+pub(super) fn into_heads(x: Tensor<'_>, heads: usize) -> Result<Tensor<'_>> {
     x.dims::<3>()?;
     x.divide(2, heads)?.move_axis(2, 1)
 }
@@ -188,7 +191,7 @@ pub(super) fn attention<'a>(n: &Node<'a>) -> Result<Vec<Item>> {
         k = n.importer.concat(&[earlier.at(0, 0)?, k], 2)?;
         v = n.importer.concat(&[earlier.at(0, 1)?, v], 2)?;
     }
-    let y = Heads { q, k, v, past, mask: n.optional(3)?, bias: n.optional(5)? }.attend(n)?;
+    let y = Heads { q, k, v, past, is_cached: false, mask: n.optional(3)?, bias: n.optional(5)? }.attend(n)?;
     let present = if n.gives(1) { Item::Tensor(n.importer.stack(&[k, v], 0)?.value) } else { Item::Absent };
     Ok(vec![Item::Tensor(y.value), present])
 }
@@ -256,10 +259,11 @@ fn multi_head_attention<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
         return refuse_shared_buffer();
     }
     let [q, k, v] = projections(n)?;
-    let mut heads = Heads { q, k, v, past: 0, mask: n.optional(4)?, bias: n.optional(5)? };
+    let mut heads = Heads { q, k, v, past: 0, is_cached: false, mask: n.optional(4)?, bias: n.optional(5)? };
     match (n.optional(6)?, n.optional(7)?) {
         (Some(past_keys), Some(past_values)) => {
             heads.past = past_keys.dims::<4>()?[2];
+            heads.is_cached = past_keys.is_past();
             heads.k = n.importer.concat(&[past_keys, k], 2)?;
             heads.v = n.importer.concat(&[past_values, v], 2)?;
         }

@@ -5,12 +5,20 @@
 mod attention;
 mod blocks;
 mod fused;
+mod grouped;
 mod norm;
 mod quantised;
 
 use super::{Lowering, Outputs};
 
 pub(super) fn lowering(op: &str) -> Option<Lowering> {
-    let tables = [attention::lowering, blocks::lowering, fused::lowering, norm::lowering, quantised::lowering];
+    let tables = [
+        attention::lowering,
+        blocks::lowering,
+        fused::lowering,
+        grouped::lowering,
+        norm::lowering,
+        quantised::lowering,
+    ];
     tables.iter().find_map(|table| table(op))
 }
