@@ -44,17 +44,27 @@ pub fn progress(steps: u64) -> ProgressBar {
     if is_first() { ProgressBar::new(steps) } else { ProgressBar::hidden() }
 }
 
-/// Warms up for 0.3 s, then gives the line that reports the median of the runs of one second.
+/// As [`time`], and the session's profile then covers only the timed runs.
 pub fn bench(session: &mut Session, run: impl Fn(&mut Session) -> tilewright::Result<f32>) -> Outcome<String> {
+    time(|is_first| {
+        if is_first {
+            session.reset_profile();
+        }
+        run(session).map(drop)
+    })
+}
+
+/// Warms up for 0.3 s, then gives the line that reports the median of the runs of one second. `run` is told whether it
+/// is the first of either kind.
+pub fn time(mut run: impl FnMut(bool) -> tilewright::Result) -> Outcome<String> {
     let mut times = Vec::new();
     // Replicas must all take as many steps, which their clocks would not agree on.
     for (seconds, least) in if Replica::current().count() > 1 { [(0.0, 5), (0.0, 25)] } else { [(0.3, 1), (1.0, 5)] } {
         let start = Instant::now();
         times.clear();
-        session.reset_profile();
         while start.elapsed().as_secs_f64() < seconds || times.len() < least {
             let before = Instant::now();
-            run(session)?;
+            run(times.is_empty())?;
             times.push(before.elapsed());
         }
     }
