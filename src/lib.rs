@@ -90,6 +90,7 @@ pub use tilewright_dsl::__private;
 #[doc = include_str!("../docs/number-formats.md")]
 #[doc = include_str!("../docs/quantisation.md")]
 #[doc = include_str!("../docs/onnx.md")]
+#[doc = include_str!("../docs/decoders.md")]
 #[doc = include_str!("../docs/distributed.md")]
 #[doc = include_str!("../docs/architecture.md")]
 struct Manual;
