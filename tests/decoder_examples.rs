@@ -32,7 +32,7 @@ fn numbers(line: &str) -> Vec<f64> {
 #[test]
 fn llm_writes_the_tokens_of_transformers() {
     let arguments = ["--raw", "--prompt", PROMPT, "--max-tokens", "20"];
-    for folder in ["llama", "mistral", "qwen2"].map(model) {
+    for folder in ["llama", "mistral", "qwen2", "qwen3"].map(model) {
         for piece in ["512", "2"] {
             assert_eq!(printed("llm", &folder, &[&arguments[..], &["--piece", piece]].concat()), expected(&folder));
         }

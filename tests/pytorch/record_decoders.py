@@ -1,6 +1,7 @@
 """Records tiny decoders with random weights in `decoders/`, with what Transformers makes of them.
 
-Run it with torch, transformers 4.46, onnxscript and safetensors installed.
+Run it with torch, transformers 4.46, onnxscript and safetensors installed. With the argument `qwen3` it records only
+that model, which needs transformers 4.51.
 """
 
 import json
@@ -52,6 +53,14 @@ def without_notes(path: Path) -> None:
     onnx.save(model, path)
 
 
+def language_model(name: str, config: transformers.PretrainedConfig) -> None:
+    model = randomised(transformers.AutoModelForCausalLM.from_config(config))
+    tokens = list(PROMPT)
+    for _ in range(20):
+        tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+    save(model.bfloat16(), name, tokens[len(PROMPT) :], max_shard_size="20KB" if name == "qwen2" else "1MB")
+
+
 def language_models() -> None:
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope |= {"original_max_position_embeddings": 32}
@@ -61,11 +70,7 @@ def language_models() -> None:
         "mistral": transformers.MistralConfig(**SIZES, **HEADS, sliding_window=4),
     }
     for name, config in configs.items():
-        model = randomised(transformers.AutoModelForCausalLM.from_config(config))
-        tokens = list(PROMPT)
-        for _ in range(20):
-            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
-        save(model.bfloat16(), name, tokens[len(PROMPT) :], max_shard_size="20KB" if name == "qwen2" else "1MB")
+        language_model(name, config)
     template = "{{ bos_token }} {% for message in messages %}{{ message.content.strip() }}{% endfor %} w22"
     (FOLDER / "llama/tokenizer_config.json").write_text(json.dumps({"chat_template": template, "bos_token": "w3"}))
 
@@ -107,6 +112,9 @@ def whisper() -> None:
 
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
-language_models()
-exported_models()
-whisper()
+if sys.argv[1:] == ["qwen3"]:
+    language_model("qwen3", transformers.Qwen3Config(**SIZES, **HEADS, head_dim=12))
+else:
+    language_models()
+    exported_models()
+    whisper()
