@@ -83,6 +83,11 @@ pub fn arg_extreme(dtype: DType, smallest: bool) -> TileCodelet {
     with_ordered!(dtype, |T| reduce::arg_extreme::<T>::__codelet(smallest))
 }
 
+/// As [`arg_extreme`], for floats of 16 or 32 bits along the innermost axis.
+pub fn arg_extreme_of_rows(dtype: DType, smallest: bool) -> TileCodelet {
+    with_float!(dtype, |T| reduce::arg_extreme_of_rows::<T>::__codelet(smallest))
+}
+
 /// Views: the queries, the keys, the values, the three of [`attention::Masks`], the live lengths, the result and the
 /// partial results. The keys and the values hold `cached`.
 pub fn attention(dtype: DType, cached: DType, settings: attention::Settings, share: attention::Share) -> TileCodelet {
@@ -136,6 +141,7 @@ pub(crate) fn register_all() {
             norm::channel_sums::<T>::register();
             reduce::reduce_runs::<T>::register();
             reduce::reduce_columns::<T>::register();
+            reduce::arg_extreme_of_rows::<T>::register();
             for cached in [F32, F16, Bf16] {
                 with_float!(cached, |C| forward::attention::<T, C>::register());
             }

@@ -124,6 +124,14 @@ impl Kernel for Gather {
             }
             return Ok(());
         }
+        if self.row_bytes == WORD {
+            // A copy of a known size is one move, and not a call.
+            let words = table.as_chunks::<WORD>().0;
+            for (position, target) in output.as_chunks_mut().0.iter_mut().enumerate() {
+                *target = words[self.indices.get(indices, position)?];
+            }
+            return Ok(());
+        }
         let row =
             |position| self.indices.get(indices, position).map(|row| &table[row * self.row_bytes..][..self.row_bytes]);
         let prefetches = table.len() >= LARGE_TABLE_BYTES;
@@ -138,6 +146,7 @@ impl Kernel for Gather {
     }
 }
 
+const WORD: usize = size_of::<f32>();
 /// A table of this size is beyond the nearer caches, so its rows are asked for ahead of their use.
 const LARGE_TABLE_BYTES: usize = 1 << 20;
 const ROWS_AHEAD: usize = 8;

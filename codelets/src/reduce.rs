@@ -259,3 +259,27 @@ pub(crate) fn arg_extreme<T: Element + PartialOrd>(slices: View<T>, mut winners:
         }
     }
 }
+
+/// As [`arg_extreme()`], along rows of floats. It finds a row's extreme, and then the first vector that holds it.
+#[codelet(overwrites)]
+pub(crate) fn arg_extreme_of_rows<S: Simd, T: Float>(
+    simd: S,
+    rows: View<T>,
+    mut winners: ViewMut<u32>,
+    smallest: bool,
+) {
+    for (row, winner) in rows.iter().zip(winners.iter_mut()) {
+        let extreme = if smallest { Reduction::Min.of_slice(simd, row) } else { Reduction::Max.of_slice(simd, row) };
+        let mut start = 0;
+        while start + S::LANES < row.len() {
+            let values = load(simd, &row[start..start + S::LANES]);
+            if simd.any(simd.either(simd.equal(values, extreme), simd.not(simd.equal(values, values)))) {
+                break;
+            }
+            start += S::LANES;
+        }
+        let extreme = simd.first(extreme);
+        let before = row[start..].iter().take_while(|value| value.to_f32() != extreme && !value.to_f32().is_nan());
+        winner[0] = (start + before.count()) as u32;
+    }
+}

@@ -2,7 +2,7 @@
 
 use tilewright::prelude::*;
 
-use crate::harness::{Any, check_f32, check_floats, evaluate};
+use crate::harness::{Any, check_f32, check_floats, evaluate, every_isa};
 use crate::reference::{self, Array, Random, erf, with};
 
 #[test]
@@ -171,6 +171,28 @@ fn epilogues_of_products() {
             .matmul(&x[1])
             .zip(&x[2], |a, b| a + b));
     }
+}
+
+#[program]
+fn extremes(x: Tensor![f32; 5, 75]) -> [Tensor![u32; 5]; 3] {
+    [x.argmax::<1>(), x.argmin::<1>(), x.cast::<bf16>().argmax::<1>()]
+}
+
+#[test]
+fn the_first_extreme_or_nan_of_a_long_row_wins() -> Result {
+    let mut x = [[0.0f32; 75]; 5];
+    let marks = [(0, 74, 1.0), (0, 16, -1.0), (1, 31, 2.0), (1, 32, 2.0), (1, 0, -0.0), (2, 5, f32::INFINITY)];
+    let nans = [(2, 70, f32::NAN), (2, 72, f32::NAN), (3, 17, f32::NAN), (3, 60, -9.0)];
+    marks.into_iter().chain(nans).for_each(|(row, column, value)| x[row][column] = value);
+    x[4] = [f32::NEG_INFINITY; 75];
+    let graph = Graph::new();
+    let extremes = extremes(&graph);
+    for options in every_isa() {
+        let mut session = graph.compile_with(&options)?;
+        let [largest, smallest, narrow] = session.run(&extremes, x.as_flattened())?;
+        assert_eq!([largest, smallest, narrow], [[74, 31, 70, 17, 0], [16, 0, 70, 17, 0], [74, 31, 70, 17, 0]]);
+    }
+    Ok(())
 }
 
 #[test]

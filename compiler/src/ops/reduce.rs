@@ -165,7 +165,13 @@ impl Operator for ArgExtreme {
         let position = order.iter().take_while(|&&axis| axis != self.axis).count();
         let length = sizes[position];
         let inner = sizes[position + 1..].iter().product::<usize>();
-        let codelet = built_in::arg_extreme(input.dtype, self.smallest);
+        let has_vectors = inner == 1 && length >= 2 * lowering.machine.lanes();
+        let codelet = match input.dtype {
+            DType::F32 | DType::F16 | DType::Bf16 if has_vectors => {
+                built_in::arg_extreme_of_rows(input.dtype, self.smallest)
+            }
+            _ => built_in::arg_extreme(input.dtype, self.smallest),
+        };
         let mut calls = lowering.tile_calls(self.name());
         for (tile, outer) in lowering.machine.partition(&sizes[..position], 2 * input.elements()) {
             calls.add(tile, &codelet, &[input.matrix_rows(&outer, length * inner), output.matrix_rows(&outer, inner)]);
