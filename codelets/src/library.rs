@@ -104,6 +104,12 @@ fn silu_slope(x: f32, gradient: f32) -> f32 {
     gradient * gate * x.mul_add(1.0 - gate, 1.0)
 }
 
+/// `x` times a ramp from 0 at −3 to 1 at 3.
+#[codelet]
+pub fn hard_swish(x: f32) -> f32 {
+    x * ((x + 3.0).clamp(0.0, 6.0) * (1.0 / 6.0))
+}
+
 #[cfg(test)]
 mod tests {
     use tilewright_runtime::{Cpu, DType};

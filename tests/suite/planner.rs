@@ -199,10 +199,20 @@ fn work_is_split_serially_to_fit_a_memory_limit() {
     assert_mentions(&error.to_string(), &["limit is 1000 bytes", "of 2 needs", "largest tensors", "409600 bytes"]);
 }
 
+/// It has the name of an activation that the products know.
+#[codelet]
+fn silu(x: f32) -> f32 {
+    x * (2.0 * x).sigmoid()
+}
+
 #[test]
 fn epilogues_in_the_registers_change_no_bit() {
     type Epilogue = fn(Any<f32>, Any<f32>, Any<f32>) -> Any<f32>;
-    let epilogues: [Epilogue; 5] = [
+    let epilogues: [Epilogue; 9] = [
+        |sums, bias, _| (sums + bias).silu(),
+        |sums, bias, residual| (sums + bias + residual).gelu(),
+        |sums, _, _| sums.relu().gelu(),
+        |sums, bias, _| silu(sums + bias),
         |sums, _, residual| sums + residual,
         |sums, bias, residual| (residual + (sums + bias)).relu(),
         |sums, bias, _| (sums + bias).clamp(-0.25, 0.5),

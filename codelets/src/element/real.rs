@@ -58,6 +58,19 @@ pub trait Real: Copy {
 #[derive(Clone, Copy)]
 pub struct Lanes<S>(pub(super) S);
 
+impl<S: Simd> Number<Lanes<S>> {
+    /// A vector, as a kernel passes it to an element codelet.
+    #[inline(always)]
+    pub(crate) fn of_vector(simd: S, value: S::Vector) -> Self {
+        Self { real: Lanes(simd), value }
+    }
+
+    #[inline(always)]
+    pub(crate) fn vector(self) -> S::Vector {
+        self.value
+    }
+}
+
 macro_rules! lanes_unary {
     ($($method:ident $variant:ident $code:expr),*) => {$(
         #[inline(always)]

@@ -32,7 +32,7 @@ impl<'de> Deserialize<'de> for Callee {
         let linked = inventory::iter::<LinkedElement>().filter(|linked| linked.0 == source).map(|linked| linked.1());
         let mut candidates =
             linked.filter_map(|own| if source == name { Some(own) } else { own.generated.map(|trace| trace()) });
-        let function = candidates.find(|function| is_same(&function.body, &body));
+        let function = candidates.find(|function| function.body.is_same_as(&body));
         Ok(Self(Arc::new(function.unwrap_or_else(|| Function {
             name: text::intern(&name),
             body,
@@ -44,15 +44,18 @@ impl<'de> Deserialize<'de> for Callee {
     }
 }
 
-fn is_same(first: &Expr, second: &Expr) -> bool {
-    let same_node = |(a, b): (&Node, &Node)| match (&a.op, &b.op) {
-        _ if a.arguments != b.arguments => false,
-        (Op::Call(a), Op::Call(b)) => is_same(&a.0.body, &b.0.body),
-        (a, b) => a == b,
-    };
-    first.outputs == second.outputs
-        && first.nodes.len() == second.nodes.len()
-        && first.nodes.iter().zip(&second.nodes).all(same_node)
+impl Expr {
+    /// Whether both compute the same in the same way. Codelets that they call compare by their bodies.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        let same_node = |(a, b): (&Node, &Node)| match (&a.op, &b.op) {
+            _ if a.arguments != b.arguments => false,
+            (Op::Call(a), Op::Call(b)) => a.0.body.is_same_as(&b.0.body),
+            (a, b) => a == b,
+        };
+        self.outputs == other.outputs
+            && self.nodes.len() == other.nodes.len()
+            && self.nodes.iter().zip(&other.nodes).all(same_node)
+    }
 }
 
 #[derive(Deserialize)]

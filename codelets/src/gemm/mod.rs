@@ -51,7 +51,7 @@ use std::ops::Range;
 
 pub use clock::cycle_seconds;
 use epilogue::Writer;
-pub use epilogue::{Epilogue, EpilogueInput, FIRST_OUTPUT};
+pub use epilogue::{Activation, Epilogue, EpilogueInput, FIRST_OUTPUT};
 pub use job::{Job, Panel, Segment};
 pub use kernel::{Format, MicroKernel, TileShape, VectorAxis};
 pub(crate) use micro::{DenseProduct, Matrix};

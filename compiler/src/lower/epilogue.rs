@@ -128,8 +128,10 @@ impl<'a> ProductResults<'a> {
         let dtypes: Vec<DType> = map.outputs.iter().map(|&output| graph.dtype(output)).collect();
 
         let epilogue = if let Some((epilogue, taken)) = fixed_epilogue::recognise(&expr, &described, &dtypes) {
-            let is_bias =
-                matches!(epilogue, Epilogue::Fixed { dtype: DType::F32, scale: false, addend: None, bounds: None, .. });
+            let is_bias = matches!(
+                epilogue,
+                Epilogue::Fixed { dtype: DType::F32, scale: false, addend: None, bounds: None, activation: None, .. }
+            );
             if only_bias && !is_bias {
                 return None;
             }

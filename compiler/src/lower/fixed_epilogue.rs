@@ -1,7 +1,7 @@
 //! Recognises the epilogues that the micro-kernels apply in their registers.
 
 use tilewright_codelets::expr::{Binary, Comparison, Expr, Id, Node, Op, Unary};
-use tilewright_codelets::gemm::{Epilogue, EpilogueInput};
+use tilewright_codelets::gemm::{Activation, Epilogue, EpilogueInput};
 use tilewright_runtime::DType;
 
 const SCALE: EpilogueInput = EpilogueInput { dtype: DType::F32, row_stride: 0, column_stride: 0 };
@@ -12,10 +12,12 @@ const BIAS: EpilogueInput = EpilogueInput { column_stride: 1, ..SCALE };
 pub(super) fn recognise(expr: &Expr, inputs: &[EpilogueInput], outputs: &[DType]) -> Option<(Epilogue, Vec<usize>)> {
     let (&[id], &[dtype @ (DType::F32 | DType::F16 | DType::Bf16)]) = (&expr.outputs[..], outputs) else { return None };
     let mut rest = Rest { expr, inputs, id, taken: Vec::new() };
-    let most = if dtype == DType::F32 { rest.bound(true) } else { None };
-    let mut least = if dtype == DType::F32 { rest.bound(false) } else { None };
+    let activation = if dtype == DType::F32 { rest.activation() } else { None };
+    let has_bounds = dtype == DType::F32 && activation.is_none();
+    let most = if has_bounds { rest.bound(true) } else { None };
+    let mut least = if has_bounds { rest.bound(false) } else { None };
     // A ReLU commutes with rounding, so it is matched for any type.
-    if least.is_none() && rest.peel(Op::Unary(Unary::Relu)) {
+    if least.is_none() && activation.is_none() && rest.peel(Op::Unary(Unary::Relu)) {
         least = Some(0.0);
     }
     rest.peel(Op::Round(dtype));
@@ -32,7 +34,8 @@ pub(super) fn recognise(expr: &Expr, inputs: &[EpilogueInput], outputs: &[DType]
         _ => [rest.operand(Binary::Mul, |input| input == SCALE).is_some(), false],
     };
     let bounds = most.or(least).map(|_| [least.unwrap_or(f32::NEG_INFINITY), most.unwrap_or(f32::INFINITY)]);
-    let epilogue = Epilogue::Fixed { scale, bias, addend: addend.map(|input| input.row_stride), bounds, dtype };
+    let epilogue =
+        Epilogue::Fixed { scale, bias, addend: addend.map(|input| input.row_stride), bounds, activation, dtype };
     (rest.node().op == Op::Input(0)).then(|| (epilogue, rest.taken.into_iter().rev().collect()))
 }
 
@@ -58,6 +61,13 @@ impl<'a> Rest<'a> {
     /// Takes off the last operation if it is `op`.
     fn peel(&mut self, op: Op) -> bool {
         (self.node().op == op).then(|| self.id = self.node().arguments[0]).is_some()
+    }
+
+    /// Takes off a call of an activation.
+    fn activation(&mut self) -> Option<Activation> {
+        let Node { op: Op::Result(0), arguments } = self.node() else { return None };
+        let Node { op: Op::Call(callee), arguments } = &self.expr.nodes[arguments[0].0] else { return None };
+        Activation::of(&callee.0).inspect(|_| self.id = arguments[0])
     }
 
     /// Takes off a commutative operation with a suitable input.

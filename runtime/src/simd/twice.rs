@@ -2,7 +2,8 @@
 
 use super::{Simd, sealed};
 
-/// Each lane gets the bits that `S` gives. `S` must have at most half of [`MAX_LANES`](super::MAX_LANES).
+/// Each lane gets the bits that `S` gives. What passes the lanes through memory, such as a sine, needs `S` to have at most
+/// half of [`MAX_LANES`](super::MAX_LANES).
 #[derive(Clone, Copy, Debug)]
 pub struct Twice<S>(pub S);
 

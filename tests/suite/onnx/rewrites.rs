@@ -1,8 +1,8 @@
 //! Each rewrite against the pieces that it replaces, in its value and its gradients, on ordinary and extreme numbers.
 
-use tilewright::Optimisation;
 use tilewright::onnx::{self, Model};
 use tilewright::prelude::*;
+use tilewright::{Inputs, Optimisation};
 
 use super::builder::*;
 use crate::harness::{assert_alike, assert_close, every_isa, widen};
@@ -53,6 +53,68 @@ fn activations_keep_their_values_and_gradients() {
         assert_fires(&model, name, &inputs);
         compare(name, &model, &inputs);
     }
+}
+
+#[test]
+fn hard_swish_and_gelu_by_tanh_are_found_in_each_form() {
+    let numbers = [
+        ("zero", 0.0),
+        ("half", 0.5),
+        ("one", 1.0),
+        ("three", 3.0),
+        ("six", 6.0),
+        ("c", 0.044_715),
+        ("k", 0.797_884_6),
+    ];
+    let constants = numbers.map(|(name, number)| scalar(name, number)).concat();
+    let ramp = nodes(&["a = Add x,three", "b = Clip a,zero,six"]);
+    let gate = nodes(&["t = Tanh p", "s = Add t,one"]);
+    let forms = [
+        ("hard_swish", nodes(&["y = HardSwish x"])),
+        ("hard_swish", [node("HardSigmoid", "x", "g", &[float("alpha", 1.0 / 6.0)]), nodes(&["y = Mul g,x"])].concat()),
+        ("hard_swish", [ramp.clone(), nodes(&["m = Mul x,b", "y = Div m,six"])].concat()),
+        ("hard_swish", [ramp.clone(), nodes(&["m = Div b,six", "y = Mul x,m"])].concat()),
+        (
+            "gelu_tanh",
+            [
+                nodes(&["a = Pow x,three", "b = Mul a,c", "d = Add x,b", "p = Mul d,k"]),
+                gate.clone(),
+                nodes(&["h = Mul x,half", "y = Mul h,s"]),
+            ]
+            .concat(),
+        ),
+        (
+            "gelu_tanh",
+            [
+                nodes(&["a = Mul x,c", "b = Mul x,a", "d = Add b,one", "e = Mul k,x", "p = Mul e,d"]),
+                gate,
+                nodes(&["h = Mul half,s", "y = Mul x,h"]),
+            ]
+            .concat(),
+        ),
+    ];
+    let mut x = Vec::from_iter(Random(1).floats(3 * 19).into_iter().map(|x| x * 4.0));
+    x[..9].copy_from_slice(&[0.0, 3.0, -3.0, 20.0, -20.0, 1e-30, EXTREMES[0], EXTREMES[1], EXTREMES[2]]);
+    let inputs: [Given<'_>; 1] = [("x", &[3, 19], &x)];
+    for (name, pieces) in forms {
+        let alone = model(17, &[any("x"), constants.clone(), pieces.clone(), output("y")]);
+        assert_fires(&alone, name, &inputs);
+        // With its gradient, the pieces are needed and stay. So only the values are compared, alone and as an epilogue.
+        let product = [floats("w", &[19, 37], &Random(2).floats(19 * 37)), nodes(&["x = MatMul rows,w"])].concat();
+        let after_product = model(17, &[any("rows"), constants.clone(), product, pieces, output("y")]);
+        for (model, input) in [(&alone, "x"), (&after_product, "rows")] {
+            for options in every_isa() {
+                let [fused, pieces] = [options.clone(), options.without(Optimisation::Rewrites)].map(|options| {
+                    let outputs =
+                        model.inference().predictor(&options).unwrap().run(&Inputs::new().with(input, [3, 19], &x));
+                    outputs.unwrap().get::<f32>("y").unwrap().0.to_vec()
+                });
+                assert_alike(name, &fused, &pieces);
+            }
+        }
+    }
+    let other = model(17, &[any("x"), constants, ramp, nodes(&["m = Mul x,b", "y = Div m,three"]), output("y")]);
+    assert!(!other.inference().shape("x", &[3]).build(&Options::new()).unwrap().to_string().contains("hard_swish"));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The epilogue: what is done to the sums of a product on their way to memory, while they are in registers or in L1.
 
+mod activation;
 mod expression;
 mod fixed;
 #[allow(unsafe_code)]
@@ -7,6 +8,7 @@ mod registers;
 
 use std::sync::Arc;
 
+pub use activation::Activation;
 pub(super) use expression::ExpressionWriter;
 pub(super) use fixed::FixedWriter;
 pub(super) use registers::RegisterWriter;
@@ -34,6 +36,8 @@ pub enum Epilogue {
         addend: Option<usize>,
         /// The least and the greatest result. NaN stays NaN.
         bounds: Option<[f32; 2]>,
+        /// What takes the place of the bounds. The output is then `f32`.
+        activation: Option<Activation>,
         /// The output's type.
         dtype: DType,
     },
@@ -56,7 +60,7 @@ pub enum Epilogue {
 impl Epilogue {
     /// Stores the sums as `dtype`, and does nothing else.
     pub fn identity(dtype: DType) -> Self {
-        Self::Fixed { scale: false, bias: false, addend: None, bounds: None, dtype }
+        Self::Fixed { scale: false, bias: false, addend: None, bounds: None, activation: None, dtype }
     }
 }
 
@@ -80,14 +84,14 @@ pub(super) enum Writer<'a> {
 impl<'a> Writer<'a> {
     pub(super) fn new(cpu: Cpu, epilogue: &'a Epilogue, operands: &'a Operands<'a>) -> Result<Self> {
         Ok(match epilogue {
-            &Epilogue::Fixed { scale, bias, addend, bounds, dtype } => {
+            &Epilogue::Fixed { scale, bias, addend, bounds, activation, dtype } => {
                 let mut inputs = (FIRST_OUTPUT + 1..).map(|operand| operands.read::<f32>(operand));
                 let mut next_if = |is_present: bool| if is_present { inputs.next() } else { None };
                 let scale = next_if(scale).map_or(1.0, |scale| scale[0]);
                 let bias = next_if(bias);
                 let addend = next_if(addend.is_some()).zip(addend);
                 let output = operands.output(FIRST_OUTPUT);
-                Self::Fixed(FixedWriter { output, dtype, scale, bias, addend, bounds, accumulates: false })
+                Self::Fixed(FixedWriter { output, dtype, scale, bias, addend, bounds, activation, accumulates: false })
             }
             Epilogue::Accumulate { clear_rows } => {
                 let mut output = operands.output(FIRST_OUTPUT);
@@ -99,6 +103,7 @@ impl<'a> Writer<'a> {
                     bias: None,
                     addend: None,
                     bounds: None,
+                    activation: None,
                     accumulates: true,
                 })
             }

@@ -100,7 +100,7 @@ impl<'a, 'b> Sweep<'a, 'b> {
         let rows_ahead = targets[count - 1].wrapping_sub(targets[0]).wrapping_add(1);
         let is_whole = const { AXIS != TERMS && AXIS != RAGGED_CHANNELS && is_common::<M::Simd>() }
             && self.panel.width == VECTORS * M::Simd::LANES;
-        let registers = self.fixed.as_deref_mut().filter(|_| is_whole);
+        let registers = self.fixed.as_deref_mut().filter(|fixed| is_whole && fixed.suits_registers());
         let registers = registers.map(|fixed| {
             RegisterWriter::<M::Simd, VECTORS>::new(instruction.simd(), fixed, self.rows.row_limit, self.panel.column)
         });

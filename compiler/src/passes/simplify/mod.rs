@@ -53,6 +53,8 @@ const RESTRUCTURE: &[Rule] = &[
     LAYER_NORM,
     ATTENTION,
     RELU_AFTER_POOL,
+    Rule { name: "gelu by tanh", apply: activations::gelu_tanh },
+    Rule { name: "hard swish", apply: activations::hard_swish },
     Rule { name: "reduction of narrow floats", apply: reorder::reduce_without_widening },
     Rule { name: "product with narrow floats", apply: reorder::multiply_without_widening },
     Rule { name: "rows of narrow floats", apply: reorder::gather_before_widening },

@@ -152,10 +152,7 @@ pub fn fold_scale(site: &mut Site<'_>) -> Option<Value> {
         let sources = map.inputs.iter().filter_map(|&input| per_channel(site, input, channels.of_result));
         sources.into_iter().any(|source| site.graph.ty(source).elements() > 1)
     };
-    let is_gain = match scale {
-        Some(_) => maps.iter().any(|(map, _)| has_channels(map)),
-        None => maps.len() == 2 && maps.iter().all(|(map, _)| has_channels(map)),
-    };
+    let is_gain = (scale.is_some() || maps.len() == 2) && maps.iter().any(|(map, _)| has_channels(map));
     is_gain.then_some(())?;
 
     let Type { dtype, shape } = site.graph.ty(site.value()).clone();
