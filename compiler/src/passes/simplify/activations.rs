@@ -4,60 +4,57 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, SQRT_2};
 
 use tilewright_codelets::element::Traced;
 use tilewright_codelets::expr::Binary::{Add, Div, Minimum, Mul};
-use tilewright_codelets::expr::Unary::{Erf, Relu, Sigmoid, Tanh};
+use tilewright_codelets::expr::Unary::{self, Erf, Relu, Sigmoid, Tanh};
 use tilewright_codelets::library;
 
 use super::Site;
-use super::term::Term;
+use super::term::{Term, is_near};
 use crate::graph::Value;
 
-/// `x · ½ · (1 + erf(x / √2))`, with the factors in any order.
-pub fn gelu(site: &mut Site<'_>) -> Option<Value> {
-    let (x, erf) = site.result()?.either(Mul, |pair, third| {
-        let [first, second] = pair.binary(Mul)?;
-        let factors = [first, second, third];
-        let (x, erf) = factors.iter().find_map(|&factor| one_plus_erf(factor))?;
-        let is_whole = factors.contains(&x) && factors.iter().any(|half| *half != x && half.is(0.5));
-        is_whole.then_some((x.tensor()?, erf.home()))
-    })?;
+/// The codelet `function` of `x`, in the type of the node's result.
+fn applied(site: &mut Site<'_>, x: Value, function: for<'a, 'b> fn(Traced<'a, 'b>) -> Traced<'a, 'b>) -> Option<Value> {
     let dtype = site.graph.dtype(site.value());
-    site.frees(erf).then_some(())?;
-    site.graph.map_one(&[x], dtype, |builder, x| Traced::run(builder, [x[0]], |[x]| [library::gelu(x)])[0]).ok()
+    site.graph.map_one(&[x], dtype, |builder, x| Traced::run(builder, [x[0]], |[x]| [function(x)])[0]).ok()
 }
 
-/// `x` and the error function, if `sum` is `1 + erf(x / √2)`.
-fn one_plus_erf(sum: Term<'_>) -> Option<(Term<'_>, Term<'_>)> {
-    let erf = sum.either(Add, |erf, one| (erf.unary(Erf).is_some() && one.is(1.0)).then_some(erf))?;
-    let scaled = erf.unary(Erf)?;
-    let quotient = scaled.binary(Div).filter(|[_, root]| root.is(SQRT_2)).map(|[x, _]| x);
-    let x = quotient.or_else(|| scaled.either(Mul, |x, factor| factor.is(FRAC_1_SQRT_2).then_some(x)))?;
-    Some((x, erf))
+/// `x`, if the node is `x · ½ · (1 + gate(y))` with the factors in any order, `fits(y, x)`, and nothing else needs the gate.
+fn half_gated(site: &Site<'_>, gate: Unary, fits: for<'a> fn(Term<'a>, Term<'a>) -> bool) -> Option<Value> {
+    let (x, gated) = site.result()?.either(Mul, |pair, third| {
+        let [first, second] = pair.binary(Mul)?;
+        let factors = [first, second, third];
+        let one_plus_gate =
+            |sum| Term::either(sum, Add, |gated, one| gated.unary(gate).filter(|_| one.is(1.0)).zip(Some(gated)));
+        let (y, gated) = factors.into_iter().find_map(one_plus_gate)?;
+        let x = factors.into_iter().find(|&x| fits(y, x))?;
+        factors.iter().any(|half| *half != x && half.is(0.5)).then_some((x.tensor()?, gated.home()))
+    })?;
+    site.frees(gated).then_some(x)
+}
+
+/// `x · ½ · (1 + erf(x / √2))`.
+pub fn gelu(site: &mut Site<'_>) -> Option<Value> {
+    let x = half_gated(site, Erf, |y, x| {
+        y.binary(Div).is_some_and(|[own, root]| own == x && root.is(SQRT_2))
+            || y.either(Mul, |own, factor| (own == x && factor.is(FRAC_1_SQRT_2)).then_some(())).is_some()
+    })?;
+    applied(site, x, |x| library::gelu(x))
+}
+
+/// `x · ½ · (1 + tanh(√(2/π) (x + 0.044715 x³)))`, with the polynomial in any form.
+pub fn gelu_tanh(site: &mut Site<'_>) -> Option<Value> {
+    let x = half_gated(site, Tanh, |y, x| {
+        let expected = [0.0, 1.0, 0.0, 0.044_715].map(|factor| factor * FRAC_2_PI.sqrt());
+        cubic(y, x, 0).is_some_and(|own| are_near(own, expected))
+    })?;
+    applied(site, x, |x| library::gelu_tanh(x))
 }
 
 /// `x · sigmoid(x)`.
 pub fn silu(site: &mut Site<'_>) -> Option<Value> {
     let (x, gate) =
         site.result()?.either(Mul, |x, gate| (gate.unary(Sigmoid)? == x).then_some((x.tensor()?, gate.home())))?;
-    let dtype = site.graph.dtype(site.value());
     site.frees(gate).then_some(())?;
-    site.graph.map_one(&[x], dtype, |builder, x| Traced::run(builder, [x[0]], |[x]| [library::silu(x)])[0]).ok()
-}
-
-/// `x · ½ · (1 + tanh(√(2/π) (x + 0.044715 x³)))`, with the factors in any order and the polynomial in any form.
-pub fn gelu_tanh(site: &mut Site<'_>) -> Option<Value> {
-    let (x, tanh) = site.result()?.either(Mul, |pair, third| {
-        let [first, second] = pair.binary(Mul)?;
-        let factors = [first, second, third];
-        let one_plus_tanh =
-            |sum| Term::either(sum, Add, |tanh, one| tanh.unary(Tanh).filter(|_| one.is(1.0)).zip(Some(tanh)));
-        let (argument, tanh) = factors.into_iter().find_map(one_plus_tanh)?;
-        let expected = [0.0, 1.0, 0.0, 0.044_715].map(|factor| factor * FRAC_2_PI.sqrt());
-        let x = factors.into_iter().find(|&x| cubic(argument, x, 0).is_some_and(|own| are_near(own, expected)))?;
-        factors.iter().any(|half| *half != x && half.is(0.5)).then_some((x.tensor()?, tanh.home()))
-    })?;
-    let dtype = site.graph.dtype(site.value());
-    site.frees(tanh).then_some(())?;
-    site.graph.map_one(&[x], dtype, |builder, x| Traced::run(builder, [x[0]], |[x]| [library::gelu_tanh(x)])[0]).ok()
+    applied(site, x, |x| library::silu(x))
 }
 
 /// `x · clamp(x + 3, 0, 6) / 6`, wherever the division is.
@@ -67,18 +64,16 @@ pub fn hard_swish(site: &mut Site<'_>) -> Option<Value> {
         let (gate, inner) = gate.unscaled();
         let [ramp, top] = gate.binary(Minimum)?;
         let (line, top) = (cubic(ramp.unary(Relu)?, x, 0)?, top.number().filter(|&top| top > 0.0)?);
-        let is_hard_swish = are_near(line.map(|factor| factor / top), [0.5, 1.0 / 6.0, 0.0, 0.0])
-            && are_near([top * inner * outer], [1.0]);
+        let is_hard_swish =
+            are_near(line.map(|factor| factor / top), [0.5, 1.0 / 6.0, 0.0, 0.0]) && is_near(top * inner * outer, 1.0);
         is_hard_swish.then_some((x.tensor()?, ramp.home()))
     })?;
-    let dtype = site.graph.dtype(site.value());
     (ramp == site.value() || site.frees(ramp)).then_some(())?;
-    site.graph.map_one(&[x], dtype, |builder, x| Traced::run(builder, [x[0]], |[x]| [library::hard_swish(x)])[0]).ok()
+    applied(site, x, |x| library::hard_swish(x))
 }
 
-/// Within the rounding of a few constants of `f32`.
-fn are_near<const N: usize>(own: [f64; N], expected: [f64; N]) -> bool {
-    own.iter().zip(expected).all(|(own, expected)| (own - expected).abs() <= expected.abs() * 4e-7)
+fn are_near(own: [f64; 4], expected: [f64; 4]) -> bool {
+    own.into_iter().zip(expected).all(|(own, expected)| is_near(own, expected))
 }
 
 /// The coefficients of `term`, from the constant one up, if it is a polynomial in `x` of at most the third degree.

@@ -11,6 +11,11 @@ use crate::graph::{Node, Value};
 use crate::ops::Primitive;
 use crate::ops::view::View;
 
+/// Exporters may have computed a constant in `f32`, or printed it with seven digits.
+pub(super) fn is_near(own: f64, wanted: f64) -> bool {
+    (own - wanted).abs() <= wanted.abs() * 4e-7
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Term<'a> {
     site: &'a Site<'a>,
@@ -151,9 +156,7 @@ impl<'a> Term<'a> {
             DType::Bf16 => bf16::from_f64(number).to_f64(),
             _ => number,
         };
-        // Exporters may have computed it in `f32`, or printed it with seven digits.
-        let is_near = |own: f64| [number, rounded].iter().any(|wanted| (own - wanted).abs() <= wanted.abs() * 4e-7);
-        self.number().is_some_and(is_near)
+        self.number().is_some_and(|own| is_near(own, number) || is_near(own, rounded))
     }
 
     /// What it is a constant multiple of, and that factor.
