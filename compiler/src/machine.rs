@@ -89,6 +89,12 @@ pub(crate) fn evenly(range: Range<usize>, parts: usize) -> impl Iterator<Item = 
     (0..parts).map(move |part| start(part)..start(part + 1))
 }
 
+/// Cuts `range` at each multiple of `size`. Each piece comes after the index of the group of that size that it is in.
+pub(crate) fn in_groups(range: Range<usize>, size: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let groups = range.start / size..range.end.div_ceil(size);
+    groups.map(move |group| (group, range.start.max(group * size)..range.end.min((group + 1) * size)))
+}
+
 /// The fewest even ranges that are at most `limit` long.
 pub(crate) fn blocks(range: Range<usize>, limit: usize) -> impl Iterator<Item = Range<usize>> {
     let count = range.len().div_ceil(limit.max(1));

@@ -9,6 +9,7 @@ use super::{Operator, Primitive};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::{BufferView, Lowering};
+use crate::machine::in_groups;
 
 /// Takes the heads, the cosines and the sines.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -68,8 +69,7 @@ impl Operator for Rotary {
         let codelet = built_in::rotary(heads.dtype, width, if self.is_reversed { -1.0 } else { 1.0 });
         let mut calls = lowering.tile_calls(self.name());
         for (tile, rows) in lowering.machine.partition(&cosines.shape[..2], heads.elements() / 2) {
-            for sample in rows.start / positions..rows.end.div_ceil(positions) {
-                let all = rows.start.max(sample * positions)..rows.end.min((sample + 1) * positions);
+            for (sample, all) in in_groups(rows, positions) {
                 let own = all.start - sample * positions..all.end - sample * positions;
                 let [source, target] =
                     [&heads, &result].map(|view| view.heads_side_by_side(sample, &(0..heads.shape[1]), &own));

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use tilewright_codelets::gemm::{MicroKernel, Panel, VectorAxis};
 
+use crate::machine::in_groups;
+
 /// The columns of a result, cut into panels that do not straddle groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Columns {
@@ -87,9 +89,7 @@ impl Columns {
 
     /// The parts of `panels` that lie in one group each.
     pub fn by_group(self, panels: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let count = self.panels_per_group();
-        let groups = self.group(panels.start)..panels.end.div_ceil(count);
-        groups.map(move |group| panels.start.max(group * count)..panels.end.min((group + 1) * count))
+        in_groups(panels.clone(), self.panels_per_group()).map(|(_, own)| own)
     }
 
     /// The panels for a vertex whose outputs start at the first of them. `offsets` gives each one's offsets in A and B.

@@ -11,6 +11,7 @@ use tilewright_runtime::{DType, Region, Result, SetKind, fail};
 use super::Masking;
 use crate::graph::{Graph, Initial, Node, Role, Type, Value};
 use crate::lower::{Lowering, read, write};
+use crate::machine::in_groups;
 use crate::ops::index::IndexCheck;
 use crate::ops::{Operator, replaced};
 
@@ -118,8 +119,7 @@ impl Operator for Append {
         let heads = new.shape[1];
         let mut task = lowering.task(self.name(), SetKind::Exchange).fallible();
         for (tile, share) in lowering.machine.partition(&new.shape[..2], new.elements()) {
-            for sequence in share.start / heads..share.end.div_ceil(heads) {
-                let all = share.start.max(sequence * heads)..share.end.min((sequence + 1) * heads);
+            for (sequence, all) in in_groups(share, heads) {
                 let own = new.at(sequence).sliced(0, &(all.start - sequence * heads..all.end - sequence * heads));
                 let kernel = cache::Append {
                     dtypes: [new.dtype, cache.dtype],

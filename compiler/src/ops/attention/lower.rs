@@ -12,6 +12,7 @@ use super::{Attention, Extras, ORDER};
 use crate::Machine;
 use crate::graph::{Node, Value};
 use crate::lower::{BufferView, Lowering, Matrix, TileCalls};
+use crate::machine::in_groups;
 
 /// With fewer queries, or narrower heads, converting the operands to a narrow format would cost what it saves.
 const MIN_NARROW_SIZE: usize = 16;
@@ -83,10 +84,7 @@ impl Views {
     fn vertices(&self, calls: Range<usize>, heads: usize) -> impl Iterator<Item = (Call, usize)> {
         // A vertex steps through all its operands evenly, which it cannot if two calls share their keys.
         let run = if heads == self.group { self.q.shape[1] / heads } else { 1 };
-        (calls.start / run..calls.end.div_ceil(run)).map(move |index| {
-            let own = calls.start.max(index * run)..calls.end.min((index + 1) * run);
-            (self.call(own.start, heads), own.len())
-        })
+        in_groups(calls, run).map(move |(_, own)| (self.call(own.start, heads), own.len()))
     }
 }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use tilewright_codelets::rows::{Run, push_row};
 
+use crate::machine::in_groups;
 use crate::ops::conv::{Axis, ConvShape};
 
 #[derive(Debug)]
@@ -146,17 +147,14 @@ impl Field {
     pub fn rows(&self, results: &Range<usize>, bytes: usize) -> Vec<Run> {
         let &FieldAxis { outputs, stride, .. } = self.last();
         let origin = self.anchor(results.start);
-        let of_line = |line: usize| {
-            let own = results.start.max(line * outputs)..results.end.min((line + 1) * outputs);
-            Run {
-                source: ((self.anchor(own.start) - origin) * bytes) as isize,
-                source_step: (stride * bytes) as isize,
-                row: own.start - results.start,
-                row_step: 1,
-                count: own.len(),
-            }
+        let of_line = |(_, own): (usize, Range<usize>)| Run {
+            source: ((self.anchor(own.start) - origin) * bytes) as isize,
+            source_step: (stride * bytes) as isize,
+            row: own.start - results.start,
+            row_step: 1,
+            count: own.len(),
         };
-        (results.start / outputs..results.end.div_ceil(outputs)).map(of_line).collect()
+        in_groups(results.clone(), outputs).map(of_line).collect()
     }
 
     /// The line of the input that a line of the field holds, unless it is padding.

@@ -14,9 +14,10 @@ use tilewright_runtime::simd::MAX_LANES;
 use tilewright_runtime::{DType, Region, Result, SetKind, fail};
 
 use super::field::Field;
-use super::vertices::{Vertices, by_sample, columns};
+use super::vertices::{Vertices, columns};
 use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::{BufferView, Lowering, Packing, read, row_major, write};
+use crate::machine::in_groups;
 use crate::ops::conv::{Axis, ConvShape, Pass, channels_last};
 use crate::ops::{Operator, Primitive, replaced, without};
 use crate::passes::layout::Layouts;
@@ -197,12 +198,11 @@ impl Operator for IntegerProduct {
         let [padded, paired] = [lowering.scratch(), lowering.scratch()];
         let mut vertices = Vertices::new(lowering, node, &order, workload, method.terms, method.packed);
         for Part { tile, rows, panels } in vertices.parts() {
-            for rows in by_sample(rows, sample_rows) {
+            for (sample, rows) in in_groups(rows, sample_rows) {
                 let pixels = field.covered(&rows);
                 let mut a = x.rows(&pixels, channels);
                 if is_staged {
                     let (copies, sources) = field.copies(&pixels);
-                    let sample = rows.start / sample_rows;
                     let spare = method.pairing.map_or(0, |[_, distance]| distance * channels) + MAX_LANES;
                     a = Region::contiguous(padded, 0..pixels.len() * channels + spare);
                     let operands = [x.rows(&sources, channels), filler.rows(&(sample..sample + 1), 1)].map(read);

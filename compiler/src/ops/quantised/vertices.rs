@@ -1,7 +1,5 @@
 //! The vertices that all integer products have in common.
 
-use std::ops::Range;
-
 use tilewright_codelets::gemm::integer::{IntegerKernel, IntegerProduct, Store, Terms};
 use tilewright_codelets::gemm::{MicroKernel, VectorAxis};
 use tilewright_codelets::rows::Run;
@@ -116,10 +114,4 @@ impl<'a> Vertices<'a> {
     pub fn close(self, lowering: &mut Lowering<'_>) -> Result {
         self.results.close(lowering, self.task)
     }
-}
-
-/// Cuts `rows` wherever a sample of so many `pixels` ends.
-pub fn by_sample(rows: Range<usize>, pixels: usize) -> impl Iterator<Item = Range<usize>> {
-    let samples = rows.start / pixels..rows.end.div_ceil(pixels);
-    samples.map(move |sample| rows.start.max(sample * pixels)..rows.end.min((sample + 1) * pixels))
 }
