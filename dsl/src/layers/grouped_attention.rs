@@ -53,12 +53,30 @@ impl<D: Dim, const HEADS: usize, const KEY_HEADS: usize, M: Dim> GroupedAttentio
         memory: Tensor<T, (B, K, M)>,
         attention: &Attention,
     ) -> Tensor<T, (B, Q, D)> {
-        let [of_queries, of_keys, of_values, of_result] = self.projections;
-        let queries = split_heads(project(x.retyped(), of_queries), HEADS);
-        let keys = split_heads(project(memory.retyped(), of_keys), KEY_HEADS);
-        let values = split_heads(project(memory.retyped(), of_values), KEY_HEADS);
-        project(attention.apply_any(queries, keys, values).swap_axes::<1, 2>().reshape_to(&x.shape()), of_result)
-            .retyped()
+        let [queries, keys, values] = self.heads(x.retyped(), memory.retyped());
+        self.merged(attention.apply_any(queries, keys, values), x)
+    }
+
+    /// The queries of `x`, and the keys and the values of `memory`.
+    #[track_caller]
+    fn heads<T: Float>(&self, x: Tensor<T, AnyShape>, memory: Tensor<T, AnyShape>) -> [Tensor<T, AnyShape>; 3] {
+        let [of_queries, of_keys, of_values, _] = self.projections;
+        [
+            split_heads(project(x, of_queries), HEADS),
+            split_heads(project(memory, of_keys), KEY_HEADS),
+            split_heads(project(memory, of_values), KEY_HEADS),
+        ]
+    }
+
+    /// The last projection of the `heads` that `x` has got.
+    #[track_caller]
+    fn merged<T: Float, B: Dim, Q: Dim>(
+        &self,
+        heads: Tensor<T, AnyShape>,
+        x: Tensor<T, (B, Q, D)>,
+    ) -> Tensor<T, (B, Q, D)> {
+        let [.., of_result] = self.projections;
+        project(heads.swap_axes::<1, 2>().reshape_to(&x.shape()), of_result).retyped()
     }
 
     /// As [`cross`](Self::cross), for shapes that only the graph checks.
@@ -94,12 +112,8 @@ impl<D: Dim, const HEADS: usize, const KEY_HEADS: usize> GroupedAttentionOf<D, H
         new: &Extension<C, B, Const<KEY_HEADS>, W, Q>,
         layer: usize,
     ) -> Tensor<T, (B, Q, D)> {
-        let [of_queries, of_keys, of_values, of_result] = self.projections;
-        let queries = split_heads(project(x.retyped(), of_queries), HEADS);
-        let keys = split_heads(project(x.retyped(), of_keys), KEY_HEADS);
-        let values = split_heads(project(x.retyped(), of_values), KEY_HEADS);
-        let heads: Tensor<T, AnyShape> = attention.cached(queries.handle, new.store_any(layer, keys, values).handles);
-        project(heads.swap_axes::<1, 2>().reshape_to(&x.shape()), of_result).retyped()
+        let [queries, keys, values] = self.heads(x.retyped(), x.retyped());
+        self.merged(attention.cached(queries.handle, new.store_any(layer, keys, values).handles), x)
     }
 
     /// As [`forward`](Self::forward), for a shape that only the graph checks.
