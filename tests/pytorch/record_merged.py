@@ -13,7 +13,8 @@ from torch import Tensor, nn
 import onnx
 
 FOLDER = Path(__file__).with_name("merged")
-RATE = 0.05
+# At 0.05, two steps of `Mixed` turn a rounding of its input into a change of 1e-3 in its output.
+RATE = 0.01
 
 
 class Gain(nn.Module):

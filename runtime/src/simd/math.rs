@@ -88,6 +88,19 @@ pub fn decay<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     simd.mul_add(less_one, scale, scale)
 }
 
+/// `2^-shift (e^x + 1)`, in fewer steps than [`exp`] takes. The first term must be normal, or else from 2^127.5 to
+/// 2^128.5, which gives infinity.
+#[inline(always)]
+fn one_plus_exp<S: Simd>(simd: S, x: S::Vector, shift: u32) -> S::Vector {
+    let bias = simd.splat(WHOLE + (127 - shift) as f32);
+    let exponent = simd.mul_add(x, simd.splat(LOG2_E), bias);
+    let power = simd.sub(exponent, bias);
+    let rest = simd.mul_add(power, simd.splat(-LN_2[1]), simd.mul_add(power, simd.splat(-LN_2[0]), x));
+    let one = simd.splat(1.0);
+    let mantissa = simd.mul_add(simd.mul_add(polynomial(simd, rest, EXP_TAIL), rest, one), rest, one);
+    simd.mul_add(mantissa, simd.shift_left(exponent, 23), simd.splat_bits((127 - shift) << 23))
+}
+
 /// For a positive finite `x`, the `(f, e)` with `x = (1 + f) * 2^e` and `1 + f` between √½ and √2.
 #[inline(always)]
 fn split_exponent<S: Simd>(simd: S, x: S::Vector) -> (S::Vector, S::Vector) {
@@ -161,17 +174,18 @@ pub fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let one = simd.splat(1.0);
     let near = simd.mul_add(simd.mul(polynomial(simd, square, NEAR_ZERO), square), size, size);
     // Beyond 10 the result is 1, and stopping there keeps subnormals out of the division.
-    let growth = exp(simd, simd.min(simd.splat(20.0), simd.add(size, size)));
-    let far = simd.sub(one, simd.div(simd.splat(2.0), simd.add(growth, one)));
+    let growth = one_plus_exp(simd, simd.min(simd.splat(20.0), simd.add(size, size)), 0);
+    let far = simd.sub(one, simd.div(simd.splat(2.0), growth));
     flip_sign(simd, simd.select(simd.less(size, simd.splat(0.625)), near, far), x)
 }
 
 /// `1 / (1 + e^-x)`, within 3 ulp.
 #[inline(always)]
 pub fn sigmoid<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let decay = exp(simd, simd.bits_or(x, simd.splat_bits(SIGN)));
-    let one = simd.splat(1.0);
-    simd.div(simd.select(simd.less(x, simd.splat(0.0)), decay, one), simd.add(decay, one))
+    // Both sides of the fraction are scaled down, so that the divisor overflows only where the result rounds to zero.
+    const SHIFT: u32 = 24;
+    let exponent = simd.min(simd.splat(105.3), simd.max(simd.splat(-20.0), neg(simd, x)));
+    simd.div(simd.splat_bits((127 - SHIFT) << 23), one_plus_exp(simd, exponent, SHIFT))
 }
 
 /// The error function, within 2 ulp.

@@ -54,7 +54,7 @@ fn predict(net: &Network, x: Tensor![f32; 2, 4, 4]) -> Tensor![f32; 2, 4, 4] {
 fn after_two_steps(network: &str, exporter: &str) -> (Network, Session, Vec<f32>) {
     let graph = Graph::new();
     let net = graph.add("", Model::open(export_path(network, exporter)).unwrap().network().unwrap());
-    let descend = descend(&graph, &net, &Sgd::new(&graph, 0.05));
+    let descend = descend(&graph, &net, &Sgd::new(&graph, 0.01));
     let predict = predict(&graph, &net);
     let mut session = graph.compile().unwrap();
     for _ in 0..2 {
