@@ -12,7 +12,7 @@
 //! # Invariant
 //!
 //! The arrivals of an epoch add up to exactly `arrivals_per_epoch`, and a tile's arrival is added only after the tile
-//! has finished, by the one thread that claimed it. Therefore:
+//! has finished: by the one thread that claimed it, or by one that has seen its [group](super::gather) finish. Therefore:
 //!
 //! - The epoch cannot advance while any of its tiles is unclaimed or running, so phases never overlap.
 //! - A thread that holds a claim is in the current epoch, so no arrival is counted for another epoch.

@@ -3,6 +3,7 @@
 mod barrier;
 mod clocks;
 mod context;
+mod gather;
 mod pool;
 mod schedule;
 mod stop;

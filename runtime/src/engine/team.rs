@@ -5,6 +5,10 @@
 //! thread without a core delays nobody, unless it loses the core inside a tile. The [barrier](super::barrier) states
 //! the invariant.
 //!
+//! Little of a phase's cost grows with the square of the threads. A thread looks for unstarted tiles only among a few
+//! neighbours', unless it finds some there. The calling thread looks at all, which is enough for every tile to be run.
+//! With many threads, arrivals are [gathered](super::gather) in groups before they reach the barrier.
+//!
 //! A run returns without waiting for its workers. So a worker touches the run's [`Context`] only while it holds a
 //! claim, which keeps the phase, and with it the run, from ending.
 
@@ -24,6 +28,7 @@ use std::{
 use super::barrier::Barrier;
 use super::clocks::{Clocks, defaults};
 use super::context::Context;
+use super::gather::Gatherer;
 use super::schedule::{Schedule, Slot};
 use crate::{DefaultFloatMode, Error, Executable, Phase, Result, Verified};
 
@@ -32,11 +37,19 @@ const PATIENCE: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 #[repr(align(128))]
-struct OwnCacheLine<T>(T);
+pub(super) struct OwnCacheLine<T>(pub T);
+
+/// What came of a thread's attempt to run some tiles.
+struct Outcome {
+    has_run: bool,
+    /// Whether it ended the phase.
+    is_last: bool,
+}
 
 pub(super) struct Team {
     /// Each phase that the threads share is one epoch of it, and so is the time between two schedules.
     barrier: Barrier,
+    gatherer: Gatherer,
     schedule: Schedule,
     /// The executable of the latest run, and its address. Both change only between schedules.
     code: Mutex<Option<Arc<Verified>>>,
@@ -65,6 +78,7 @@ impl Team {
     pub(super) fn new(seats: usize, max_tiles: usize) -> Self {
         Self {
             barrier: Barrier::new(max_tiles),
+            gatherer: Gatherer::new(seats),
             schedule: Schedule::default(),
             code: Mutex::new(None),
             code_address: AtomicUsize::new(0),
@@ -217,9 +231,11 @@ impl Team {
         let Phase { tiles, iterations, is_pinned, .. } = &executable.phases[slot.phase];
         let threads = self.threads();
         let first_of = |thread| tiles.partition_point(|work| work.tile * threads < thread * executable.tiles);
-        let own = first_of(thread)..first_of(thread + 1);
+        let tiles_of = |thread: usize| first_of(thread)..first_of(thread + 1);
+        let own = tiles_of(thread);
         let goes_down = self.next_goes_down(thread, tiles.len());
-        if self.run_unclaimed(thread, epoch, slot, tiles.len(), in_order(own.clone(), goes_down)) {
+        let claim = |index: &usize| self.claim(*index, epoch);
+        if self.run_claimed(thread, epoch, slot, tiles.len(), in_order(own.clone(), goes_down).filter(claim)).is_last {
             return;
         }
         // In a loop the others are nearly always about to finish, and looking at their claims would slow them down.
@@ -229,9 +245,24 @@ impl Team {
         if *is_pinned && self.owners_come(epoch, tiles.len()) {
             return;
         }
-        // Others' tiles are taken from the far end, which their owners reach last.
-        let others = in_order(0..own.start, !goes_down).chain(in_order(own.end..tiles.len(), !goes_down));
-        self.run_unclaimed(thread, epoch, slot, tiles.len(), others);
+        // Others' tiles are taken from the far end, which their owners reach last. If a neighbour's first and last have both
+        // been claimed, so have those between, or whoever took the last will take them.
+        let neighbours = (0..threads.next_power_of_two().ilog2()).map(|bit| thread ^ (1 << bit));
+        let from_both_ends = |neighbour: usize| {
+            [!goes_down, goes_down].map(|down| in_order(tiles_of(neighbour), down).take_while(claim))
+        };
+        let nearby = neighbours.filter(|&neighbour| neighbour < threads).flat_map(from_both_ends).flatten();
+        let outcome = self.run_claimed(thread, epoch, slot, tiles.len(), nearby);
+        if !outcome.is_last && (outcome.has_run || thread == 0) {
+            let others = in_order(0..own.start, !goes_down).chain(in_order(own.end..tiles.len(), !goes_down));
+            self.run_claimed(thread, epoch, slot, tiles.len(), others.filter(claim));
+        }
+    }
+
+    /// Claims the tile at this position of a phase's list, unless another thread has.
+    fn claim(&self, index: usize, epoch: u64) -> bool {
+        let claim = &self.claims[index].0;
+        claim.load(Relaxed) < epoch && claim.fetch_max(epoch, Relaxed) < epoch
     }
 
     /// Waits a while for the other threads to claim all of a phase's `count` tiles, and returns whether they have.
@@ -247,46 +278,41 @@ impl Team {
         false
     }
 
-    /// Runs those of `tiles` that this thread can claim, of the phase's `count`, and adds their arrivals. Returns
-    /// whether that ended the phase.
-    fn run_unclaimed(
+    /// Runs the tiles that `claimed` claims for this thread, of the phase's `count`, and adds their arrivals.
+    fn run_claimed(
         &self,
         thread: usize,
         epoch: u64,
         slot: Slot,
         count: usize,
-        tiles: impl Iterator<Item = usize>,
-    ) -> bool {
-        let is_claimed = |index: &usize| {
-            let claim = &self.claims[*index].0;
-            claim.load(Relaxed) < epoch && claim.fetch_max(epoch, Relaxed) < epoch
-        };
-        let mut claimed = tiles.filter(is_claimed).peekable();
+        claimed: impl Iterator<Item = usize>,
+    ) -> Outcome {
+        let mut claimed = claimed.peekable();
         if claimed.peek().is_none() {
-            return false;
+            return Outcome { has_run: false, is_last: false };
         }
         // SAFETY: the claim keeps the epoch open until its arrival is added, and the caller's frame lives until then.
         let context = unsafe { &*self.context.load(Acquire).cast::<Context<'_>>() };
         let clocks = context.clocks;
         // With clocks, one arrival is held back until the phase's time has been recorded.
         let held_back = u64::from(clocks.is_some());
-        // Each tile is one arrival, except the first, which makes up the rest of the epoch.
-        let first_tile_arrivals = self.barrier.arrivals_per_epoch() - held_back - (count as u64 - 1);
-        let mut arrivals = 0;
+        let mut tally = self.gatherer.tally(count, self.barrier.arrivals_per_epoch() - held_back);
         for index in claimed {
             // SAFETY: only this thread has claimed the tile, and only it has this seat.
             unsafe { self.run_tile(context, slot, index, thread) };
-            arrivals += if index == 0 { first_tile_arrivals } else { 1 };
+            // This comes before the tile's arrival, after which the epoch may end.
+            if self.failed.load(Relaxed) {
+                self.schedule.stop_after(epoch);
+            }
+            tally.add(index);
         }
-        if self.failed.load(Relaxed) {
-            self.schedule.stop_after(epoch);
-        }
-        let is_last = self.barrier.arrive(arrivals) == held_back;
+        let arrivals = tally.close();
+        let is_last = arrivals > 0 && self.barrier.arrive(arrivals) == held_back;
         if is_last && let Some(clocks) = clocks {
             clocks.end_phase(slot.phase);
             self.barrier.arrive(held_back);
         }
-        is_last
+        Outcome { has_run: true, is_last }
     }
 
     /// # Safety
