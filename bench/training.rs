@@ -1,4 +1,5 @@
-//! What parameter groups and recomputation cost in the training step of a transformer of 12 blocks.
+//! What parameter groups and recomputation cost in the training step of a transformer of 12 blocks, and how long that
+//! takes to compile for many threads.
 
 use std::time::Instant;
 
@@ -46,7 +47,23 @@ fn train(net: &Net, adam: &AdamW, variant: Variant, symbols: Tensor![u32; 16, 12
     loss
 }
 
+/// Prints the shortest of a few times. Each has a graph of its own, so none finds a plan in a cache.
+fn time_compiling(threads: usize) -> Result {
+    let mut times = Vec::new();
+    for _ in 0..5 {
+        let graph = Graph::new();
+        train(&graph, &graph.module("net"), &AdamW::new(&graph, 1e-4), Variant::Plain);
+        let start = Instant::now();
+        let _compiled = graph.build(&Options::new().threads(threads))?;
+        times.push(start.elapsed());
+    }
+    times.sort();
+    println!("compiling for {threads} threads: {:.1?}", times[0]);
+    Ok(())
+}
+
 fn main() -> Result {
+    [2, 16, 64].into_iter().try_for_each(time_compiling)?;
     let mut runs = Vec::new();
     for variant in [Variant::Plain, Variant::Groups, Variant::Recomputed] {
         let graph = Graph::new();

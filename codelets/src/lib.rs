@@ -26,6 +26,7 @@ pub mod random;
 pub mod rank;
 pub mod reduce;
 pub mod refusal;
+#[allow(unsafe_code)]
 mod register;
 pub mod registry;
 pub mod resample;
@@ -52,7 +53,7 @@ pub mod __private {
 
     pub use crate::linked::{Identity, Linked, Scalar, Storable, Unstorable, all_stored};
     pub use crate::slice::{SliceCodelet, SliceParameter, Slices};
-    pub use crate::strip::Register;
+    pub use crate::strip::Registers;
     pub use crate::tile::{Call, Extent, ScratchSize, TileCodelet, TileDefinition};
     pub use crate::without_graphs as in_graphs;
 }

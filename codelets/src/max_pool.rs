@@ -1,7 +1,7 @@
 //! Max pooling and its gradient, with channels last.
 
 use tilewright_macros::codelet;
-use tilewright_runtime::simd::{Simd, Stored, is_common};
+use tilewright_runtime::simd::{Simd, Stored, is_common, math};
 use tilewright_runtime::{Element, View, ViewMut};
 
 use crate::rows::{Class, Windows};
@@ -58,6 +58,19 @@ pub(crate) fn max_pool<S: Simd, T: Element + Stored, W: Element + Stored>(
     let pixels = pixels.as_slice().expect(DENSE);
     let maxima = maxima.as_mut_slice().expect(DENSE);
     let winners = winners.as_mut_slice().expect(DENSE);
+    if winners.is_empty() {
+        each_block!(windows, channels, S, W, |taps, anchor, pixel, first, width, V| {
+            let mut best = [simd.splat(f32::NEG_INFINITY); V];
+            for tap in taps {
+                let source = &pixels[(anchor + tap.offset) as usize * channels + first..][..width];
+                for vector in 0..V {
+                    best[vector] = math::maximum(simd, T::load(simd, &source[vector * S::LANES..]), best[vector]);
+                }
+            }
+            store(simd, best, &mut maxima[pixel * channels + first..][..width]);
+        });
+        return;
+    }
     each_block!(windows, channels, S, W, |taps, anchor, pixel, first, width, V| {
         let mut best = [simd.splat(f32::NEG_INFINITY); V];
         let mut winner = [simd.splat(taps.first().map_or(0, |tap| tap.index) as f32); V];
@@ -73,9 +86,7 @@ pub(crate) fn max_pool<S: Simd, T: Element + Stored, W: Element + Stored>(
             }
         }
         store(simd, best, &mut maxima[pixel * channels + first..][..width]);
-        if !winners.is_empty() {
-            store(simd, winner, &mut winners[pixel * channels + first..][..width]);
-        }
+        store(simd, winner, &mut winners[pixel * channels + first..][..width]);
     });
 }
 

@@ -87,6 +87,8 @@ stored_as_one_of! {
     RowProduct gemm::RowProduct,
     Scatter index::Scatter,
     ScatterSum index::ScatterSum,
+    Sliding gemm::sliding::Sliding,
+    SlidingWeights gemm::sliding::SlidingWeights,
     Slice slice::SliceVertex,
     SumRows sparse::SumRows,
     Tile tile::TileVertex,

@@ -5,6 +5,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use tilewright_runtime::Target;
 
+use crate::plan::FAR_BANDWIDTH;
+
 /// What a graph is compiled for. On one architecture, only `target` and `winograd` can change a result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Machine {
@@ -18,6 +20,8 @@ pub struct Machine {
     pub l1_bytes: usize,
     /// The size of its second-level cache.
     pub l2_bytes: usize,
+    /// The size of the cache that the cores share, or 0 if there is none.
+    pub l3_bytes: usize,
     /// The scratch memory that a plan should stay within.
     pub scratch_bytes: usize,
     /// Whether the planner may choose Winograd's method.
@@ -31,13 +35,14 @@ pub struct Machine {
 impl Machine {
     /// With this machine's caches, and no memory limit.
     pub fn new(target: Target, tiles: usize, threads: usize, winograd: bool) -> Self {
-        let [l1_bytes, l2_bytes] = tilewright_runtime::machine::cache_bytes();
+        let [l1_bytes, l2_bytes, l3_bytes] = tilewright_runtime::machine::cache_bytes();
         Self {
             target,
             tiles,
             threads,
             l1_bytes,
             l2_bytes,
+            l3_bytes,
             scratch_bytes: usize::MAX,
             winograd,
             grain: 8_000,
@@ -49,10 +54,37 @@ impl Machine {
         self.target.lanes()
     }
 
+    /// The bytes that reach a core in a cycle, where it reads so many again and again.
+    pub(crate) fn bandwidth(&self, bytes: usize) -> f64 {
+        /// From memory, when all cores read at once.
+        const MEMORY_BANDWIDTH: f64 = 4.0;
+        /// A second-level cache gives nearly half a line in each cycle, but no more than a vector.
+        const NEAR_BANDWIDTH: f64 = 28.0;
+        match bytes {
+            _ if bytes <= self.l2_bytes => NEAR_BANDWIDTH.min((self.lanes() * size_of::<f32>()) as f64),
+            _ if bytes <= self.l3_bytes / self.threads => FAR_BANDWIDTH,
+            _ => MEMORY_BANDWIDTH,
+        }
+    }
+
     /// Over how many tiles to split so many cycles of work. Powers of two make neighbouring operations split alike.
     pub(crate) fn parts(&self, cycles: usize) -> usize {
         let worthwhile = cycles.checked_div(self.grain).unwrap_or(usize::MAX).max(1);
-        if worthwhile >= self.tiles { self.tiles } else { 1 << worthwhile.ilog2() }
+        let most = self.most_parts(cycles);
+        if worthwhile >= most { most } else { 1 << worthwhile.ilog2() }
+    }
+
+    /// The tiles that so many cycles of work may use. Several parts for each thread let the others help one that falls
+    /// behind. With many threads, that pays for the time to compile them only if they are long.
+    pub(crate) fn most_parts(&self, cycles: usize) -> usize {
+        const FEW_THREADS: usize = 4;
+        const LONG_PART_CYCLES: usize = 200_000;
+        let mut parts = self.tiles;
+        while self.threads > FEW_THREADS && parts.is_multiple_of(2 * self.threads) && cycles / parts < LONG_PART_CYCLES
+        {
+            parts /= 2;
+        }
+        parts
     }
 
     /// The tile that runs `part`, when `parts` are spaced evenly over all tiles.

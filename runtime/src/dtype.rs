@@ -50,6 +50,7 @@ pub enum DType {
 
 impl DType {
     /// The bytes that one element takes.
+    #[inline]
     pub const fn bytes(self) -> usize {
         match self {
             Self::I64 | Self::U64 | Self::F64 => 8,

@@ -256,6 +256,13 @@ impl<'a, T: Element> View<'a, T> {
         self.0.hull_length().map(|length| unsafe { slice::from_raw_parts(self.0.start, length) })
     }
 
+    /// Its first element. The pointer may be used to read all its rows.
+    #[doc(hidden)]
+    #[inline]
+    pub fn start(&self) -> *const T {
+        self.0.start
+    }
+
     /// From one row to the next, in elements.
     #[doc(hidden)]
     #[inline]

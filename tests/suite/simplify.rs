@@ -18,12 +18,23 @@ fn has_fired(compiled: &Compiled, rule: &str) -> bool {
 /// Compares the value and the gradient of `build` with and without the pass, also for NaN and infinities in `x`.
 #[track_caller]
 fn check(rule: &str, shape: &[usize], build: impl FnOnce(&Graph, Any<f32>) -> Any<f32>) {
+    compare(rule, shape, true, build);
+}
+
+/// As [`check`], for a rule that does not fire where a gradient needs its pieces.
+#[track_caller]
+fn check_value(rule: &str, shape: &[usize], build: impl FnOnce(&Graph, Any<f32>) -> Any<f32>) {
+    compare(rule, shape, false, build);
+}
+
+#[track_caller]
+fn compare(rule: &str, shape: &[usize], has_gradient: bool, build: impl FnOnce(&Graph, Any<f32>) -> Any<f32>) {
     let graph = Graph::new();
     let x: Any<f32> = graph.input_with_shape("x", shape);
     let ([y, slope], step) = graph.fwd(|| {
         let y = build(&graph, x);
         let seed = graph.constant_with_shape(&y.shape(), Random(2).floats(y.shape().iter().product()));
-        [y, y.backward_with(seed, x).of(x)]
+        [y, if has_gradient { y.backward_with(seed, x).of(x) } else { -x }]
     });
     let forward = graph.program("forward", sequence![upload(x), step, download(y), download(slope)]);
     for options in every_isa() {
@@ -76,6 +87,62 @@ fn a_chain_of_views_is_one_view() {
 #[test]
 fn a_reduction_reads_narrow_floats() {
     check("reduction of narrow floats", &[5, 37], |_, x| x.cast::<bf16>().cast::<f32>().sum::<1>());
+}
+
+#[test]
+fn a_softmax_in_pieces_is_one_operation() {
+    check_value("softmax", &[5, 37], |_, x| {
+        let powers = (x - x.max_along::<1>()).exp();
+        powers / powers.sum_along::<1>()
+    });
+    check_value("softmax", &[5, 37, 3], |_, x| {
+        let powers = (x - x.max_along::<1>().detach()).exp();
+        powers * (1.0 / powers.sum_along::<1>())
+    });
+    check_value("log softmax", &[5, 37], |_, x| {
+        let shifted = x - x.max_along::<1>();
+        shifted - shifted.exp().sum_along::<1>().ln()
+    });
+}
+
+#[test]
+fn a_norm_in_pieces_needs_no_parameters() {
+    let normalised = |x: Any<f32>| x / (x.square().mean_along::<1>() + 1e-3).sqrt();
+    check_value("norm without parameters", &[5, 37], |_, x| normalised(x));
+    check_value("norm without parameters", &[5, 37], |_, x| normalised(x - x.mean_along::<1>()));
+    check_value("norm without parameters", &[5, 37], |graph, x| {
+        normalised(x - x.mean_along::<1>()) * weights(graph, "gain", &[37])
+    });
+    check_value("layer norm", &[5, 37], |graph, x| {
+        normalised(x - x.mean_along::<1>()) * weights(graph, "gain", &[37]) + weights(graph, "shift", &[37])
+    });
+}
+
+#[test]
+fn zeros_around_an_input_become_the_padding() {
+    check("padding into convolution", &[2, 5, 6, 7], |graph, x| {
+        let conv: Conv2d<5, 17, 3, Stride<2>> = graph.module("conv");
+        let padded = x.fit::<Shape![2, 5, 6, 7]>().pad::<2, 0, 1>().pad::<3, 2, 1>();
+        conv.forward_any(padded.fit::<AnyShape>())
+    });
+}
+
+#[test]
+fn a_transposed_convolution_to_few_channels_takes_whole_windows() {
+    check("transposed convolution by windows", &[2, 5, 4, 7], |graph, x| {
+        let convolution = Convolution::new([Window::new().stride(2), Window::new().stride(3)]);
+        convolution.input_gradient(x, weights(graph, "w", &[5, 3, 2, 3]), &[2, 3, 8, 21])
+    });
+}
+
+#[test]
+fn a_product_with_one_hot_rows_is_a_gather() {
+    check_value("product with one-hot rows", &[3, 11, 1], |graph, x| {
+        // Some labels are negative, and some are beyond the last row.
+        let labels = (x * 9.0).cast::<i32>();
+        let all = graph.constant_with_shape(&[7], Vec::from_iter(0..7));
+        labels.equal(all).cast::<f32>().matmul(weights(graph, "table", &[7, 19]))
+    });
 }
 
 #[test]

@@ -165,5 +165,5 @@ fn the_small_tasks_of_many_parameters_are_balanced_and_change_no_bit() {
         let mut session = graph.compile_with(&Options::new().threads(2).tiles(tiles)).unwrap();
         ([(); 4].map(|()| session.run(&train, ([0.5; 6], [0, 2])).unwrap()), session.to_string())
     });
-    assert!(alone.0 == balanced.0 && balanced.1.contains("adam, on tile 7"), "{}", balanced.1);
+    assert!(alone.0 == balanced.0 && balanced.1.contains("adam, on tile 4"), "{}", balanced.1);
 }

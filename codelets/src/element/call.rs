@@ -8,7 +8,7 @@ use tilewright_runtime::{Cpu, with_lanes};
 use super::real::{Lanes, Tracer};
 use super::{Lift, Number, Real};
 use crate::expr::{Builder, Function, Native, Op};
-use crate::strip::{Register, STRIP};
+use crate::strip::{Registers, STRIP};
 
 /// The body of an element codelet with `I` inputs and `O` outputs.
 pub trait Codelet<const I: usize, const O: usize> {
@@ -51,36 +51,35 @@ pub fn trace<C: Codelet<I, O>, const I: usize, const O: usize>() -> Function {
 #[inline(always)]
 pub fn run_native<C: Codelet<I, O>, const I: usize, const O: usize>(
     cpu: Cpu,
-    registers: &mut [Register],
+    registers: &mut Registers<'_>,
     inputs: &[usize],
     outputs: &[usize],
-    length: usize,
 ) {
-    let inputs: [usize; I] = std::array::from_fn(|index| inputs[index]);
-    let outputs: [usize; O] = std::array::from_fn(|index| outputs[index]);
-    with_lanes!(cpu, |simd| run_lanes::<_, C, I, O>(simd, registers, inputs, outputs, length))
+    with_lanes!(cpu, |simd| registers.map(
+        simd,
+        inputs,
+        outputs,
+        #[inline(always)]
+        |vectors| on_lanes::<_, C, I, O>(simd, vectors)
+    ))
 }
 
 #[inline(always)]
-fn run_lanes<S: Simd, C: Codelet<I, O>, const I: usize, const O: usize>(
+fn on_lanes<S: Simd, C: Codelet<I, O>, const I: usize, const O: usize>(
     simd: S,
-    registers: &mut [Register],
-    inputs: [usize; I],
-    outputs: [usize; O],
-    length: usize,
-) {
+    vectors: [S::Vector; I],
+) -> [S::Vector; O] {
     let real = Lanes(simd);
-    for vector in 0..length.min(STRIP).div_ceil(S::LANES) {
-        let at = vector * S::LANES;
-        let mut numbers = [0f32.lift(real); I];
-        for index in 0..I {
-            numbers[index].value = simd.load(&registers[inputs[index]][at..at + S::LANES]);
-        }
-        let results = C::evaluate(real, numbers);
-        for index in 0..O {
-            simd.store(results[index].value, &mut registers[outputs[index]][at..at + S::LANES]);
-        }
+    let mut numbers = [0f32.lift(real); I];
+    for index in 0..I {
+        numbers[index].value = vectors[index];
     }
+    let results = C::evaluate(real, numbers);
+    let mut vectors = [simd.splat(0.0); O];
+    for index in 0..O {
+        vectors[index] = results[index].value;
+    }
+    vectors
 }
 
 /// An argument of a call in which plain `f32` numbers may be mixed with vectors or tensors.

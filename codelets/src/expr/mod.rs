@@ -25,15 +25,14 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use tilewright_runtime::{Cpu, DType};
 
-use crate::register::Register;
+use crate::register::Registers;
 
 /// The index of a node in its expression.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Id(pub usize);
 
-/// A codelet's compiled code. It takes all registers, the indices of its inputs and outputs among them, and the length of
-/// the strip.
-pub type Native = fn(Cpu, &mut [Register], inputs: &[usize], outputs: &[usize], usize);
+/// A codelet's compiled code. It takes all registers, and the indices of its inputs and outputs among them.
+pub type Native = fn(Cpu, &mut Registers<'_>, inputs: &[usize], outputs: &[usize]);
 
 /// An element codelet.
 #[derive(Debug)]

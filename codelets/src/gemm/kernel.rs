@@ -147,12 +147,18 @@ impl MicroKernel {
         usable.max_by_key(|kernel| kernel.format.terms_per_word()).expect("every target has a kernel for f32")
     }
 
+    /// The cycles that so many independent multiply-adds or loads take.
+    pub fn issue_cycles(&self, instructions: usize) -> f64 {
+        instructions as f64 / self.cost.per_cycle
+    }
+
     /// The estimated cycles for `rows` sums of `steps` each, over a panel that is `vectors` wide.
     pub fn panel_cycles(&self, axis: VectorAxis, vectors: usize, rows: f64, steps: f64) -> f64 {
         const LOOP_OVERHEAD: f64 = 1.06;
         const TILE_SETUP_CYCLES: f64 = 25.0;
+        let height = micro::full_height(self.tile.rows, vectors, self.tile.vectors);
         let vectors = vectors as f64;
-        let tiles = (rows / self.tile.rows as f64).ceil().max(1.0);
+        let tiles = (rows / height as f64).ceil().max(1.0);
         let extra_loads = if axis == VectorAxis::Channels { vectors } else { 0.0 };
         let step = ((rows / tiles * vectors + extra_loads) / self.cost.per_cycle).max(self.cost.latency);
         // Along the terms, the lanes of each sum have to be added first.

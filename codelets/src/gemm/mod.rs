@@ -43,6 +43,8 @@ pub mod narrow;
 pub mod pack;
 mod prefetch;
 mod row;
+#[allow(unsafe_code)]
+pub mod sliding;
 pub mod wide;
 #[allow(unsafe_code)]
 pub mod winograd;
@@ -155,7 +157,7 @@ impl Kernel for Gemm {
         let mut writer = Writer::new(cpu, &self.epilogue, operands)?;
         let Some(first_job) = self.jobs.first() else { return Ok(()) };
         let b = operands.read::<f32>(2);
-        let prefetcher = &writer.prefetcher();
+        let prefetcher = &writer.prefetcher(first_job.prefetches);
         let mut rows = RowBlock::new(first_job, cpu, self.kernel, self.axis, operands.read(1), b);
         for (index, job) in self.jobs.iter().enumerate() {
             rows.start(job);
@@ -206,6 +208,7 @@ impl Kernel for Gemm {
                         expression.write(sums, pitch, rows.targets(), &joined)?;
                     }
                 }
+                writer.finish(cpu, rows.targets());
             }
         }
         Ok(())

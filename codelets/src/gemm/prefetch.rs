@@ -3,10 +3,8 @@
 use tilewright_runtime::simd::prefetch;
 use tilewright_runtime::{ALIGNMENT, DType};
 
-use super::Panel;
-
 /// A matrix with the result's rows and columns.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Stream {
     start: *const u8,
     /// In bytes.
@@ -21,24 +19,38 @@ impl Stream {
 }
 
 /// Prefetches the first few matrices that an epilogue touches. A core cannot have many more cache misses in flight.
-#[derive(Default)]
-pub(super) struct EpiloguePrefetcher([Option<Stream>; 3]);
+#[derive(Clone, Copy, Default)]
+pub(super) struct EpiloguePrefetcher {
+    streams: [Stream; 3],
+    count: usize,
+}
 
 impl EpiloguePrefetcher {
     /// Adds a matrix, unless there are enough already.
     pub(super) fn add(&mut self, stream: Stream) {
-        if let Some(slot) = self.0.iter_mut().find(|slot| slot.is_none()) {
-            *slot = Some(stream);
+        if let Some(slot) = self.streams.get_mut(self.count) {
+            *slot = stream;
+            self.count += 1;
         }
     }
 
-    /// Prefetches the panel's columns in some rows of each matrix.
+    /// The same matrices, from this element on.
     #[inline(always)]
-    pub(super) fn prefetch(&self, rows: &[usize], panel: &Panel) {
-        for Stream { start, pitch, element_bytes } in self.0.iter().map_while(|&stream| stream) {
-            for byte in (0..panel.width * element_bytes).step_by(ALIGNMENT) {
-                let start = start.wrapping_add(panel.column * element_bytes + byte);
-                rows.iter().for_each(|row| prefetch(start.wrapping_add(row.wrapping_mul(pitch))));
+    pub(super) fn from(mut self, row: usize, column: usize) -> Self {
+        for Stream { start, pitch, element_bytes } in self.streams.iter_mut().take(self.count) {
+            *start = start.wrapping_add(row.wrapping_mul(*pitch)).wrapping_add(column * *element_bytes);
+        }
+        self
+    }
+
+    /// Prefetches the first cache lines of some rows in each matrix.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, rows: &[usize], lines: usize) {
+        for Stream { start, pitch, .. } in self.streams.iter().take(self.count) {
+            for row in rows {
+                for line in 0..lines {
+                    prefetch(start.wrapping_add(row.wrapping_mul(*pitch)).wrapping_add(line * ALIGNMENT));
+                }
             }
         }
     }
@@ -48,19 +60,39 @@ impl EpiloguePrefetcher {
 /// of it, as the weights of most networks do not stay in the cache.
 pub(super) struct PanelPrefetcher {
     at: *const u8,
-    step: usize,
+    step: isize,
 }
 
 impl PanelPrefetcher {
     /// Covers `words` from `start` on in so many steps, but never more than a cache line in each.
     #[inline(always)]
     pub(super) fn new(start: *const f32, words: usize, steps: usize) -> Self {
-        Self { at: start.cast(), step: (words * size_of::<f32>()).div_ceil(steps.max(1)).min(ALIGNMENT) }
+        Self { at: start.cast(), step: (words * size_of::<f32>()).div_ceil(steps.max(1)).min(ALIGNMENT) as isize }
+    }
+
+    /// The same from its start downwards, for a sum that takes its terms from the last to the first.
+    #[inline(always)]
+    pub(super) fn downwards(self) -> Self {
+        Self { step: -self.step, ..self }
     }
 
     #[inline(always)]
     pub(super) fn advance(&mut self) {
         prefetch(self.at);
-        self.at = self.at.wrapping_add(self.step);
+        self.at = self.at.wrapping_offset(self.step);
+    }
+
+    /// Whether [`Self::advance_four`] misses no cache line.
+    #[inline(always)]
+    pub(super) fn is_slow(&self) -> bool {
+        2 * self.step.unsigned_abs() <= ALIGNMENT
+    }
+
+    /// Takes four steps in fewer instructions.
+    #[inline(always)]
+    pub(super) fn advance_four(&mut self) {
+        prefetch(self.at);
+        prefetch(self.at.wrapping_offset(2 * self.step));
+        self.at = self.at.wrapping_offset(4 * self.step);
     }
 }

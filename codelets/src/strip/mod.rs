@@ -4,14 +4,16 @@ pub(crate) mod double;
 mod float;
 pub(crate) mod integer;
 mod integer_vectors;
+mod interpreter;
 mod program;
 mod transfer;
 
-pub use program::{Interpreter, Program, Slot};
+pub use interpreter::{Interpreter, Slot, Tensors};
+pub use program::Program;
 pub use transfer::{Source, store, store_rows};
 pub(crate) use transfer::{gather, transposed_square, with_integer};
 
-pub use crate::register::{Register, STRIP};
+pub use crate::register::{Block, Register, Registers, STRIP};
 
 /// A strip of integers.
 pub type IntegerRegister = [i64; STRIP];

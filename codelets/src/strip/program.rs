@@ -1,23 +1,24 @@
-//! Gives each node of an expression a register, and steps through them.
+//! Turns an expression into instructions, and gives each node a register.
 
-use bytemuck::cast_slice_mut;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
-use tilewright_runtime::{Cpu, DType, Result};
+use tilewright_runtime::DType;
 
-use super::{IntegerRegister, Register, float, integer};
+use super::{IntegerRegister, Register};
 use crate::expr::{Arguments, Builder, Callee, Expr, Function, Id, IntegerOp, Node, Op, ops::Cost};
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Instruction {
+pub(super) struct Instruction {
     #[serde(deserialize_with = "runnable")]
-    op: Op,
-    arguments: Registers,
-    results: Registers,
+    pub op: Op,
+    pub arguments: Indices,
+    pub results: Indices,
+    /// For each result, the first of the program's outputs that it is.
+    pub outputs: SmallVec<[Option<usize>; 1]>,
 }
 
 /// Indices of registers. Most instructions have at most two.
-type Registers = SmallVec<[usize; 2]>;
+type Indices = SmallVec<[usize; 2]>;
 
 /// Deserialises an operation, and refuses a call of a codelet whose compiled code this process lacks.
 fn runnable<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Op, D::Error> {
@@ -33,27 +34,21 @@ fn runnable<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Op, D::
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Program {
     /// The instructions whose results are the same for every strip. They run once.
-    setup: Box<[Instruction]>,
-    body: Box<[Instruction]>,
-    outputs: Box<[Output]>,
+    pub(super) setup: Box<[Instruction]>,
+    pub(super) body: Box<[Instruction]>,
+    pub(super) outputs: Box<[Output]>,
+    /// Whether the body has one instruction besides its inputs, and no input is an output.
+    pub(super) is_one_step: bool,
     /// How many registers of each kind it needs.
-    floats: usize,
+    pub(super) floats: usize,
     integers: usize,
 }
 
 /// The register that holds an output.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Output {
-    register: usize,
-    is_integer: bool,
-}
-
-/// One register.
-pub enum Slot<'a> {
-    /// Of floats or truth values.
-    Float(&'a mut Register),
-    /// Of integers.
-    Integer(&'a mut IntegerRegister),
+pub(super) struct Output {
+    pub register: usize,
+    pub is_integer: bool,
 }
 
 #[derive(Default)]
@@ -86,26 +81,31 @@ impl Program {
         let mut files = [RegisterFile::default(), RegisterFile::default()];
         let mut setup = Vec::new();
         let mut body = Vec::new();
-        let mut registers = Vec::<Registers>::with_capacity(expr.nodes.len());
+        let mut registers = Vec::<Indices>::with_capacity(expr.nodes.len());
         let mut uniform = Vec::<bool>::with_capacity(expr.nodes.len());
         for (index, node) in expr.nodes.iter().enumerate() {
             let from_arguments = || node.arguments.iter().all(|argument| uniform[argument.0]);
             uniform.push(node.op.input().map_or_else(from_arguments, |input| inputs[input].1));
             if let Op::Result(output) = node.op {
-                registers.push(Registers::from_slice(&[registers[node.arguments[0].0][output]]));
+                registers.push(Indices::from_slice(&[registers[node.arguments[0].0][output]]));
                 continue;
             }
             // The setup runs first, so its registers cannot be ones that an earlier instruction of the body uses.
             let file = &mut files[usize::from(node.op.gives_integer())];
             let count = if let Op::Call(Callee(function)) = &node.op { function.body.outputs.len() } else { 1 };
-            let results: Registers = (0..count).map(|_| file.take(uniform[index])).collect();
+            let results: Indices = (0..count).map(|_| file.take(uniform[index])).collect();
             let arguments = node.arguments.iter().map(|argument| registers[argument.0][0]).collect();
             registers.push(results.clone());
-            if uniform[index] { &mut setup } else { &mut body }.push(Instruction {
-                op: node.op.clone(),
-                arguments,
-                results,
-            });
+            let output = |result: usize| {
+                let is_result = |id: &Id| match expr.nodes[id.0] {
+                    Node { op: Op::Result(own), ref arguments } => (arguments[0].0, own) == (index, result),
+                    _ => id.0 == index,
+                };
+                expr.outputs.iter().position(is_result)
+            };
+            let outputs = (0..count).map(output).collect();
+            let list = if uniform[index] { &mut setup } else { &mut body };
+            list.push(Instruction { op: node.op.clone(), arguments, results, outputs });
             for argument in &node.arguments {
                 if last_use[argument.0] == index && !uniform[argument.0] {
                     last_use[argument.0] = 0;
@@ -117,7 +117,10 @@ impl Program {
             register: registers[output.0][0],
             is_integer: expr.nodes[output.0].op.gives_integer(),
         };
+        let is_one_step = body.iter().filter(|instruction| instruction.op.input().is_none()).count() == 1
+            && expr.outputs.iter().all(|output| expr.nodes[output.0].op.input().is_none());
         Self {
+            is_one_step,
             setup: setup.into(),
             body: body.into(),
             outputs: expr.outputs.iter().map(output).collect(),
@@ -129,27 +132,6 @@ impl Program {
     /// The memory that its registers take.
     pub fn scratch_bytes(&self) -> usize {
         self.floats * size_of::<Register>() + self.integers * size_of::<IntegerRegister>()
-    }
-
-    /// Runs the setup for strips of up to `length`. `load` fills that many elements of a register with a broadcast input.
-    pub fn start<'a>(
-        &'a self,
-        cpu: Cpu,
-        scratch: &'a mut [u8],
-        length: usize,
-        load: &mut dyn FnMut(usize, Slot<'_>),
-    ) -> Result<Interpreter<'a>> {
-        let mut interpreter = self.interpreter(cpu, scratch);
-        interpreter.set_up(length, load)?;
-        Ok(interpreter)
-    }
-
-    /// An interpreter that has yet to run its setup.
-    pub fn interpreter<'a>(&'a self, cpu: Cpu, scratch: &'a mut [u8]) -> Interpreter<'a> {
-        let (floats, integers) = scratch[..self.scratch_bytes()].split_at_mut(self.floats * size_of::<Register>());
-        let floats = cast_slice_mut::<u8, f32>(floats).as_chunks_mut().0;
-        let integers = cast_slice_mut::<u8, i64>(integers).as_chunks_mut().0;
-        Interpreter { cpu, program: self, floats, integers }
     }
 }
 
@@ -211,58 +193,4 @@ fn simplified(expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Expr 
         _ => copies[flat.outputs[index].0],
     };
     builder.finish(&outputs.iter().enumerate().map(stored).collect::<Vec<_>>())
-}
-
-/// A program with its registers.
-pub struct Interpreter<'a> {
-    cpu: Cpu,
-    program: &'a Program,
-    floats: &'a mut [Register],
-    integers: &'a mut [IntegerRegister],
-}
-
-impl Interpreter<'_> {
-    /// Computes what all strips of up to `length` share. `load` fills that many elements of a register with an input.
-    pub fn set_up(&mut self, length: usize, load: &mut dyn FnMut(usize, Slot<'_>)) -> Result {
-        self.execute(&self.program.setup, length, load)
-    }
-
-    /// Computes one strip. `load` fills a register with that many elements of an input.
-    pub fn run(&mut self, length: usize, load: &mut dyn FnMut(usize, Slot<'_>)) -> Result {
-        self.execute(&self.program.body, length, load)
-    }
-
-    /// A result of the last strip.
-    pub fn output(&mut self, index: usize) -> Slot<'_> {
-        let Output { register, is_integer } = self.program.outputs[index];
-        self.slot(register, is_integer)
-    }
-
-    fn slot(&mut self, register: usize, is_integer: bool) -> Slot<'_> {
-        if is_integer { Slot::Integer(&mut self.integers[register]) } else { Slot::Float(&mut self.floats[register]) }
-    }
-
-    fn execute(
-        &mut self,
-        instructions: &[Instruction],
-        length: usize,
-        load: &mut dyn FnMut(usize, Slot<'_>),
-    ) -> Result {
-        for Instruction { op, arguments, results } in instructions {
-            match op {
-                Op::Input(input) | Op::Integer(IntegerOp::Input(input)) => {
-                    load(*input, self.slot(results[0], op.gives_integer()))
-                }
-                Op::Call(Callee(function)) => {
-                    let native = function.native.expect("the other codelets have been expanded");
-                    native(self.cpu, self.floats, arguments, results, length);
-                }
-                Op::Integer(op) => {
-                    integer::execute(self.cpu, *op, self.floats, self.integers, arguments, results[0], length)?
-                }
-                op => float::execute(self.cpu, op, self.floats, arguments, results[0], length),
-            }
-        }
-        Ok(())
-    }
 }

@@ -46,6 +46,22 @@ impl Source<'_> {
         }
     }
 
+    /// Whether [`Self::load_planes`] takes so many columns. Those of a picture are its colours.
+    pub(crate) fn has_few_planes(self, columns: usize) -> bool {
+        self.dtype == DType::F32 && (2..=4).contains(&columns)
+    }
+
+    /// Loads rows that start at `first` and at the elements after it. A transposed square would be mostly empty.
+    pub(crate) fn load_planes(self, cpu: Cpu, first: usize, [rows, columns]: [usize; 2], slot: Slot<'_>) {
+        let Slot::Float(register) = slot else { unreachable!("floats go to registers of floats") };
+        let (source, target) = (&cast_slice(self.bytes)[first..], &mut register[..rows * columns]);
+        with_simd!(cpu, |simd| match columns {
+            2 => interleave::<2>(source, self.step, target),
+            3 => interleave::<3>(source, self.step, target),
+            _ => interleave::<4>(source, self.step, target),
+        });
+    }
+
     #[inline(never)]
     fn convert(self, cpu: Cpu, rows: &[usize], columns: usize, slot: Slot<'_>) {
         let Self { bytes, dtype, step } = self;
@@ -56,6 +72,21 @@ impl Source<'_> {
             Slot::Integer(register) => with_integer!(dtype, |T| {
                 with_simd!(cpu, |simd| load_integers::<T>(cast_slice(bytes), step, rows, columns, register))
             }),
+        }
+    }
+}
+
+/// The optimiser turns this into shuffles.
+#[inline(always)]
+fn interleave<const PLANES: usize>(source: &[f32], step: usize, target: &mut [f32]) {
+    let target = target.as_chunks_mut::<PLANES>().0;
+    let mut planes = [source; PLANES];
+    for (index, plane) in planes.iter_mut().enumerate() {
+        *plane = &source[index * step..][..target.len()];
+    }
+    for (row, target) in target.iter_mut().enumerate() {
+        for (target, plane) in target.iter_mut().zip(planes) {
+            *target = plane[row];
         }
     }
 }

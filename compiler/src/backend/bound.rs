@@ -115,7 +115,7 @@ impl BoundBuffers {
         let position = self.hoisted.len();
         let first = *self.known.entry((key, reads.clone())).or_insert(position);
         // A convolution's plan is reported with a compute set of its own.
-        if first != position && task.plan.is_none() {
+        if first != position && task.plans.is_empty() {
             self.indices.extend(outputs.zip(self.hoisted[first].writes.iter().copied()));
             return false;
         }

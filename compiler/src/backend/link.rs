@@ -45,7 +45,7 @@ impl Linker {
                     let position = tiles.partition_point(|work| work.tile < tile);
                     tiles[position].vertices.push(vertex);
                 }
-                self.planned_sets.extend(task.plan.map(|plan| (plan, self.sets.len())));
+                self.planned_sets.extend(task.plans.map(|plan| (plan, self.sets.len())));
                 self.sets.push(task.set);
             }
             self.phases.push(Phase { tiles, iterations, runs_freely, is_pinned });

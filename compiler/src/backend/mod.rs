@@ -3,6 +3,7 @@
 mod allocate;
 mod balance;
 mod bound;
+mod history;
 mod link;
 mod schedule;
 mod share;
@@ -44,7 +45,7 @@ pub fn assemble(lowering: &Lowering<'_>, Units { hoisted, work, host_buffers }: 
         let keeps_barriers = skipped.contains(&Optimisation::BarrierRemoval);
         let mut schedule = Schedule { keeps_barriers, first_phase: linker.phases.len(), ..Schedule::default() };
         let step = schedule.extend(tasks, &lowering.storage);
-        schedule.balance(&lowering.storage, machine.tiles);
+        schedule.balance(&lowering.storage, &machine);
         allocator.allocate(&mut schedule);
         linker.add(unit, schedule, step);
     }

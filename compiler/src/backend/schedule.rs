@@ -3,41 +3,11 @@
 use std::{mem::take, ops::Range};
 
 use rustc_hash::FxHashMap;
-use smallvec::{SmallVec, smallvec};
 use tilewright_runtime::{BufferId, Motion, Operand, Region, Step, Trail};
 
+use super::history::History;
+use crate::Machine;
 use crate::lower::{Life, Storage, Task, Work};
-
-/// What one tile reads, or writes, of one buffer in one phase. A large tensor has thousands of regions, and most
-/// conflicts are ruled out for all of a tile's at once.
-struct Accesses {
-    phase: usize,
-    tile: usize,
-    /// The bytes that cover all regions.
-    hull: Range<usize>,
-    regions: SmallVec<[Region; 1]>,
-}
-
-impl Accesses {
-    fn may_overlap(&self, region: &Region) -> bool {
-        let other = region.hull();
-        self.hull.start < other.end
-            && other.start < self.hull.end
-            && self.regions.iter().any(|own| own.may_overlap(region))
-    }
-
-    /// Adds a region to the last of `list`, or else starts another.
-    fn record(list: &mut Vec<Self>, phase: usize, tile: usize, region: Region) {
-        let hull = region.hull();
-        match list.last_mut() {
-            Some(last) if (last.phase, last.tile) == (phase, tile) => {
-                last.hull = last.hull.start.min(hull.start)..last.hull.end.max(hull.end);
-                last.regions.push(region);
-            }
-            _ => list.push(Self { phase, tile, hull, regions: smallvec![region] }),
-        }
-    }
-}
 
 /// Consecutive phases that are repeated.
 #[derive(Clone)]
@@ -63,10 +33,10 @@ pub struct Schedule {
 
 impl Schedule {
     /// Distributes the small tasks of the phases that are in no loop.
-    pub fn balance(&mut self, storage: &[Storage], tiles: usize) {
+    pub fn balance(&mut self, storage: &[Storage], machine: &Machine) {
         for (index, tasks) in self.phases.iter_mut().enumerate() {
             if !self.cycles.iter().any(|cycle| cycle.phases.contains(&index)) {
-                super::balance::balance(tasks, storage, tiles);
+                super::balance::balance(tasks, storage, machine);
             }
         }
     }
@@ -160,9 +130,9 @@ fn tiles_meet(tasks: &[Task], count: usize, storage: &[Storage]) -> bool {
 fn into_phases(tasks: Vec<Task>, storage: &[Storage]) -> Vec<Vec<Task>> {
     let mut phases: Vec<Vec<Task>> = Vec::new();
     // For each buffer, its reads and its writes.
-    let mut history: FxHashMap<BufferId, [Vec<Accesses>; 2]> = FxHashMap::default();
+    let mut history: FxHashMap<BufferId, [History; 2]> = FxHashMap::default();
     let mut after_checks = 0;
-    for task in tasks {
+    for (number, task) in tasks.into_iter().enumerate() {
         let shared = || task.operands().filter(|(_, operand)| storage[operand.region.buffer.0].life != Life::Scratch);
         // Independent work, such as packing weights, goes one phase back, where it holds up nothing that follows.
         let mut phase = phases.len().saturating_sub(2);
@@ -175,19 +145,14 @@ fn into_phases(tasks: Vec<Task>, storage: &[Storage]) -> Vec<Vec<Task>> {
             }
             let rivals =
                 history.get(&operand.region.buffer).map_or(&[][..], |lists| &lists[usize::from(!operand.writes)..]);
-            for other in rivals.iter().flatten() {
-                let needed = other.phase + usize::from(other.tile != tile);
-                if needed > phase && other.may_overlap(&operand.region) {
-                    phase = needed;
-                }
-            }
+            phase = rivals.iter().fold(phase, |phase, rival| rival.earliest(phase, tile, &operand.region));
         }
         // Buffers live for whole phases. So a large result is not made early, or beside work that it does not need.
         if is_large && phase + 1 < phases.len() {
             phase = phases.len();
         }
         for (tile, &Operand { region, writes }) in shared() {
-            Accesses::record(&mut history.entry(region.buffer).or_default()[usize::from(writes)], phase, tile, region);
+            history.entry(region.buffer).or_default()[usize::from(writes)].record(number, phase, tile, region);
         }
         if task.is_fallible {
             after_checks = after_checks.max(phase + 1);

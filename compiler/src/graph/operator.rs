@@ -1,13 +1,13 @@
 //! All that the graph, the passes and the drivers of gradients and lowering ask of an operator.
 
-use std::{any::Any, fmt, sync::Arc};
+use std::{any::Any, fmt, ops::Range, sync::Arc};
 
 use tilewright_runtime::{Result, fail};
 
 use super::{Graph, Node, Value};
 use crate::Machine;
 use crate::gradient::Backward;
-use crate::lower::{Lowering, PartRead, Placements};
+use crate::lower::{Banding, Lowering, PartRead, Placements, Task};
 use crate::ops::Primitive;
 use crate::ops::registry::StoredOperator;
 use crate::passes::layout::Layouts;
@@ -113,6 +113,22 @@ pub(crate) trait Operator: StoredOperator + Any + fmt::Debug + Send + Sync {
     /// The blocks of mapped variables that its vertices read, so that the parts can make room for them.
     fn part_reads(&self, _node: &Node, _graph: &Graph, _placements: &Placements, _machine: &Machine) -> Vec<PartRead> {
         Vec::new()
+    }
+
+    /// Whether some rows of its result may need only a run of rows of its first input.
+    fn works_in_bands(&self) -> bool {
+        false
+    }
+
+    /// How it does so, if it can here. All its inputs but the first have their memory.
+    fn banding(&self, _node: &Node, _lowering: &Lowering<'_>) -> Option<Banding> {
+        None
+    }
+
+    /// Gives its result memory, and returns the task for these rows of it. A vertex has the number of its band in place
+    /// of a tile. It is called only if there is a [banding](Self::banding).
+    fn lower_in_bands(&self, _node: &Node, _lowering: &mut Lowering<'_>, _bands: &[Range<usize>]) -> Result<Task> {
+        fail!(Internal, "{} does not work in bands", self.name());
     }
 
     /// Adds its tasks, and gives each result its memory. It is not called if all results are empty, unless the node

@@ -21,6 +21,18 @@ impl Subject {
         let shapes = if is_terse || node.op.is_view() { String::new() } else { shapes(node, graph, flops > 0.0) };
         Self { category: node.op.category(), shapes, flops }
     }
+
+    /// For nodes of which each reads the result of the one before.
+    pub fn of_chain(nodes: &[&Node], graph: &Graph, is_terse: bool) -> Self {
+        let mut shapes = String::new();
+        let tensors = [nodes[0].inputs[0]].into_iter().chain(nodes.iter().map(|node| node.outputs[0]));
+        for ty in tensors.map(|value| graph.ty(value)).filter(|_| !is_terse) {
+            shapes += if shapes.is_empty() { "" } else { " → " };
+            push_type(&mut shapes, ty.dtype, &ty.shape);
+        }
+        let flops = nodes.iter().map(|node| node.op.flops(node, graph)).sum();
+        Self { category: nodes[0].op.category(), shapes, flops }
+    }
 }
 
 /// As in `[32,784], [784,10] → [32,10]`: the first two inputs and the first result. If all have one shape, the inputs are
@@ -99,7 +111,7 @@ impl Lowering<'_> {
             vertices: Vec::new(),
             is_fallible: false,
             is_pinned: false,
-            plan: None,
+            plans: 0..0,
             copies: Vec::new(),
         }
     }

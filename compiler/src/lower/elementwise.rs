@@ -102,6 +102,21 @@ impl Lowering<'_> {
         self.push_map(task, &identity, std::slice::from_ref(source), std::slice::from_ref(target), order);
     }
 
+    /// Copies a dense `source` to `target`, which is like it except for the gaps after each run of its innermost axis.
+    pub fn copy_rows_into(&mut self, task: &mut Task, source: &BufferView, target: &BufferView, order: &[usize]) {
+        let width = source.shape[order[order.len() - 1]];
+        let shape = [source.elements() / width, width];
+        let as_matrix = |view: &BufferView| view.permuted(order).reshaped(&shape).expect("its rows are evenly spaced");
+        let (source, target) = (as_matrix(source), as_matrix(target));
+        let identity = Expr::identity(source.dtype);
+        let scratch = self.scratch();
+        for (tile, rows) in self.machine.partition(&shape[..1], 3 * source.elements() / self.machine.lanes()) {
+            let [inputs, outputs] = [&source, &target].map(|view| [view.sliced(0, &rows)]);
+            let plan = map_plan(&identity, &inputs, &outputs);
+            add_map(task, tile, &plan, scratch, [&inputs, &outputs], 0..rows.len() * width);
+        }
+    }
+
     /// Reduces the middle axis of a dense tensor. The order of the terms depends only on the sizes.
     pub fn reduce(&mut self, reduction: Reduction, input: &BufferView, sizes: [usize; 3], output: &BufferView) {
         let [outer, length, inner] = sizes;

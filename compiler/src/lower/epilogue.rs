@@ -14,11 +14,10 @@ use crate::ops::map::expression;
 /// Up to so many columns, an expression is faster in a task of its own, which takes them as one long row.
 const FEW_COLUMNS: usize = 4;
 
-/// The tensors that a product's epilogue writes and reads. Each result is a dense matrix whose columns are its
-/// innermost axis.
+/// The tensors that a product's epilogue writes and reads. Each result is a matrix whose columns are its innermost axis.
 pub(super) struct Operands<'a> {
-    width: usize,
-    outputs: Vec<BufferView>,
+    /// Each with the distance between its rows.
+    outputs: Vec<(BufferView, usize)>,
     inputs: Vec<(BufferView, EpilogueInput)>,
     /// The map that was fused with the product.
     map: Option<&'a Node>,
@@ -29,24 +28,24 @@ pub(super) struct Operands<'a> {
 impl<'a> Operands<'a> {
     /// For an epilogue that only stores the sums of `node`.
     pub fn of_sums(lowering: &mut Lowering<'_>, node: &'a Node, order: &[usize]) -> Self {
-        let sums = lowering.output(node.outputs[0], order);
-        let width = sums.shape[order[order.len() - 1]];
-        Self { width, outputs: vec![sums], inputs: Vec::new(), map: node.epilogue.as_deref(), applies_map: false }
+        let outputs = vec![matrix(lowering, node, node.outputs[0], order)];
+        Self { outputs, inputs: Vec::new(), map: node.epilogue.as_deref(), applies_map: false }
     }
 
-    /// For one that applies `map`.
+    /// For one that applies the map that was fused with `node`.
     pub fn of_map(
         lowering: &mut Lowering<'_>,
-        map: &'a Node,
+        node: &'a Node,
         inputs: Vec<(BufferView, EpilogueInput)>,
         order: &[usize],
     ) -> Self {
-        let outputs = Vec::from_iter(map.outputs.iter().map(|&output| lowering.output(output, order)));
-        Self { width: outputs[0].shape[order[order.len() - 1]], outputs, inputs, map: Some(map), applies_map: true }
+        let map = node.epilogue.as_deref();
+        let outputs = map.iter().flat_map(|map| &map.outputs).map(|&output| matrix(lowering, node, output, order));
+        Self { outputs: outputs.collect(), inputs, map, applies_map: true }
     }
 
     pub fn of_block(&self, rows: &Range<usize>, columns: &Range<usize>) -> impl Iterator<Item = Operand> {
-        let outputs = self.outputs.iter().map(|output| write(output.block(rows, columns, self.width)));
+        let outputs = self.outputs.iter().map(|(output, pitch)| write(output.block(rows, columns, *pitch)));
         let inputs = self.inputs.iter().map(|(view, input)| {
             let offset = |row: usize, column: usize| row * input.row_stride + column * input.column_stride;
             read(view.rows(&(offset(rows.start, columns.start)..offset(rows.end - 1, columns.end - 1) + 1), 1))
@@ -54,20 +53,33 @@ impl<'a> Operands<'a> {
         outputs.chain(inputs)
     }
 
-    /// Adds the product's task, and then the map's if the epilogue does not apply it.
-    pub fn close(self, lowering: &mut Lowering<'_>, mut task: Task) -> Result {
+    /// The product's task, with what its epilogue adds to its name and to the ways in which it can fail.
+    fn described(&self, mut task: Task) -> Task {
         if let Some(map) = self.map
             && self.applies_map
         {
             task.set.name = format!("{} with {}", task.set.name, map.op.name());
             task.is_fallible = expression(map).is_fallible();
         }
-        lowering.push(task);
+        task
+    }
+
+    /// Adds the product's task, and then the map's if the epilogue does not apply it.
+    pub fn close(self, lowering: &mut Lowering<'_>, task: Task) -> Result {
+        lowering.push(self.described(task));
         match self.map {
             Some(map) if !self.applies_map => map.op.lower(map, lowering),
             _ => Ok(()),
         }
     }
+}
+
+/// Gives a result of `product` its memory, and returns that with the distance between its rows.
+fn matrix(lowering: &mut Lowering<'_>, product: &Node, value: Value, order: &[usize]) -> (BufferView, usize) {
+    let view = lowering.output_of_product(product, value, order);
+    let (row_axes, column_axis) = order.split_at(order.len() - 1);
+    let pitch = view.merged_stride(row_axes).unwrap_or(0).max(view.shape[column_axis[0]]);
+    (view, pitch)
 }
 
 /// The map that was fused with `product`, as an expression of sums of `dtype` and then of its other `inputs`.
@@ -102,15 +114,33 @@ impl<'a> ProductResults<'a> {
     /// Gives the results of `node` memory that is dense in `order`. With `only_bias`, the kernel can apply nothing but
     /// a bias in `f32`.
     pub fn new(lowering: &mut Lowering<'_>, node: &'a Node, order: &[usize], only_bias: bool) -> Self {
-        Self::fused(lowering, node, order, only_bias).unwrap_or_else(|| Self {
-            epilogue: Epilogue::identity(lowering.graph.dtype(node.outputs[0])),
-            operands: Operands::of_sums(lowering, node, order),
-            scratch: None,
-        })
+        let Some((epilogue, inputs)) = Self::fused(lowering, node, order, only_bias) else {
+            let epilogue = Epilogue::identity(lowering.graph.dtype(node.outputs[0]));
+            return Self { epilogue, operands: Operands::of_sums(lowering, node, order), scratch: None };
+        };
+        let operands = Operands::of_map(lowering, node, inputs, order);
+        let scratch = match &epilogue {
+            Epilogue::Expression { program, .. } => {
+                Some(Region::contiguous(lowering.scratch(), 0..program.scratch_bytes()))
+            }
+            _ => None,
+        };
+        Self { epilogue, operands, scratch }
     }
 
-    /// None if there is no map, or it cannot or should not run inside the product.
-    fn fused(lowering: &mut Lowering<'_>, node: &'a Node, order: &[usize], only_bias: bool) -> Option<Self> {
+    /// Whether the product's task will do all of the node's work.
+    pub fn is_one_task(lowering: &Lowering<'_>, node: &Node, order: &[usize]) -> bool {
+        node.epilogue.is_none() || Self::fused(lowering, node, order, false).is_some()
+    }
+
+    /// The epilogue that applies the map, and its inputs. None if there is no map, or it cannot or should not run inside
+    /// the product.
+    fn fused(
+        lowering: &Lowering<'_>,
+        node: &Node,
+        order: &[usize],
+        only_bias: bool,
+    ) -> Option<(Epilogue, Vec<(BufferView, EpilogueInput)>)> {
         let map = node.epilogue.as_deref()?;
         let graph = lowering.graph;
         let sums = node.outputs[0];
@@ -150,14 +180,12 @@ impl<'a> ProductResults<'a> {
             let program = Arc::new(Program::new(&expr, &kinds(&described), &dtypes));
             Epilogue::Expression { program, inputs: described.into(), outputs: dtypes.into() }
         };
-        let operands = Operands::of_map(lowering, map, inputs, order);
-        let scratch = match &epilogue {
-            Epilogue::Expression { program, .. } => {
-                Some(Region::contiguous(lowering.scratch(), 0..program.scratch_bytes()))
-            }
-            _ => None,
-        };
-        Some(Self { epilogue, operands, scratch })
+        Some((epilogue, inputs))
+    }
+
+    /// The product's task, for a caller that adds it in its own way. It must do [all the work](Self::is_one_task).
+    pub fn described(&self, task: Task) -> Task {
+        self.operands.described(task)
     }
 
     /// The operands that follow A and B, for a block of the result.

@@ -45,7 +45,7 @@ impl<'a> IntegerResults<'a> {
         let dtypes = map.outputs.iter().map(|&output| graph.dtype(output)).collect();
         let at = Id(expr.nodes.iter().position(|node| node.op.input() == Some(0))?);
         let epilogue = Chain { expr: &expr, at, epilogue: plain(described, dtypes) }.follow()?;
-        Some((epilogue, Operands::of_map(lowering, map, inputs, order)))
+        Some((epilogue, Operands::of_map(lowering, node, inputs, order)))
     }
 
     /// The operands of the epilogue, for a block of the result.

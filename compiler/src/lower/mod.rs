@@ -1,5 +1,6 @@
 //! Turns nodes into tasks, and gives each value its memory.
 
+mod bands;
 mod buffer_view;
 mod describe;
 mod elementwise;
@@ -7,6 +8,7 @@ mod epilogue;
 mod exchange;
 mod fixed_epilogue;
 mod integer_epilogue;
+mod joins;
 mod looping;
 mod nan;
 mod packing;
@@ -18,6 +20,7 @@ mod tile_calls;
 
 use std::ops::Range;
 
+pub(crate) use bands::Banding;
 pub use buffer_view::BufferView;
 pub(crate) use buffer_view::row_major;
 use describe::Subject;
@@ -76,6 +79,11 @@ pub(crate) struct Lowering<'a> {
     packed_tables: Vec<tables::PackedTable>,
     /// The leaves that have been searched for NaN.
     checked_leaves: FxHashSet<Value>,
+    /// How often each tensor is read.
+    reads: FxHashMap<Value, usize>,
+    /// The views of variables that are used after the variable is assigned.
+    stale_views: FxHashSet<Value>,
+    joined_parts: FxHashMap<Value, joins::JoinedPart>,
     /// The buffers from this one on are the block's own.
     first_buffer: BufferId,
     /// How work is divided among the tiles, if the block is the body of a loop.
@@ -146,6 +154,9 @@ impl<'a> Lowering<'a> {
             invariant: FxHashSet::default(),
             copies: FxHashMap::default(),
             packed_tables: Vec::new(),
+            reads: FxHashMap::default(),
+            stale_views: FxHashSet::default(),
+            joined_parts: FxHashMap::default(),
             first_buffer: BufferId(0),
             partition: None,
             destinations: FxHashMap::default(),
@@ -158,38 +169,59 @@ impl<'a> Lowering<'a> {
         let invariant = invariant.filter(|&leaf| !self.is_mapped(leaf));
         self.invariant = invariant.filter_map(|leaf| Some(self.views[leaf.0].as_ref()?.buffer)).collect();
         self.first_buffer = BufferId(self.storage.len());
-        let stale = stale_views(self.graph, nodes);
-        for node in nodes {
-            self.step = node.step;
-            self.source = node.location;
-            let results = &node.epilogue.as_deref().unwrap_or(node).outputs;
-            let is_idle = node.writes.is_empty() && !node.op.is_fallible();
-            if is_idle && results.iter().all(|&result| self.graph.ty(result).elements() == 0) {
-                results.iter().for_each(|&result| drop(self.output_row_major(result)));
-                continue;
-            }
-            self.subject = Subject::of(node, self.graph, self.is_terse);
-            if self.finds_nan {
-                self.check_leaves(node);
-            }
-            if self.placements.is_empty() || node.op.works_on_parts() {
-                node.op.lower(node, self)?;
-            } else {
-                self.lower_in_one_piece(node)?;
-            }
-            results.iter().for_each(|&result| self.deliver(result));
-            if node.op.is_view() {
-                self.secure_view(node, stale.contains(&node.outputs[0]));
-            }
-            if !node.writes.is_empty() {
-                self.copies.clear();
-            }
-            if self.finds_nan {
-                self.check_results(node);
+        self.stale_views = stale_views(self.graph, nodes);
+        self.reads.clear();
+        nodes.iter().flat_map(Node::reads).for_each(|input| *self.reads.entry(input).or_default() += 1);
+        self.find_joined_parts(nodes);
+        for path in self.paths(nodes) {
+            match path[..] {
+                [node] => self.lower_node(node)?,
+                _ => self.lower_path(&path)?,
             }
         }
         self.gather_from_panels();
         Ok(self.finish())
+    }
+
+    /// Reports the tasks that follow as the work of `node`.
+    fn begin(&mut self, node: &Node) {
+        self.step = node.step;
+        self.source = node.location;
+        self.subject = Subject::of(node, self.graph, self.is_terse);
+    }
+
+    fn lower_node(&mut self, node: &Node) -> Result {
+        self.begin(node);
+        let results = &node.epilogue.as_deref().unwrap_or(node).outputs;
+        let is_idle = node.writes.is_empty() && !node.op.is_fallible();
+        if is_idle && results.iter().all(|&result| self.graph.ty(result).elements() == 0) {
+            results.iter().for_each(|&result| drop(self.output_row_major(result)));
+            return Ok(());
+        }
+        if self.finds_nan {
+            self.check_leaves(node);
+        }
+        if self.placements.is_empty() || node.op.works_on_parts() {
+            node.op.lower(node, self)?;
+        } else {
+            self.lower_in_one_piece(node)?;
+        }
+        results.iter().for_each(|&result| self.deliver(result));
+        if node.op.is_view() {
+            self.secure_view(node, self.stale_views.contains(&node.outputs[0]));
+        }
+        if !node.writes.is_empty() {
+            self.copies.clear();
+        }
+        if self.finds_nan {
+            self.check_results(node);
+        }
+        Ok(())
+    }
+
+    /// Whether one operand of one node is all that needs `value`.
+    fn is_read_once(&self, value: Value) -> bool {
+        self.reads.get(&value) == Some(&1) && !self.blocks.exported.contains(&value)
     }
 
     /// Copies a view whose memory could change before its last use.
@@ -411,7 +443,7 @@ impl<'a> Lowering<'a> {
 
     /// Marks `task` as the work of the latest plan, and notes that plan's memory.
     pub fn attribute(&mut self, task: &mut Task, scratch: Vec<BufferId>, shared: Option<BufferId>) {
-        task.plan = self.plans.len().checked_sub(1);
+        task.plans = self.plans.len().saturating_sub(1)..self.plans.len();
         if let Some(planned) = self.plans.last_mut() {
             planned.scratch = scratch;
             planned.shared = shared;

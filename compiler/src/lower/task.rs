@@ -1,6 +1,6 @@
 //! The vertices of one operation, and the buffers that they name.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use tilewright_codelets::registry::StoredKernel;
 use tilewright_runtime::{BufferId, Kernel, Motion, Operand, Region, SetInfo, Step, Vertex};
@@ -41,8 +41,8 @@ pub struct Task {
     pub is_fallible: bool,
     /// Whether it works on the parts of mapped variables, so that its vertices must stay on their tiles.
     pub is_pinned: bool,
-    /// The number of the plan that it carries out.
-    pub plan: Option<usize>,
+    /// The numbers of the plans that it carries out.
+    pub plans: Range<usize>,
     /// The invariant buffers whose elements it copies unchanged, each with where they go.
     pub copies: Vec<(BufferId, Move)>,
 }

@@ -51,6 +51,25 @@ impl Graph {
     }
 }
 
+impl Concat {
+    /// Copies the parts that products have not written into `joined` already. The axis is then its innermost.
+    fn fill_the_rest(&self, node: &Node, joined: &BufferView, lowering: &mut Lowering<'_>) {
+        let mut order = joined.order();
+        order.sort_by_key(|&axis| axis == self.axis);
+        let mut task = lowering.task(self.name(), SetKind::Exchange);
+        let mut start = 0;
+        for &part in &node.inputs {
+            let range = start..start + lowering.graph.shape(part)[self.axis];
+            start = range.end;
+            if lowering.view_of(part).buffer != joined.buffer {
+                let source = lowering.dense(part, &order);
+                lowering.copy_rows_into(&mut task, &source, &joined.sliced(self.axis, &range), &order);
+            }
+        }
+        lowering.push(task);
+    }
+}
+
 impl Operator for Concat {
     fn name(&self) -> String {
         "concat".into()
@@ -88,6 +107,10 @@ impl Operator for Concat {
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         // In a loop, the parts of a matrix have been written in place.
         if lowering.is_partitioned(lowering.graph.shape(node.outputs[0])) {
+            return Ok(());
+        }
+        if let Some(joined) = lowering.views[node.outputs[0].0].clone() {
+            self.fill_the_rest(node, &joined, lowering);
             return Ok(());
         }
         let views: Vec<BufferView> = node.inputs.iter().map(|&input| lowering.view_of(input).clone()).collect();

@@ -1,4 +1,4 @@
-//! Chooses the micro-kernel of a product.
+//! Chooses the micro-kernel of a product, and the chunks in which its weights' gradient is summed.
 
 use tilewright_codelets::gemm::MicroKernel;
 use tilewright_codelets::gemm::pack::{Pack, Piece};
@@ -60,4 +60,17 @@ impl Arithmetic {
             pieces,
         }
     }
+}
+
+/// Into how many chunks of at least `least` terms a gradient of so many `weights` is cut, where each is a sum of `terms`.
+///
+/// Chunks let more cores share the sum, but each one's results must be stored and added. Beyond the first few, a chunk
+/// is therefore so long that this costs next to nothing, unless the weights are few. Tiles also split each chunk's columns.
+pub fn most_chunks(terms: usize, least: usize, weights: usize) -> usize {
+    const LONG_CHUNK_TERMS: usize = 2048;
+    const FEW_WEIGHTS: usize = 4096;
+    const MAX_CHUNKS: usize = 64;
+    const FIRST_CHUNKS: usize = 16;
+    let cheap = if weights <= FEW_WEIGHTS { MAX_CHUNKS } else { FIRST_CHUNKS.max(terms / LONG_CHUNK_TERMS) };
+    (terms / least).min(cheap).clamp(1, MAX_CHUNKS)
 }

@@ -12,7 +12,7 @@ use tilewright_runtime::{BufferId, DType, Result, fail, machine::memory_bytes};
 
 use super::{Limits, Tiling};
 use crate::Machine;
-use crate::ops::conv::{ConvShape, Geometry, Pass, direct, weights, winograd};
+use crate::ops::conv::{ConvShape, Geometry, Pass, direct, sliding, weights, winograd};
 
 /// After so many new plans, the cache drops those that nothing uses.
 const PLANS_BETWEEN_SWEEPS: usize = 1024;
@@ -27,7 +27,7 @@ pub enum Method {
     Direct,
     /// One matrix product, for a kernel of one element with no stride or padding.
     Pointwise,
-    /// Vectors run along the groups, for one channel in each.
+    /// Vectors run along the groups, for one channel in each, or for a few under a kernel that is 3 wide.
     Depthwise,
     /// For a result with few channels, vectors run along the sum. For the weights' gradient with few input channels,
     /// several positions of the kernel are done at once.
@@ -185,6 +185,11 @@ impl Request {
     }
 
     fn model<'a>(&'a self, method: Method, geometry: &'a Geometry, machine: &Machine) -> Option<Box<dyn Model + 'a>> {
+        if method == Method::Depthwise
+            && let Some(scheme) = sliding::Scheme::new(self, geometry, machine.target)
+        {
+            return Some(Box::new(scheme));
+        }
         let applies = match method {
             Method::Depthwise => self.shape.input_channels == 1 && self.shape.output_channels == 1,
             Method::Pointwise => geometry.is_identity(),
@@ -209,6 +214,7 @@ impl Request {
             threads: 1,
             l1_bytes: 32 << 10,
             l2_bytes: 1 << 20,
+            l3_bytes: 4 << 20,
             scratch_bytes: usize::MAX,
             ..machine
         };

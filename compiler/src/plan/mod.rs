@@ -2,7 +2,7 @@
 //!
 //! | File | Chooses | Can it change a result? |
 //! |---|---|---|
-//! | `arithmetic.rs` | The micro-kernel, and so the packed format | Yes, so only shapes, types and the target decide |
+//! | `arithmetic.rs` | The micro-kernel and so the packed format, and the chunks of a long sum | Yes, so only shapes, types and the target decide |
 //! | `conv.rs` | A convolution's method | Likewise |
 //! | `panels.rs` | The panels that the columns are cut into | No |
 //! | `tiling.rs` | The split over tiles, and the cache blocks | No |
@@ -15,7 +15,7 @@ mod conv;
 mod panels;
 mod tiling;
 
-pub(crate) use arithmetic::{Arithmetic, PanelLayout};
+pub(crate) use arithmetic::{Arithmetic, PanelLayout, most_chunks};
 pub use conv::{Constraints, Method, Plan, Request};
 pub(crate) use conv::{Footprint, Model, Planned};
 pub(crate) use panels::Columns;

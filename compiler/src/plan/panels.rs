@@ -29,6 +29,17 @@ impl Columns {
         Self { groups, per_group, axis, width: vectors * in_vector, words: vectors * kernel.lanes, joined: 1 }
     }
 
+    /// As [`new`](Self::new), but with panels of three vectors where panels of two would leave one over. A micro-tile of
+    /// one vector is half as fast. Such a panel is not made of two packed ones, so a matmul cannot share it.
+    pub fn without_lone_vector(kernel: &MicroKernel, axis: VectorAxis, groups: usize, per_group: usize) -> Self {
+        let even = Self::new(kernel, axis, groups, per_group);
+        let vectors = per_group.div_ceil(if axis == VectorAxis::Terms { 1 } else { kernel.lanes });
+        match kernel.tile.vectors == 2 && vectors % 2 == 1 && vectors % 3 != 1 {
+            true => Self { width: even.width / 2 * 3, words: even.words / 2 * 3, ..even },
+            false => even,
+        }
+    }
+
     /// The panels of a matrix product of which each tile takes so many rows.
     pub fn for_rows(kernel: &MicroKernel, rows: usize, columns: usize) -> Self {
         let tile = if rows <= kernel.flat_tile.rows { kernel.flat_tile } else { kernel.tile };

@@ -63,8 +63,10 @@ impl Limits {
         [rows, panels]: [usize; 2],
         cycles: impl Fn(usize, usize) -> f64,
     ) -> [usize; 2] {
+        let is_free = self.row_parts.is_none() && self.column_parts.is_none();
+        let tiles = if is_free { machine.most_parts(cycles(1, 1) as usize) } else { machine.tiles };
         let counts = |fixed: Option<usize>, limit: usize| {
-            let limit = limit.min(machine.tiles).max(1);
+            let limit = limit.min(tiles).max(1);
             let multiples = (0..=limit.ilog2()).flat_map(|power| [1 << power, machine.threads << power]);
             let mut counts = SmallVec::<[usize; 16]>::from_iter(fixed.map(|count| count.clamp(1, limit)));
             for count in multiples.chain([limit]).filter(|_| fixed.is_none()) {
@@ -76,12 +78,11 @@ impl Limits {
         };
         let reserved = self.column_parts.unwrap_or(1).clamp(1, panels.max(1));
         let with_columns = |rows: usize| {
-            counts(self.column_parts, panels.min(machine.tiles / rows)).into_iter().map(move |columns| [rows, columns])
+            counts(self.column_parts, panels.min(tiles / rows)).into_iter().map(move |columns| [rows, columns])
         };
         // A split by rows alone gets a discount: the next operation then needs no barrier, and reads from the cache.
-        let cost =
-            |&[rows, columns]: &[usize; 2]| cycles(rows, columns) * if rows == machine.tiles { 0.96 } else { 1.0 };
-        let splits = counts(self.row_parts, rows.min(machine.tiles / reserved)).into_iter().flat_map(with_columns);
+        let cost = |&[rows, columns]: &[usize; 2]| cycles(rows, columns) * if rows == tiles { 0.96 } else { 1.0 };
+        let splits = counts(self.row_parts, rows.min(tiles / reserved)).into_iter().flat_map(with_columns);
         let costed = splits.map(|split| (cost(&split), split));
         costed.min_by(|(a, _), (b, _)| a.total_cmp(b)).map_or([1, 1], |(_, split)| split)
     }
@@ -168,7 +169,7 @@ impl Workload {
         });
         let row_bytes = (self.row_words * WORD).max(1);
         let block_rows = match panels.div_ceil(column_parts) * self.panel_bytes() <= l1_bytes / 2 {
-            true => 4 * tile_rows,
+            true => 8 * tile_rows,
             false => (l2_bytes / 3 / row_bytes / tile_rows * tile_rows).max(8 * tile_rows),
         };
         let staged_rows = if self.is_staged { machine.scratch_bytes / 2 / row_bytes } else { usize::MAX };

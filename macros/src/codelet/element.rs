@@ -181,8 +181,8 @@ fn native_item(codelet: &TokenStream, inputs: usize, outputs: usize) -> TokenStr
         const NATIVE: ::core::option::Option<#private::Native> = {
             // Not generic, so that it is compiled once, in this crate.
             #[inline(never)]
-            fn native(cpu: #private::Cpu, registers: &mut [#private::Register], inputs: &[usize], outputs: &[usize], length: usize) {
-                #private::run_native::<#codelet, #inputs, #outputs>(cpu, registers, inputs, outputs, length);
+            fn native(cpu: #private::Cpu, registers: &mut #private::Registers<'_>, inputs: &[usize], outputs: &[usize]) {
+                #private::run_native::<#codelet, #inputs, #outputs>(cpu, registers, inputs, outputs);
             }
             ::core::option::Option::Some(native)
         };

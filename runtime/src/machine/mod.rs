@@ -3,6 +3,9 @@
 #[cfg(target_os = "linux")]
 mod cgroup;
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Mutex, PoisonError};
+
 use once_cell::sync::Lazy;
 
 /// The cores that the calling thread may use. The standard library honours its affinity mask and the cgroup's CPU quota.
@@ -10,10 +13,34 @@ pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// The sizes of one core's first-level and second-level data caches, or common ones where the system does not say.
-pub fn cache_bytes() -> [usize; 2] {
-    static BYTES: Lazy<[usize; 2]> =
-        Lazy::new(|| [read_cache_bytes(1).unwrap_or(32 << 10), read_cache_bytes(2).unwrap_or(512 << 10)]);
+/// As [`cores`], where hyperthreads of one core count once. They share its arithmetic, which one thread keeps busy.
+pub fn physical_cores() -> usize {
+    let allowed = crate::process::allowed_cores();
+    count_cores(&allowed, siblings).map_or(cores(), |count| count.min(cores()))
+}
+
+/// The number of different cores that some logical CPUs belong to, if `core_of` can name each one's.
+fn count_cores(cpus: &[usize], core_of: impl Fn(usize) -> Option<String>) -> Option<usize> {
+    let cores: BTreeSet<String> = cpus.iter().map(|&cpu| core_of(cpu)).collect::<Option<_>>()?;
+    Some(cores.len()).filter(|&count| count > 0)
+}
+
+/// The list of the hyperthreads that share a core with this one. Only Linux has the file.
+fn siblings(cpu: usize) -> Option<String> {
+    // A session is made in microseconds, so each file is read only once.
+    static KNOWN: Mutex<BTreeMap<usize, Option<String>>> = Mutex::new(BTreeMap::new());
+    let read =
+        || std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok();
+    KNOWN.lock().unwrap_or_else(PoisonError::into_inner).entry(cpu).or_insert_with(read).clone()
+}
+
+/// The sizes of one core's first-level and second-level data caches, and of the third level that cores share. They are
+/// common ones where the system does not say.
+pub fn cache_bytes() -> [usize; 3] {
+    static BYTES: Lazy<[usize; 3]> = Lazy::new(|| {
+        let own = |level, common: usize| read_cache_bytes(level).map_or(common, |bytes| bytes.clamp(16 << 10, 4 << 20));
+        [own(1, 32 << 10), own(2, 512 << 10), read_cache_bytes(3).unwrap_or(8 << 20)]
+    });
     *BYTES
 }
 
@@ -26,7 +53,7 @@ fn read_cache_bytes(level: u8) -> Option<usize> {
     let mut caches = (0..).map_while(|index| Some((index, read(index, "level")?, read(index, "type")?)));
     let (index, ..) = caches.find(|(_, own, kind)| own.parse() == Ok(level) && kind != "Instruction")?;
     let kibibytes: usize = read(index, "size")?.strip_suffix('K')?.parse().ok()?;
-    Some(kibibytes.clamp(16, 4096) << 10)
+    kibibytes.checked_mul(1 << 10)
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -57,4 +84,18 @@ fn read_memory_bytes() -> Option<usize> {
 #[cfg(not(target_os = "linux"))]
 fn read_memory_bytes() -> Option<usize> {
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hyperthreads_of_one_core_count_once() {
+        let core_of = |cpu: usize| (cpu < 8).then(|| format!("{},{}", cpu % 4, cpu % 4 + 4));
+        assert_eq!(count_cores(&[0, 1, 2, 3, 4, 5, 6, 7], core_of), Some(4));
+        assert_eq!(count_cores(&[0, 1, 5], core_of), Some(2));
+        assert_eq!(count_cores(&[0, 9], core_of), None);
+        assert_eq!(count_cores(&[], core_of), None);
+    }
 }

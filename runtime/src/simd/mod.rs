@@ -215,6 +215,20 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// The same pointer, of which the optimiser knows nothing. An unrolled loop then steps one register, and does not keep
+/// more addresses than there are registers.
+#[inline(always)]
+#[doc(hidden)]
+#[allow(unused_mut)]
+pub fn opaque<T>(mut pointer: *const T) -> *const T {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: it has no instruction.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) pointer, options(pure, readonly, nostack, preserves_flags));
+    }
+    pointer
+}
+
 /// The first `N` elements, padded with zeros if the slice is shorter.
 #[inline(always)]
 fn padded<T: Copy + Default, const N: usize>(source: &[T]) -> [T; N] {

@@ -8,18 +8,19 @@ use super::launch::Launch;
 /// The cores that each other replica on this host may use. It is known once the replicas have connected.
 pub(super) static NEIGHBOURS: OnceCell<Vec<Vec<usize>>> = OnceCell::new();
 
-/// The calling thread's cores, divided among the replicas that may use them too.
+/// The calling thread's physical cores, divided among the replicas that may use them too.
 ///
 /// This is not cached, since each thread has its own affinity mask and can change it.
 pub(crate) fn own_cores() -> usize {
     let usable = machine::cores();
-    let Some(launch) = Launch::current() else { return usable };
+    let physical = machine::physical_cores();
+    let Some(launch) = Launch::current() else { return physical };
     let allowed = process::allowed_cores();
     let sharers = match NEIGHBOURS.get() {
         Some(neighbours) => count_sharers(&allowed, usable, neighbours),
         None => estimate_sharers(allowed.len(), usable, launch.local_count.unwrap_or(1), launch.host_cores),
     };
-    (usable / sharers.max(1)).max(1)
+    (usable / sharers.max(1)).min(physical).max(1)
 }
 
 /// A CPU quota that leaves fewer cores `usable` than the mask allows is shared by the whole host.

@@ -3,9 +3,10 @@
 use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::DType;
+use tilewright_runtime::simd::{MAX_LANES, Simd, Twice};
+use tilewright_runtime::{Cpu, DType, with_simd};
 
-use crate::element::Traced;
+use crate::element::{Number, Traced};
 use crate::expr::{Expr, Function, Node, Op};
 
 /// A codelet of the [library](crate::library) that is compiled into the products.
@@ -17,6 +18,9 @@ pub enum Activation {
     Silu,
     HardSwish,
 }
+
+/// Four of the widest vectors.
+const CHUNK: usize = 4 * MAX_LANES;
 
 /// Expands `$body` for each activation, with `$function` as its codelet.
 macro_rules! with_activation {
@@ -32,7 +36,6 @@ macro_rules! with_activation {
         }
     };
 }
-pub(super) use with_activation;
 
 impl Activation {
     /// The one that `function` is. Its body decides, since a user's codelet may have the same name.
@@ -42,6 +45,29 @@ impl Activation {
             all.into_iter().filter_map(|own| Some((own, own.traced()?))).collect()
         });
         ALL.iter().find(|(_, own)| own.body.is_same_as(&function.body)).map(|&(activation, _)| activation)
+    }
+
+    /// Replaces each of `values` by its activation.
+    pub(super) fn apply(self, cpu: Cpu, values: &mut [f32]) {
+        let (whole, rest) = values.as_chunks_mut();
+        self.apply_to_chunks(cpu, whole);
+        if !rest.is_empty() {
+            let mut chunk = [[0.0; CHUNK]];
+            chunk[0][..rest.len()].copy_from_slice(rest);
+            self.apply_to_chunks(cpu, &mut chunk);
+            rest.copy_from_slice(&chunk[0][..rest.len()]);
+        }
+    }
+
+    /// An activation is a long chain of dependent instructions, so it takes four vectors side by side.
+    #[inline(never)]
+    fn apply_to_chunks(self, cpu: Cpu, chunks: &mut [[f32; CHUNK]]) {
+        with_activation!(self, |function| with_simd!(cpu, |simd| {
+            let simd = Twice(Twice(simd));
+            for part in chunks.as_flattened_mut().chunks_exact_mut(tilewright_runtime::simd::lanes(simd)) {
+                simd.store(function(Number::of_vector(simd, simd.load(part))).vector(), part);
+            }
+        }));
     }
 
     /// Without optimisation, a codelet may leave its operations and no call.

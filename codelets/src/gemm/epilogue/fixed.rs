@@ -1,10 +1,9 @@
 //! Applies a fixed epilogue to sums in memory.
 
-use tilewright_runtime::simd::{Simd, Stored, Twice};
-use tilewright_runtime::{ALIGNMENT, DType, Element, Output, with_float};
+use tilewright_runtime::simd::{Simd, Stored};
+use tilewright_runtime::{Cpu, DType, Element, Output, with_float};
 
-use super::activation::{Activation, with_activation};
-use crate::element::Number;
+use super::activation::Activation;
 use crate::gemm::Panel;
 
 /// An [`Epilogue`](super::Epilogue) that needs no interpreter, with its operands.
@@ -22,16 +21,17 @@ pub struct FixedWriter<'a> {
 }
 
 impl FixedWriter<'_> {
-    /// Whether a [`RegisterWriter`](super::RegisterWriter) can do its work. An activation needs registers of its own.
-    #[inline(always)]
-    pub fn suits_registers(&self) -> bool {
-        self.activation.is_none()
-    }
-
-    /// Prefetches the panel's columns in a row of the output, so that storing there will not wait.
-    #[inline(always)]
-    pub fn prefetch(&self, row: usize, panel: &Panel, lines: usize) {
-        (0..lines).for_each(|line| self.output.prefetch(row, panel.column * self.dtype.bytes() + line * ALIGNMENT));
+    /// Applies the activation to whole rows that have just been written, and are still in the cache.
+    pub fn activate(&mut self, cpu: Cpu, rows: &[usize]) {
+        let Some(activation) = self.activation else { return };
+        let mut output = self.output.view_mut().cast::<f32>();
+        for run in rows.chunk_by(|&row, &next| row + 1 == next) {
+            let mut block = output.block_mut(run[0]..run[0] + run.len(), ..);
+            match block.as_mut_slice() {
+                Some(values) => activation.apply(cpu, values),
+                None => block.iter_mut().for_each(|row| activation.apply(cpu, row)),
+            }
+        }
     }
 
     /// Writes the panel's columns of `rows`, which take exactly `VECTORS` vectors. It is not inlined, so that all
@@ -45,80 +45,14 @@ impl FixedWriter<'_> {
         rows: &[usize],
         panel: &Panel,
     ) {
-        match self.activation {
-            Some(activation) => with_activation!(activation, |function| simd.enable(
-                #[inline(always)]
-                || self.write_activated::<S, VECTORS>(
-                    simd,
-                    sums,
-                    pitch,
-                    rows,
-                    panel,
-                    #[inline(always)]
-                    |values| function(Number::of_vector(Twice(Twice(simd)), values)).vector()
-                )
-            )),
-            None => simd.enable(
-                #[inline(always)]
-                || self.write_rows::<S, VECTORS>(simd, sums, pitch, rows, panel),
-            ),
-        }
+        simd.enable(
+            #[inline(always)]
+            || self.write_rows::<S, VECTORS>(simd, sums, pitch, rows, panel),
+        );
     }
 
     #[inline(always)]
-    fn biases<S: Simd, const VECTORS: usize>(&self, simd: S, panel: &Panel) -> [S::Vector; VECTORS] {
-        // Adding -0 changes nothing, not even the sign of a zero.
-        let mut biases = [simd.splat(-0.0); VECTORS];
-        if let Some(bias) = self.bias {
-            for (vector, target) in biases.iter_mut().enumerate() {
-                *target = simd.load(&bias[panel.column + vector * S::LANES..]);
-            }
-        }
-        biases
-    }
-
-    /// An activation is a long chain of dependent instructions, so `activate` takes four vectors side by side.
-    #[inline(always)]
-    fn write_activated<S: Simd, const VECTORS: usize>(
-        &mut self,
-        simd: S,
-        sums: &[f32],
-        pitch: usize,
-        rows: &[usize],
-        panel: &Panel,
-        activate: impl Fn([[S::Vector; 2]; 2]) -> [[S::Vector; 2]; 2],
-    ) {
-        const SIDE_BY_SIDE: usize = 4;
-        let biases = self.biases::<S, VECTORS>(simd, panel);
-        let (scale, rows_at_once) = (simd.splat(self.scale), SIDE_BY_SIDE / VECTORS);
-        for first in (0..rows.len()).step_by(rows_at_once) {
-            let mut values = [[scale; 2]; 2];
-            for (own, values) in values.as_flattened_mut().chunks_exact_mut(VECTORS).enumerate() {
-                // The last row stands in for any beyond it.
-                let index = (first + own).min(rows.len() - 1);
-                let sums = &sums[index * pitch..][..VECTORS * S::LANES];
-                for (vector, value) in values.iter_mut().enumerate() {
-                    *value = simd.mul_add(simd.load(&sums[vector * S::LANES..]), scale, biases[vector]);
-                    if let Some((addend, pitch)) = self.addend {
-                        let start = rows[index] * pitch + panel.column + vector * S::LANES;
-                        *value = simd.add(*value, simd.load(&addend[start..]));
-                    }
-                }
-            }
-            let results = activate(values);
-            for (own, results) in results.as_flattened().chunks_exact(VECTORS).enumerate() {
-                let row = rows[(first + own).min(rows.len() - 1)];
-                let target = &mut self.output.row::<f32>(row)[panel.column..][..panel.width];
-                let (whole, last) = target.split_at_mut((VECTORS - 1) * S::LANES);
-                for (vector, &result) in results[..VECTORS - 1].iter().enumerate() {
-                    simd.store(result, &mut whole[vector * S::LANES..][..S::LANES]);
-                }
-                simd.store(results[VECTORS - 1], last);
-            }
-        }
-    }
-
-    #[inline(always)]
+    #[allow(clippy::needless_range_loop)] // Plain counted loops are what unrolls into registers.
     fn write_rows<S: Simd, const VECTORS: usize>(
         &mut self,
         simd: S,
@@ -127,25 +61,35 @@ impl FixedWriter<'_> {
         rows: &[usize],
         panel: &Panel,
     ) {
-        let columns = panel.column..panel.column + panel.width;
-        let biases = self.biases::<S, VECTORS>(simd, panel);
+        // Storing part of a vector is slow, so a last one that is not full overlaps the one before.
+        let last = panel.width.saturating_sub(S::LANES);
+        let start = |vector: usize| if vector + 1 < VECTORS { vector * S::LANES } else { last };
+        // Adding -0 changes nothing, not even the sign of a zero.
+        let mut biases = [simd.splat(-0.0); VECTORS];
+        if let Some(bias) = self.bias {
+            for vector in 0..VECTORS {
+                biases[vector] = simd.load(&bias[panel.column + start(vector)..]);
+            }
+        }
         with_float!(self.dtype, |T| for (index, &row) in rows.iter().enumerate() {
-            let sums = &sums[index * pitch..][..VECTORS * S::LANES];
-            let target = &mut self.output.row::<T>(row)[columns.clone()];
-            let (whole, last) = target.split_at_mut((VECTORS - 1) * S::LANES);
-            for (vector, &bias) in biases.iter().enumerate() {
-                let target =
-                    if vector + 1 < VECTORS { &mut whole[vector * S::LANES..][..S::LANES] } else { &mut *last };
-                let other = if T::DTYPE == DType::F32 && self.accumulates { T::load(simd, target) } else { bias };
-                let mut value = simd.mul_add(simd.load(&sums[vector * S::LANES..]), simd.splat(self.scale), other);
-                if let Some((addend, pitch)) = self.addend {
-                    value = simd.add(value, simd.load(&addend[row * pitch + columns.start + vector * S::LANES..]));
+            let sums = &sums[index * pitch..][..last + S::LANES];
+            let target = &mut self.output.row::<T>(row)[panel.column..][..panel.width];
+            let mut values = biases;
+            for vector in 0..VECTORS {
+                let (at, value) = (start(vector), &mut values[vector]);
+                if T::DTYPE == DType::F32 && self.accumulates {
+                    *value = T::load(simd, &target[at..]);
                 }
-                T::store(
-                    simd,
-                    if let Some(bounds) = self.bounds { bounded(simd, value, bounds) } else { value },
-                    target,
-                );
+                *value = simd.mul_add(simd.load(&sums[at..]), simd.splat(self.scale), *value);
+                if let Some((addend, pitch)) = self.addend {
+                    *value = simd.add(*value, simd.load(&addend[row * pitch + panel.column + at..]));
+                }
+                if let Some(bounds) = self.bounds {
+                    *value = bounded(simd, *value, bounds);
+                }
+            }
+            for vector in 0..VECTORS {
+                T::store(simd, values[vector], &mut target[start(vector)..]);
             }
         });
     }

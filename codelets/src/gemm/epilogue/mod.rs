@@ -113,16 +113,28 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// A prefetcher for the matrices that it will read or write.
-    pub(super) fn prefetcher(&self) -> EpiloguePrefetcher {
+    /// A prefetcher for the matrices that it will read or write. A fixed epilogue's output is among them only `with_output`.
+    pub(super) fn prefetcher(&mut self, with_output: bool) -> EpiloguePrefetcher {
         let mut prefetcher = EpiloguePrefetcher::default();
         match self {
-            Self::Fixed(FixedWriter { addend: Some((addend, pitch)), .. }) => {
-                prefetcher.add(Stream::new(addend.as_ptr().cast(), pitch * size_of::<f32>(), DType::F32));
+            Self::Fixed(FixedWriter { addend, output, dtype, .. }) => {
+                if let Some((addend, pitch)) = addend {
+                    prefetcher.add(Stream::new(addend.as_ptr().cast(), *pitch * size_of::<f32>(), DType::F32));
+                }
+                if with_output {
+                    let (start, pitch) = output.grid::<u8>(0, 0);
+                    prefetcher.add(Stream::new(start, pitch, *dtype));
+                }
             }
-            Self::Fixed(_) => {}
             Self::Expression(expression) => expression.add_streams(&mut prefetcher),
         }
         prefetcher
+    }
+
+    /// Ends some rows, of which every column has been written.
+    pub(super) fn finish(&mut self, cpu: Cpu, rows: &[usize]) {
+        if let Self::Fixed(fixed) = self {
+            fixed.activate(cpu, rows);
+        }
     }
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 pub(super) use dense::dense;
 pub(crate) use dense::{DenseProduct, Matrix};
-pub(super) use sweep::{Sweep, sweep};
+pub(super) use sweep::{Sweep, full_height, sweep};
 use tilewright_runtime::Cpu;
 
 use super::epilogue::FixedWriter;
@@ -22,6 +22,9 @@ pub(super) const MAX_TILE_ROWS: usize = 8;
 
 /// The micro-tile for very few rows, which [`sweep`] has on every instruction set.
 pub(super) const FLAT_TILE: TileShape = TileShape { rows: 2, vectors: 4 };
+
+/// The micro-tile for three vectors, where the largest has two. It holds as many sums as that.
+pub(super) const ODD_TILE: TileShape = TileShape { rows: 4, vectors: 3 };
 
 /// A block of a job's rows, whose reads are known to be in bounds.
 pub(super) struct RowBlock<'a> {
@@ -106,9 +109,10 @@ impl<'a> RowBlock<'a> {
             for index in self.taken..end {
                 self.sources[self.count] = run.source + index as isize * run.source_step;
                 self.targets[self.count] = run.row + index * run.row_step;
-                self.row_limit = self.row_limit.max(self.targets[self.count].saturating_add(1));
                 self.count += 1;
             }
+            let last_row = run.row.saturating_add(run.row_step.saturating_mul(end.saturating_sub(1)));
+            self.row_limit = self.row_limit.max(last_row.saturating_add(1));
             (self.next_run, self.taken) = if end == run.count { (self.next_run + 1, 0) } else { (self.next_run, end) };
         }
         self.count > 0
@@ -117,6 +121,14 @@ impl<'a> RowBlock<'a> {
     /// The output row of each row of the block.
     pub(super) fn targets(&self) -> &[usize] {
         &self.targets[..self.count]
+    }
+
+    /// How far on the sources and the targets of the next block are likely to be, if its rows are spaced as these are.
+    #[inline(always)]
+    fn distance_to_next(&self) -> [isize; 2] {
+        let (sources, targets) = (&self.sources[..self.count], self.targets());
+        let (second, last) = (self.count.min(2) - 1, self.count - 1);
+        [sources[last] + sources[second] - 2 * sources[0], targets[last].wrapping_sub(targets[0]) as isize + 1]
     }
 
     /// Whether the job has rows after this block.

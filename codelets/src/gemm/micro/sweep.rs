@@ -4,10 +4,10 @@ use tilewright_runtime::Cpu;
 use tilewright_runtime::simd::{MAX_LANES, Simd, is_common, prefetch};
 
 use super::tile::{CHANNELS, COLUMNS, RAGGED_CHANNELS, TERMS, Tile};
-use super::{FLAT_TILE, MAX_TILE_ROWS, PanelPass, RowBlock};
+use super::{FLAT_TILE, MAX_TILE_ROWS, ODD_TILE, PanelPass, RowBlock};
 use crate::gemm::epilogue::{FixedWriter, RegisterWriter};
 use crate::gemm::kernel::MultiplyAdd;
-use crate::gemm::prefetch::PanelPrefetcher;
+use crate::gemm::prefetch::{EpiloguePrefetcher, PanelPrefetcher};
 use crate::gemm::{Format, Panel, VectorAxis};
 
 const LINE_WORDS: usize = tilewright_runtime::ALIGNMENT / size_of::<f32>();
@@ -66,7 +66,7 @@ impl<'a, 'b> Sweep<'a, 'b> {
         macro_rules! kernels {
             ($($vectors:literal)*) => {
                 match if AXIS == TERMS { self.panel.width } else { self.panel.width.div_ceil(M::Simd::LANES) } {
-                    $($vectors => if const { $vectors <= WIDEST || AXIS == COLUMNS } {
+                    $($vectors => if const { $vectors <= WIDEST || AXIS == COLUMNS || AXIS == TERMS && $vectors == ODD_TILE.vectors } {
                         return instruction.enable(#[inline(always)] || {
                             self.run::<M, AXIS, ROWS, $vectors, WIDEST>(instruction)
                         });
@@ -80,6 +80,7 @@ impl<'a, 'b> Sweep<'a, 'b> {
     }
 
     #[inline(always)]
+    #[allow(clippy::collapsible_if)] // Only an `if const` of its own keeps a kernel from being compiled.
     fn run<M: MultiplyAdd, const AXIS: u8, const ROWS: usize, const VECTORS: usize, const WIDEST: usize>(
         mut self,
         instruction: M,
@@ -87,121 +88,167 @@ impl<'a, 'b> Sweep<'a, 'b> {
         let tallest = const { full_height(ROWS, VECTORS, WIDEST) };
         // Each height is a kernel to compile, and only matrix products often have few rows.
         let has_every_height = const { AXIS == COLUMNS && is_common::<M::Simd>() };
-        let blocks = self.rows.job.depth_blocks();
-        let count = self.rows.count;
-        let PanelPass { depths, pitch, resumes, next, prefetcher, .. } = self.pass;
-        // Sums that go to the epilogue at once need not be kept, so all micro-tiles use the same few cache lines.
-        let reuses_memory = blocks.len() == 1 && self.fixed.is_some() && !resumes;
-        let lines = (VECTORS * M::Simd::LANES).div_ceil(LINE_WORDS);
-        let sources = &self.rows.sources[..count];
-        let targets = &self.rows.targets[..count];
-        // Where the next block is likely to be, if its rows are spaced as these are.
-        let sources_ahead = sources[count - 1] - sources[0] + sources[count.min(2) - 1] - sources[0];
-        let rows_ahead = targets[count - 1].wrapping_sub(targets[0]).wrapping_add(1);
+        let RowBlock { job, count, row_limit, .. } = *self.rows;
+        let blocks = job.depth_blocks();
+        let (depths, resumes) = (self.pass.depths.clone(), self.pass.resumes);
         let is_whole = const { AXIS != TERMS && AXIS != RAGGED_CHANNELS && is_common::<M::Simd>() }
             && self.panel.width == VECTORS * M::Simd::LANES;
-        let registers = self.fixed.as_deref_mut().filter(|fixed| is_whole && fixed.suits_registers());
-        let registers = registers.map(|fixed| {
-            RegisterWriter::<M::Simd, VECTORS>::new(instruction.simd(), fixed, self.rows.row_limit, self.panel.column)
-        });
+        let columns = self.panel.column..self.panel.column.saturating_add(self.panel.width);
+        let registers = self.fixed.as_deref_mut().filter(|_| is_whole);
+        let registers = registers.map(|fixed| RegisterWriter::new(fixed, row_limit, columns));
+        // Two tiles of middling height are faster than a full one and a thin one.
+        let is_thin = has_every_height && (1..tallest - 1).contains(&(count % tallest));
+        let whole_rows = (count / tallest).saturating_sub(usize::from(is_thin)) * tallest;
+        let [sources_ahead, rows_ahead] = if job.prefetches { self.rows.distance_to_next() } else { [0; 2] };
         for (depth, segments) in depths.clone().zip(&blocks[depths.clone()]) {
             let is_last = depth + 1 == blocks.len();
-            let mut start = 0;
-            let resume = resumes || depth > depths.start;
-            let tile = Tile {
-                a: self.a,
-                b: self.b,
-                second_half: self.rows.job.panel_pitch,
-                segments,
-                width: self.panel.width,
-                resume,
-                pitch,
+            let next = if depth + 1 < depths.end { job.start_in_b(self.pass.panel, depth + 1) } else { self.pass.next };
+            let step = DepthStep {
+                tile: Tile {
+                    a: self.a,
+                    b: self.b,
+                    second_half: job.panel_pitch,
+                    segments,
+                    width: self.panel.width,
+                    resume: resumes || depth > depths.start,
+                    pitch: self.pass.pitch,
+                },
+                is_last,
+                // Sums that go to the epilogue at once need not be kept, so all micro-tiles use the same few cache lines.
+                reuses_memory: blocks.len() == 1 && self.fixed.is_some() && !resumes,
+                registers: registers.as_ref().filter(|_| is_last),
+                next_sources: job.prefetches.then(|| self.a.wrapping_offset(job.furthest_a() + sources_ahead)),
+                epilogue: match is_last {
+                    true => self.pass.prefetcher.from(rows_ahead as usize, self.panel.column),
+                    false => EpiloguePrefetcher::default(),
+                },
             };
-            let registers = registers.as_ref().filter(|_| is_last);
-            let next = if depth + 1 < depths.end { self.rows.job.start_in_b(self.pass.panel, depth + 1) } else { next };
-            let mut upcoming =
-                PanelPrefetcher::new(self.rows.b.as_ptr().wrapping_add(next), VECTORS * M::Simd::LANES, count / ROWS);
+            let next = self.rows.b.as_ptr().wrapping_add(next);
+            let mut upcoming = PanelPrefetcher::new(next, VECTORS * M::Simd::LANES, count / tallest);
+            if segments.first().is_some_and(|segment| (segment.b_step as isize) < 0) {
+                upcoming = upcoming.downwards();
+            }
+            macro_rules! tile {
+                ($height:tt, $start:ident) => {
+                    self.tile::<M, AXIS, $height, VECTORS, ROWS, WIDEST>(instruction, &step, $start, &mut upcoming)
+                };
+            }
+            let mut start = 0;
+            while start < whole_rows {
+                if const { VECTORS <= WIDEST } {
+                    tile!(ROWS, start);
+                } else if const { VECTORS == ODD_TILE.vectors } {
+                    tile!({ ODD_TILE.rows }, start);
+                } else {
+                    tile!({ FLAT_TILE.rows }, start);
+                }
+                start += tallest;
+            }
             while start < count {
-                let height = tile_height(count - start, tallest, has_every_height);
-                let end = start + height;
-                let registers = registers.filter(|_| height == tallest);
-                let memory = &mut self.sums[if reuses_memory { 0 } else { start * pitch }..];
-                let sources = &sources[start..end];
-                let targets = &targets[start..end];
-                if self.rows.job.prefetches {
-                    let newest = self.a.wrapping_offset(self.rows.job.furthest_a() + sources_ahead);
-                    for (&source, row) in sources.iter().zip(targets) {
-                        if let Some(fixed) = &self.fixed {
-                            fixed.prefetch(row.wrapping_add(rows_ahead), self.panel, lines);
-                        }
-                        for line in 0..if AXIS >= CHANNELS { lines } else { 1 } {
-                            prefetch(newest.wrapping_offset(source).wrapping_add(line * LINE_WORDS));
-                        }
-                    }
-                }
-                if is_last {
-                    prefetcher.prefetch(targets, self.panel);
-                }
+                cold_path();
+                let height = partial_height(count - start, tallest, has_every_height);
                 macro_rules! tiles {
-                    ($($rows:tt)*) => {$(
-                        if let (Ok(sources), Ok(targets)) = (sources.try_into(), targets.try_into()) {
-                            let upcoming = (AXIS == COLUMNS && $rows + 1 >= ROWS).then_some(&mut upcoming);
-                            // SAFETY: `RowBlock::start` checked the job's reach from each panel.
-                            let sums = unsafe {
-                                tile.run::<M, AXIS, $rows, VECTORS, WIDEST>(instruction, sources, memory, upcoming)
-                            };
-                            match registers {
-                                Some(registers) if const { $rows == full_height(ROWS, VECTORS, WIDEST) } => {
-                                    // SAFETY: `advance` keeps `row_limit` above every target, and `fixed` is not in use.
-                                    unsafe { registers.write(instruction.simd(), sums, targets) };
-                                }
-                                _ => tile.store(instruction.simd(), sums, memory),
+                    ($($height:literal)*) => {$(
+                        if const { has_partial_tile::<M::Simd, AXIS>($height, full_height(ROWS, VECTORS, WIDEST)) } {
+                            if height == $height {
+                                tile!($height, start);
                             }
                         }
-                    )else*};
+                    )*};
                 }
-                if const { VECTORS > WIDEST } {
-                    tiles!(2 1);
-                } else if height == ROWS {
-                    tiles!(ROWS);
-                } else if const { AXIS == COLUMNS && is_common::<M::Simd>() } {
-                    cold_path();
-                    tiles!(5 4 3 2 1);
-                } else {
-                    cold_path();
-                    tiles!(3 1);
+                tiles!(5 4 3 2 1);
+                start += height;
+            }
+        }
+    }
+
+    /// Sums the `HEIGHT` rows from `start` on, and stores them or hands them to the epilogue.
+    #[inline(always)]
+    fn tile<
+        M: MultiplyAdd,
+        const AXIS: u8,
+        const HEIGHT: usize,
+        const VECTORS: usize,
+        const ROWS: usize,
+        const WIDEST: usize,
+    >(
+        &mut self,
+        instruction: M,
+        step: &DepthStep<'_>,
+        start: usize,
+        upcoming: &mut PanelPrefetcher,
+    ) {
+        const BLOCK: &str = "a micro-tile lies within its block";
+        let simd = instruction.simd();
+        let DepthStep { tile, is_last, .. } = step;
+        let tallest = const { full_height(ROWS, VECTORS, WIDEST) };
+        let lines = (VECTORS * M::Simd::LANES).div_ceil(LINE_WORDS);
+        let sources: &[isize; HEIGHT] = self.rows.sources[start..].first_chunk().expect(BLOCK);
+        let targets: &[usize; HEIGHT] = self.rows.targets[start..].first_chunk().expect(BLOCK);
+        if let Some(next) = step.next_sources {
+            for &source in sources {
+                for line in 0..if AXIS >= CHANNELS { lines } else { 1 } {
+                    prefetch(next.wrapping_offset(source).wrapping_add(line * LINE_WORDS));
                 }
-                if is_last && AXIS == TERMS {
-                    add_lanes::<_, VECTORS>(instruction.simd(), memory, end - start, pitch);
-                }
-                if let (true, None, Some(fixed)) = (is_last, registers, &mut self.fixed) {
-                    match AXIS {
-                        TERMS => fixed.write::<_, 1>(instruction.simd(), memory, pitch, targets, self.panel),
-                        _ => fixed.write::<_, VECTORS>(instruction.simd(), memory, pitch, targets, self.panel),
-                    }
-                }
-                start = end;
+            }
+        }
+        step.epilogue.prefetch(targets, lines);
+        let memory = &mut self.sums[if step.reuses_memory { 0 } else { start * tile.pitch }..];
+        let upcoming = (AXIS == COLUMNS && HEIGHT + 1 >= tallest).then_some(upcoming);
+        // SAFETY: `RowBlock::start` checked the job's reach from each panel, and these are rows of the job.
+        let sums = unsafe { tile.run::<M, AXIS, HEIGHT, VECTORS, WIDEST>(instruction, sources, memory, upcoming) };
+        if const { HEIGHT == full_height(ROWS, VECTORS, WIDEST) }
+            && let Some(registers) = step.registers
+        {
+            // SAFETY: `advance` keeps `row_limit` above every target, the panel has whole vectors, and `fixed` is not in use.
+            return unsafe { registers.write(simd, sums, targets, 0) };
+        }
+        tile.store(simd, sums, memory);
+        if *is_last && AXIS == TERMS {
+            add_lanes::<_, VECTORS>(simd, memory, HEIGHT, tile.pitch);
+        }
+        if let (true, Some(fixed)) = (is_last, &mut self.fixed) {
+            match AXIS {
+                TERMS => fixed.write::<_, 1>(simd, memory, tile.pitch, targets, self.panel),
+                _ => fixed.write::<_, VECTORS>(simd, memory, tile.pitch, targets, self.panel),
             }
         }
     }
 }
 
-/// The height of a whole micro-tile of so many `vectors`, for a kernel whose largest is `rows` by `widest`.
-const fn full_height(rows: usize, vectors: usize, widest: usize) -> usize {
-    if vectors <= widest { rows } else { FLAT_TILE.rows }
+/// What the micro-tiles of one depth block share.
+struct DepthStep<'a> {
+    tile: Tile<'a>,
+    /// Whether the sums are complete after it.
+    is_last: bool,
+    reuses_memory: bool,
+    registers: Option<&'a RegisterWriter>,
+    /// Added to a row's source, it gives the words of A that the next block of rows is the first to read.
+    next_sources: Option<*const f32>,
+    epilogue: EpiloguePrefetcher,
 }
 
-/// The height of the next micro-tile, with so many rows `left`. It is `tallest`, or one that [`Sweep::run`] has code for.
-#[inline(always)]
-fn tile_height(left: usize, tallest: usize, has_every_height: bool) -> usize {
-    const TALLEST_PARTIAL: usize = 5;
-    if has_every_height {
-        // Two tiles of middling height are faster than a full one and a thin one.
-        let height = if left > tallest { left.div_ceil(2) } else { left };
-        return if height >= tallest { tallest } else { height.min(TALLEST_PARTIAL) };
+/// The height of a whole micro-tile of so many `vectors`, for a kernel whose largest is `rows` by `widest`.
+pub const fn full_height(rows: usize, vectors: usize, widest: usize) -> usize {
+    match vectors {
+        _ if vectors <= widest => rows,
+        3 => ODD_TILE.rows,
+        _ => FLAT_TILE.rows,
     }
+}
+
+/// Whether [`Sweep::run`] has code for a partial micro-tile of this height.
+const fn has_partial_tile<S: Simd, const AXIS: u8>(height: usize, tallest: usize) -> bool {
+    height < tallest && (AXIS == COLUMNS && is_common::<S>() || height == 1 || height == 3)
+}
+
+/// The height of the next partial micro-tile, with so many rows `left`.
+#[inline(always)]
+fn partial_height(left: usize, tallest: usize, has_every_height: bool) -> usize {
+    const TALLEST_PARTIAL: usize = 5;
     match left {
-        _ if left >= tallest => tallest,
+        _ if has_every_height && left > tallest => left.div_ceil(2).min(TALLEST_PARTIAL),
+        _ if has_every_height => left.min(TALLEST_PARTIAL),
         3.. => 3,
         _ => 1,
     }

@@ -1,6 +1,6 @@
 //! The micro-tile: a few rows times a few vectors, summed in registers.
 
-use tilewright_runtime::simd::Simd;
+use tilewright_runtime::simd::{Simd, is_common, opaque};
 
 use crate::gemm::Segment;
 use crate::gemm::kernel::{MultiplyAdd, Vector};
@@ -67,33 +67,68 @@ impl Tile<'_> {
         for segment in self.segments {
             let mut a = self.a.wrapping_offset(segment.a);
             let mut b = self.b.wrapping_add(segment.b);
-            for _ in 0..segment.length {
-                let mut columns = [simd.splat(0.0); VECTORS];
-                for vector in 0..VECTORS {
-                    let offset =
-                        if vector < SPLIT { vector * lanes } else { self.second_half + (vector - SPLIT) * lanes };
-                    // SAFETY: the caller found the last term, at this width, inside B.
-                    columns[vector] = unsafe { load(simd, b.add(offset), filled(vector)) };
-                }
-                for row in 0..ROWS {
-                    let a = a.wrapping_offset(sources[row]);
+            macro_rules! step {
+                ($a_step:expr, $b_step:expr $(, $stepped:ident)*) => {{
+                    let mut columns = [simd.splat(0.0); VECTORS];
                     for vector in 0..VECTORS {
-                        // SAFETY: the caller found the extremes of rows and terms inside A.
-                        let a = unsafe {
-                            match AXIS {
-                                COLUMNS => simd.splat(*a),
-                                TERMS => load(simd, a, lanes),
-                                _ => load(simd, a.add(vector * lanes), filled(vector)),
-                            }
-                        };
-                        sums[row][vector] = instruction.multiply_add(a, columns[vector], sums[row][vector]);
+                        let is_split = AXIS == COLUMNS && vector >= SPLIT;
+                        let offset =
+                            if is_split { self.second_half + (vector - SPLIT) * lanes } else { vector * lanes };
+                        // SAFETY: the caller found the last term, at this width, inside B.
+                        columns[vector] = unsafe { load(simd, b.add(offset), filled(vector)) };
                     }
+                    for row in 0..ROWS {
+                        let a = a.wrapping_offset(sources[row]);
+                        for vector in 0..VECTORS {
+                            // SAFETY: the caller found the extremes of rows and terms inside A.
+                            let a = unsafe {
+                                match AXIS {
+                                    COLUMNS => simd.splat(*a),
+                                    TERMS => load(simd, a, lanes),
+                                    _ => load(simd, a.add(vector * lanes), filled(vector)),
+                                }
+                            };
+                            sums[row][vector] = instruction.multiply_add(a, columns[vector], sums[row][vector]);
+                        }
+                    }
+                    a = a.wrapping_offset($a_step);
+                    b = b.wrapping_add($b_step);
+                    $($stepped = opaque($stepped);)*
+                }};
+            }
+            // The pointers that are listed last have steps that are not constants.
+            macro_rules! in_fours {
+                ($prefetcher:ident, $a_step:expr, $b_step:expr $(, $stepped:ident)*) => {
+                    for _ in 0..segment.length / 4 {
+                        step!($a_step, $b_step $(, $stepped)*);
+                        step!($a_step, $b_step $(, $stepped)*);
+                        step!($a_step, $b_step $(, $stepped)*);
+                        step!($a_step, $b_step $(, $stepped)*);
+                        $prefetcher.advance_four();
+                    }
+                };
+            }
+            let mut left = segment.length;
+            // With 16 registers, a step has so few multiply-adds that the loop's own instructions count. They slow it by up to
+            // a fifth on a narrow core, or on one that another thread shares.
+            if const { AXIS == COLUMNS && SPLIT == 2 && VECTORS == 2 && ROWS == 6 && is_common::<M::Simd>() }
+                && let Some(prefetcher) = &mut prefetcher
+                && prefetcher.is_slow()
+            {
+                // A step that is a constant becomes part of the addresses.
+                match (segment.a_step, segment.b_step == VECTORS * lanes) {
+                    (1, true) => in_fours!(prefetcher, 1, VECTORS * lanes),
+                    (1, false) => in_fours!(prefetcher, 1, segment.b_step, b),
+                    (_, true) => in_fours!(prefetcher, segment.a_step, VECTORS * lanes, a),
+                    (_, false) => in_fours!(prefetcher, segment.a_step, segment.b_step, a, b),
                 }
+                left %= 4;
+            }
+            for _ in 0..left {
+                step!(segment.a_step, segment.b_step);
                 if let Some(prefetcher) = &mut prefetcher {
                     prefetcher.advance();
                 }
-                a = a.wrapping_offset(segment.a_step);
-                b = b.wrapping_add(segment.b_step);
             }
         }
         sums

@@ -74,6 +74,9 @@ impl Kernel for OutputTransform {
                     Writer::Expression(expression) => expression.write(sums, pitch, rows, &panel)?,
                     Writer::Fixed(fixed) => with_simd!(cpu, |simd| write_fixed(simd, fixed, sums, pitch, rows, &panel)),
                 }
+                if column + panel.width == self.width {
+                    writer.finish(cpu, rows);
+                }
             }
         }
         Ok(())

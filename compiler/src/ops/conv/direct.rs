@@ -6,15 +6,17 @@ use tilewright_codelets::gemm::pack::Piece;
 use tilewright_codelets::gemm::{self, Epilogue, Job, MicroKernel, Segment, VectorAxis};
 use tilewright_codelets::long_sum::{self, Spans};
 use tilewright_codelets::rows::Run;
-use tilewright_runtime::{DType, Result, SetKind, Target};
+use tilewright_runtime::{DType, SetKind, Target};
 
 use super::geometry::Class;
 use super::{ConvShape, Geometry, Method, Pass, Plan, Request, channels_last};
 use crate::Machine;
 use crate::graph::Node;
-use crate::lower::{BufferView, Lowering, ProductResults, read, stage_flat, write};
+use crate::lower::{BufferView, Lowering, ProductResults, Task, read, stage_flat, write};
 use crate::machine::blocks;
-use crate::plan::{Arithmetic, Columns, Footprint, Limits, Model, PanelLayout, Tiling, WORD, Workload, open_panels};
+use crate::plan::{
+    Arithmetic, Columns, Footprint, Limits, Model, PanelLayout, Part, Tiling, WORD, Workload, open_panels,
+};
 
 /// Sums of up to so many steps are bound by memory.
 const SHALLOW_DEPTH: usize = 160;
@@ -37,28 +39,29 @@ pub(crate) struct Scheme<'a> {
 impl<'a> Scheme<'a> {
     /// `None` if the method's vectors do not fit the channels.
     pub fn new(request: &'a Request, method: Method, geometry: &'a Geometry, target: Target) -> Option<Self> {
-        let summed = request.shape.summed_channels(request.pass);
-        Self::with_kernel(request, method, geometry, Arithmetic::new(target, request.round, summed).kernel)
+        let shape = &*request.shape;
+        let kernel = Arithmetic::new(target, request.round, shape.summed_channels(request.pass)).kernel;
+        let produced = shape.produced_channels(request.pass);
+        let columns = match method {
+            Method::Depthwise => Columns::new(kernel, VectorAxis::Channels, 1, shape.groups),
+            Method::FewChannels => Columns::without_lone_vector(kernel, VectorAxis::Terms, shape.groups, produced),
+            _ => Columns::without_lone_vector(kernel, VectorAxis::Columns, shape.groups, produced),
+        };
+        Self::with_panels(request, geometry, kernel, columns)
     }
 
-    /// As [`new`](Self::new), for a micro-kernel whose words the summed channels fill.
-    pub fn with_kernel(
+    /// As [`new`](Self::new), for these panels and a micro-kernel whose words the summed channels fill.
+    pub fn with_panels(
         request: &'a Request,
-        method: Method,
         geometry: &'a Geometry,
         kernel: &'static MicroKernel,
+        columns: Columns,
     ) -> Option<Self> {
         let shape = &*request.shape;
         let pass = request.pass;
-        let summed = shape.summed_channels(pass);
-        let produced = shape.produced_channels(pass);
         let arithmetic = Arithmetic { round: request.round, kernel };
-        let (columns, step_words) = match method {
-            Method::Depthwise => (Columns::new(kernel, VectorAxis::Channels, 1, shape.groups), 1),
-            Method::FewChannels => (Columns::new(kernel, VectorAxis::Terms, shape.groups, produced), kernel.lanes),
-            _ => (Columns::new(kernel, VectorAxis::Columns, shape.groups, produced), 1),
-        };
-        let tap_words = summed / arithmetic.terms_per_word();
+        let step_words = if columns.axis == VectorAxis::Terms { kernel.lanes } else { 1 };
+        let tap_words = shape.summed_channels(pass) / arithmetic.terms_per_word();
         let result = shape.result(pass);
         let pixel_words = shape.groups * tap_words;
         let workload = Workload {
@@ -79,9 +82,18 @@ impl<'a> Scheme<'a> {
         &self,
         machine: &Machine,
         tiling: &Tiling,
+        bands: Option<&[Range<usize>]>,
     ) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
-        let parts = tiling.parts(&self.workload, machine).into_iter();
-        parts.flat_map(|part| {
+        let whole_rows = |(tile, rows): (usize, &Range<usize>)| Part {
+            tile,
+            rows: rows.clone(),
+            panels: 0..self.workload.columns.panels(),
+        };
+        let parts = match bands {
+            Some(bands) => bands.iter().enumerate().map(whole_rows).collect(),
+            None => tiling.parts(&self.workload, machine),
+        };
+        parts.into_iter().flat_map(|part| {
             blocks(part.rows, tiling.vertex_rows).map(move |rows| (part.tile, rows, part.panels.clone()))
         })
     }
@@ -158,7 +170,7 @@ impl Model for Scheme<'_> {
     fn footprint(&self, machine: &Machine, tiling: &Tiling) -> Footprint {
         let Workload { columns, is_staged, depth, .. } = self.workload;
         let pixels = |(_, rows, _)| self.geometry.classes(&rows).1.len();
-        let staged = if is_staged { self.row_blocks(machine, tiling).map(pixels).max().unwrap_or(0) } else { 0 };
+        let staged = if is_staged { self.row_blocks(machine, tiling, None).map(pixels).max().unwrap_or(0) } else { 0 };
         let sums = gemm::scratch_bytes(tiling.block_rows, columns.words, long_sum::is_long(depth));
         Footprint {
             tile_bytes: sums + staged * self.pixel_words * WORD,
@@ -167,12 +179,14 @@ impl Model for Scheme<'_> {
     }
 }
 
-pub(super) fn lower(
+/// The task of the product, on the plan's tiles or else in `bands`.
+pub(super) fn lower<'a>(
     plan: &Plan,
-    node: &Node,
+    node: &'a Node,
     [mut source, weights]: [BufferView; 2],
+    bands: Option<&[Range<usize>]>,
     lowering: &mut Lowering<'_>,
-) -> Result {
+) -> (Task, ProductResults<'a>) {
     let machine = lowering.machine;
     let tiling = &plan.tiling;
     let order = channels_last(source.shape.len());
@@ -188,7 +202,7 @@ pub(super) fn lower(
     let sums = lowering.scratch();
     let staged = lowering.scratch();
     let mut task = lowering.task(node.op.name(), SetKind::Compute);
-    for (tile, rows, panels) in scheme.row_blocks(&machine, tiling) {
+    for (tile, rows, panels) in scheme.row_blocks(&machine, tiling, bands) {
         let (classes, pixels) = plan.geometry.classes(&rows);
         let elements = pixels.start * pixel_words * terms..pixels.end * pixel_words * terms;
         let a = if is_staged {
@@ -214,6 +228,7 @@ pub(super) fn lower(
                     Spans::of(scheme.workload.depth),
                 );
                 job.prefetches = scheme.workload.depth <= SHALLOW_DEPTH;
+                job.panel_pitch = arithmetic.kernel.tile.vectors * arithmetic.kernel.lanes;
                 job
             };
             let mut gemm =
@@ -231,7 +246,7 @@ pub(super) fn lower(
         }
     }
     lowering.attribute(&mut task, vec![sums, staged], Some(packed.buffer));
-    results.close(lowering, task)
+    (task, results)
 }
 
 /// The runs of pixels, with sources that count words.

@@ -6,13 +6,14 @@ mod geometry;
 mod padding;
 mod partial;
 mod reach;
+pub(crate) mod sliding;
 mod staging;
 pub(crate) mod weights;
 mod wide;
 mod window;
 pub(crate) mod winograd;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 pub(crate) use geometry::Geometry;
 pub(super) use padding::FoldPadding;
@@ -23,12 +24,13 @@ pub(super) use wide::WideConv;
 pub use window::{Axis, Transform, Window};
 
 use super::{Operator, Primitive};
+use crate::Machine;
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::Lowering;
+use crate::lower::{Banding, BufferView, Lowering, ProductResults, Task};
 use crate::passes::layout::Layouts;
-use crate::plan::Planned;
 pub use crate::plan::{Constraints, Method, Plan, Request};
+use crate::plan::{Planned, WORD};
 
 /// The sizes and parameters of a convolution.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -253,22 +255,81 @@ impl Operator for Conv {
         }
     }
 
+    fn works_in_bands(&self) -> bool {
+        self.pass != Pass::Weights
+    }
+
+    fn banding(&self, node: &Node, lowering: &Lowering<'_>) -> Option<Banding> {
+        /// The pixels of a sequence that a band is made of: whole micro-tiles, and whole blocks of a sliding kernel.
+        const SEQUENCE_UNIT: usize = 24;
+        let request = self.request_of(node, lowering.graph);
+        if request.is_empty() || request.constraints != Constraints::default() {
+            return None;
+        }
+        let plan = request.plan(Machine { tiles: 1, threads: 1, ..lowering.machine }).ok()?;
+        let result = self.shape.result(self.pass);
+        let is_whole = ProductResults::is_one_task(lowering, node, &channels_last(result.len()));
+        (is_whole && !matches!(plan.method, Method::Winograd | Method::WideWinograd)).then(|| Banding {
+            rows: self.shape.batch * self.shape.pixels(self.pass),
+            unit: if let [_, _, _, .., line @ (2..)] = result[..] { line } else { SEQUENCE_UNIT },
+            cycles: plan.cycles,
+            weight_bytes: self.shape.result(Pass::Weights).iter().product::<usize>() * WORD,
+            reads: Box::new(move |pixels| plan.geometry.classes(pixels).1),
+        })
+    }
+
+    fn lower_in_bands(&self, node: &Node, lowering: &mut Lowering<'_>, bands: &[Range<usize>]) -> Result<Task> {
+        let (plan, operands) = self.prepare(node, lowering)?;
+        let (task, results) = lower_by_rows(&plan, node, operands, Some(bands), lowering);
+        Ok(results.described(task))
+    }
+
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
-        let rank = self.shape.axes.len() + 2;
-        let request = self.request([0, 1].map(|index| lowering.graph.dtype(node.inputs[index])));
-        if request.is_empty() {
-            lowering.zeros(node.outputs[0], &self.pass.order(rank));
+        if self.request_of(node, lowering.graph).is_empty() {
+            lowering.zeros(node.outputs[0], &self.pass.order(self.shape.axes.len() + 2));
             return node.epilogue.as_ref().map_or(Ok(()), |map| map.op.lower(map, lowering));
         }
-        let operands = [0, 1].map(|index| lowering.dense(node.inputs[index], &self.pass.operands()[index].order(rank)));
-        let plan = request.plan(lowering.machine)?;
-        lowering.plans.push(Planned { plan: plan.clone(), scratch: Vec::new(), shared: None });
-        match self.pass {
-            _ if matches!(plan.method, Method::Winograd | Method::WideWinograd) => {
-                winograd::lower(&plan, node, operands, lowering)
-            }
-            Pass::Weights => weights::lower(&plan, node, operands, lowering),
-            _ => direct::lower(&plan, node, operands, lowering),
+        let (plan, operands) = self.prepare(node, lowering)?;
+        if matches!(plan.method, Method::Winograd | Method::WideWinograd) {
+            return winograd::lower(&plan, node, operands, lowering);
         }
+        if self.pass != Pass::Weights {
+            let (task, results) = lower_by_rows(&plan, node, operands, None, lowering);
+            return results.close(lowering, task);
+        }
+        match sliding::Scheme::of(&plan) {
+            Some(scheme) => scheme.lower_weights(&plan.tiling, node, operands, lowering),
+            None => weights::lower(&plan, node, operands, lowering),
+        }
+        Ok(())
+    }
+}
+
+impl Conv {
+    fn request_of(&self, node: &Node, graph: &Graph) -> Request {
+        self.request([0, 1].map(|index| graph.dtype(node.inputs[index])))
+    }
+
+    /// The plan, and the operands in the layouts that every method reads.
+    fn prepare(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result<(Arc<Plan>, [BufferView; 2])> {
+        let rank = self.shape.axes.len() + 2;
+        let operands = [0, 1].map(|index| lowering.dense(node.inputs[index], &self.pass.operands()[index].order(rank)));
+        let plan = self.request_of(node, lowering.graph).plan(lowering.machine)?;
+        lowering.plans.push(Planned { plan: plan.clone(), scratch: Vec::new(), shared: None });
+        Ok((plan, operands))
+    }
+}
+
+/// The forward pass or the input's gradient, by a method that can take any run of pixels.
+fn lower_by_rows<'a>(
+    plan: &Plan,
+    node: &'a Node,
+    operands: [BufferView; 2],
+    bands: Option<&[Range<usize>]>,
+    lowering: &mut Lowering<'_>,
+) -> (Task, ProductResults<'a>) {
+    match sliding::Scheme::of(plan) {
+        Some(scheme) => scheme.lower(&plan.tiling, node, operands, bands, lowering),
+        None => direct::lower(plan, node, operands, bands, lowering),
     }
 }

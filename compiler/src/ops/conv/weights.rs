@@ -9,7 +9,7 @@ use std::ops::Range;
 use tilewright_codelets::gemm::{self, Epilogue, Job, MAX_BLOCK_ROWS, Segment, VectorAxis};
 use tilewright_codelets::long_sum::{SPAN_STEPS, Spans};
 use tilewright_codelets::rows::{Run, push_row};
-use tilewright_runtime::{Result, SetKind, Target};
+use tilewright_runtime::{SetKind, Target};
 
 use super::geometry::Class;
 use super::partial::PartialGradients;
@@ -20,15 +20,12 @@ use crate::graph::Node;
 use crate::lower::{BufferView, Lowering, write};
 use crate::machine::{blocks, evenly, split};
 use crate::plan::{
-    Arithmetic, Columns, FAR_BANDWIDTH, Footprint, Limits, Model, Tiling, VERTEX_CYCLES, WORD, parallel_cycles,
+    Arithmetic, Columns, FAR_BANDWIDTH, Footprint, Limits, Model, Tiling, VERTEX_CYCLES, WORD, most_chunks,
+    parallel_cycles,
 };
 
 /// With fewer pixels, a chunk's sums cost too much to store and add.
 const MIN_CHUNK_PIXELS: usize = 384;
-/// There are more only where a chunk would have over [`SPAN_STEPS`] blocks, whose sum would drift.
-const MAX_CHUNKS: usize = 16;
-/// So few weights get more chunks: their sums cost next to nothing, and their panels alone cannot keep many cores busy.
-const FEW_WEIGHTS: usize = 4096;
 /// Roughly the words of both operands in a block.
 const BLOCK_WORDS: usize = 64 << 10;
 const MIN_BLOCK_PIXELS: usize = 256;
@@ -102,9 +99,9 @@ impl<'a> Scheme<'a> {
             true => Staging::InPlace,
             false => Staging::Pixels,
         };
-        let most = if rows * outputs <= FEW_WEIGHTS { 4 * MAX_CHUNKS } else { MAX_CHUNKS };
         let pixel_count: usize = pixels.iter().product();
-        let chunks: usize = 1 << (pixel_count / MIN_CHUNK_PIXELS).clamp(1, most).ilog2();
+        let chunks = most_chunks(pixel_count, MIN_CHUNK_PIXELS, rows * outputs);
+        let chunks: usize = 1 << chunks.ilog2();
         let pixel_words = outputs + inputs * shape.pixels(Pass::Input) / shape.pixels(Pass::Forward);
         let block_pixels = (BLOCK_WORDS / pixel_words).max(MIN_BLOCK_PIXELS);
         let chunks = chunks.max(pixel_count.div_ceil(block_pixels * SPAN_STEPS).next_power_of_two());
@@ -281,7 +278,7 @@ impl Model for Scheme<'_> {
     }
 }
 
-pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [BufferView; 2], lowering: &mut Lowering<'_>) -> Result {
+pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [BufferView; 2], lowering: &mut Lowering<'_>) {
     let machine = lowering.machine;
     let tiling = &plan.tiling;
     let scheme = Scheme::new(&plan.request, plan.method, &plan.geometry, machine.target);
@@ -337,5 +334,4 @@ pub(super) fn lower(plan: &Plan, node: &Node, [input, seed]: [BufferView; 2], lo
         task.multiply(tile, gemm, sums_scratch, [a.words, b.words], vec![write(target)]);
     }
     gradients.close(lowering, task, vec![sums_scratch, input_scratch, seed_scratch]);
-    Ok(())
 }

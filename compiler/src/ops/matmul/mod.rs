@@ -18,10 +18,10 @@ use super::{Operator, Primitive, Stacked};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
 use crate::lower::Lowering;
+use crate::plan::most_chunks;
 
 /// The gradient of a right side sums over rows, in chunks of at least so many.
 const MIN_CHUNK_ROWS: usize = 128;
-const MAX_CHUNKS: usize = 16;
 
 /// The right side has the left's batch axes, or none. Both are rounded to `round`, and sums are `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,7 +76,9 @@ impl Graph {
         if let (&[rows, height], &[_, width]) = (self.shape(sides[0]), self.shape(sides[1])) {
             // The chunks' sums take no more memory than the sides.
             let least_rows = (height.saturating_mul(width) / (height + width).max(1)).max(MIN_CHUNK_ROWS);
-            chunks = (1..=MAX_CHUNKS.min(rows / least_rows)).rfind(|&chunks| rows.is_multiple_of(chunks)).unwrap_or(1);
+            chunks = (1..=most_chunks(rows, least_rows, height.saturating_mul(width)))
+                .rfind(|&chunks| rows.is_multiple_of(chunks))
+                .unwrap_or(1);
             if chunks > 1 {
                 sides = [
                     self.reshape(sides[0], &[chunks, rows / chunks, height])?,

@@ -7,10 +7,9 @@ use crate::Machine;
 use crate::graph::Node;
 use crate::lower::Partition;
 use crate::ops::{map::Map, matmul::Matmul};
-use crate::plan::{BARRIER_CYCLES, Columns, FAR_BANDWIDTH, WORD};
+use crate::plan::{BARRIER_CYCLES, Columns, WORD};
 
-/// Bytes that reach a core in a cycle from its second-level cache, and from another core's.
-const NEAR_BANDWIDTH: f64 = 28.0;
+/// Bytes that reach a core in a cycle, just after another has written them.
 const EXCHANGE_BANDWIDTH: f64 = 4.0;
 /// A barrier between threads that are already spinning.
 const STEP_BARRIER_CYCLES: f64 = 1500.0;
@@ -57,6 +56,8 @@ pub(super) fn choose(machine: &Machine, op: &Loop, nodes: &[Node]) -> Partition 
     let kernel = MicroKernel::for_f32(machine.target);
     let gate = Columns::for_one_row(kernel, hidden)
         .filter(|_| is_one_row)
+        // The routine for one row takes any number of packed panels, which share out more evenly.
+        .map(Columns::packed)
         .unwrap_or_else(|| Columns::for_rows(kernel, batch, hidden));
 
     let cycles = |partition: &Partition| {
@@ -86,8 +87,8 @@ pub(super) fn choose(machine: &Machine, op: &Loop, nodes: &[Node]) -> Partition 
             _ => 0.0,
         };
         // Loads from beyond the cache overlap the multiplications only in part.
-        let far = (bytes - cached) / FAR_BANDWIDTH;
-        let products = multiplying.max(cached / NEAR_BANDWIDTH + far) + 0.3 * far;
+        let far = (bytes - cached) / machine.bandwidth((bytes as usize).max(machine.l2_bytes + 1));
+        let products = multiplying.max(cached / machine.bandwidth(cached as usize) + far) + 0.3 * far;
         products + vectors as f64 * share * batch.div_ceil(row_parts) as f64 / batch.max(1) as f64 + synchronising
     };
     let counts = |limit: usize| {

@@ -8,7 +8,9 @@
 
 mod activations;
 mod attention;
+mod convolutions;
 mod norms;
+mod one_hot;
 mod quantised;
 mod redundancy;
 mod reorder;
@@ -51,8 +53,14 @@ const RESTRUCTURE: &[Rule] = &[
     SILU,
     RMS_NORM,
     LAYER_NORM,
+    Rule { name: "norm without parameters", apply: norms::without_parameters },
     ATTENTION,
     RELU_AFTER_POOL,
+    Rule { name: "softmax", apply: norms::softmax },
+    Rule { name: "log softmax", apply: norms::log_softmax },
+    Rule { name: "padding into convolution", apply: convolutions::absorb_padding },
+    Rule { name: "transposed convolution by windows", apply: convolutions::transposed_by_windows },
+    Rule { name: "product with one-hot rows", apply: one_hot::product },
     Rule { name: "gelu by tanh", apply: activations::gelu_tanh },
     Rule { name: "hard swish", apply: activations::hard_swish },
     Rule { name: "reduction of narrow floats", apply: reorder::reduce_without_widening },

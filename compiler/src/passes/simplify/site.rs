@@ -2,11 +2,14 @@
 
 use std::cell::RefCell;
 
+use tilewright_codelets::expr::{Binary, Op};
+
 use super::Rule;
 use super::term::Term;
 use super::walk::Walk;
 use crate::Folder;
 use crate::graph::{Graph, Node, Value};
+use crate::ops::Primitive;
 
 pub(crate) struct Site<'a> {
     /// It ends with the node, or with what rules have added for it.
@@ -70,6 +73,19 @@ impl Site<'_> {
     /// Whether nothing would need `piece` once the node is replaced. Otherwise a rule would only add work.
     pub(super) fn frees(&self, piece: Value) -> bool {
         self.walk.as_ref().is_none_or(|walk| walk.only_leads_here(piece))
+    }
+
+    /// Whether the only user of the node's result is `op` of that and of something smaller, such as a row of weights.
+    pub(super) fn meets_a_row(&self, op: Binary) -> bool {
+        let Some(walk) = self.walk.as_ref().filter(|walk| !walk.is_exported(self.value())) else { return false };
+        let [user] = walk.users(self.value()).collect::<Vec<_>>()[..] else { return false };
+        let is_row = |&input: &Value| {
+            let source = Term::new(self, walk.current(input)).shape();
+            source.iter().rev().skip(1).all(|&size| size == 1)
+        };
+        matches!(user.op.primitive(), Some(Primitive::Map(expr)) if expr.output(0).op == Op::Binary(op))
+            && user.inputs.len() == 2
+            && user.inputs.iter().filter(|&&input| input != self.value()).any(is_row)
     }
 
     /// Whether `value` stays the same from one run to the next, so that work on it is hoisted out of the runs.

@@ -15,7 +15,7 @@ use super::patches::Side;
 use super::{BlockPlanes, Part, Scheme};
 use crate::graph::Node;
 use crate::lower::{BufferView, Lowering, ProductResults, read, write};
-use crate::ops::conv::{Method, Pass, Plan, channels_last, direct, partial::PartialGradients};
+use crate::ops::conv::{Pass, Plan, channels_last, direct, partial::PartialGradients};
 use crate::plan::{Tiling, WORD};
 
 pub(crate) fn lower(plan: &Plan, node: &Node, operands: [BufferView; 2], lowering: &mut Lowering<'_>) -> Result {
@@ -144,7 +144,7 @@ impl Scheme<'_> {
     }
 
     fn prepare_weights(&self, plan: &Plan, weights: &BufferView, lowering: &mut Lowering<'_>) -> Weights {
-        let direct = direct::Scheme::with_kernel(self.request, Method::Direct, &plan.geometry, self.kernel);
+        let direct = direct::Scheme::with_panels(self.request, &plan.geometry, self.kernel, self.columns);
         let packed = direct.expect("the direct method suits any layer").pack_weights(weights, lowering);
         let form = self.form;
         let layers = self.patches.layers();

@@ -16,18 +16,16 @@ use tilewright_runtime::simd::MAX_LANES;
 use super::{Axis, Method, Pass, Request};
 use crate::Machine;
 use crate::machine::{blocks, evenly, split};
-use crate::plan::{Columns, FAR_BANDWIDTH, Footprint, Limits, Model, Tiling, VERTEX_CYCLES, WORD, parallel_cycles};
+use crate::plan::{
+    Columns, FAR_BANDWIDTH, Footprint, Limits, Model, Tiling, VERTEX_CYCLES, WORD, most_chunks, parallel_cycles,
+};
 
 /// The weights' gradient has chunks of at least so many pixels.
 const MIN_CHUNK_PIXELS: usize = 768;
-/// There are more only where a chunk would have over [`MAX_UNCUT_STEPS`] patches, whose sum would drift.
-const MAX_CHUNKS: usize = 16;
 /// Up to so many patches, large weights are transformed as they are used.
 const FEW_PATCHES: usize = 32;
 /// Along one axis, so are planes of more bytes than this. Their transform is slight, and they would triple the memory.
 const LARGE_LINE_BYTES: usize = 1 << 20;
-/// Bytes that reach a core in a cycle from beyond all caches.
-const MEMORY_BANDWIDTH: f64 = 4.0;
 /// The cycles that one vector of one plane takes to be transformed.
 const TRANSFORM_CYCLES: f64 = 2.8;
 
@@ -90,13 +88,14 @@ impl<'a> Scheme<'a> {
         let produced = shape.produced_channels(pass);
         let pixels = patches.count() * form.results().iter().product::<usize>();
         let for_precision = patches.count().div_ceil(MAX_UNCUT_STEPS).next_power_of_two();
-        let most_chunks =
-            (pixels / MIN_CHUNK_PIXELS).min(MAX_CHUNKS.max(for_precision)).min(patches.bands().iter().product()).max(1);
+        let weights = shape.result(Pass::Weights).iter().product();
+        let for_cores = most_chunks(pixels, MIN_CHUNK_PIXELS, weights);
+        let count = for_cores.max(for_precision).min(patches.bands().iter().product()).max(1);
         // The planes stay in `f32` whatever the operands are rounded to. Transformed values need more bits than their
         // sources, and in bf16 the results would be off by up to a hundred times the tolerance of a convolution.
         let kernel = MicroKernel::for_f32(target);
         let columns = Columns::new(kernel, VectorAxis::Columns, shape.groups, produced);
-        let chunks = (pass == Pass::Weights).then(|| 1 << most_chunks.ilog2());
+        let chunks = (pass == Pass::Weights).then(|| 1 << count.ilog2());
         Some(Self { request, form, patches, summed, columns, kernel, chunks })
     }
 
@@ -207,11 +206,13 @@ impl<'a> Scheme<'a> {
             (self.form.planes() * panels) as f64 * (self.columns.panel_cycles(self.kernel, rows, steps) + 30.0);
         let weights = self.weight_bytes(panels) as f64;
         let word_cycles = TRANSFORM_CYCLES / self.kernel.lanes as f64 + WORD as f64 / FAR_BANDWIDTH;
-        let with_weights = match self.weight_bytes(self.columns.panels()) / machine.l2_bytes {
+        let all_weights = self.weight_bytes(self.columns.panels());
+        // The products hide most of the wait for weights that are in some cache.
+        let with_weights = match all_weights {
             _ if self.transforms_filter_late(machine) => products + weights / WORD as f64 * word_cycles / 2.0,
-            0 => products + weights / FAR_BANDWIDTH / 8.0,
-            1..4 => products + weights / FAR_BANDWIDTH / 2.0,
-            _ => products + weights / MEMORY_BANDWIDTH,
+            _ if all_weights < machine.l2_bytes => products + weights / FAR_BANDWIDTH / 8.0,
+            _ if all_weights < machine.l3_bytes => products + weights / FAR_BANDWIDTH / 2.0,
+            _ => products + weights / machine.bandwidth(usize::MAX),
         };
         let transforms = patches * groups * self.patch_words(panels) as f64 * word_cycles;
         let sums = self.chunks.map_or(0.0, |chunks| 2.0 * weights * chunks.div_ceil(row_parts) as f64 / FAR_BANDWIDTH);
