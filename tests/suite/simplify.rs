@@ -90,6 +90,16 @@ fn a_reduction_reads_narrow_floats() {
 }
 
 #[test]
+fn a_tensor_between_two_layers_is_stored_as_the_second_rounds_it() {
+    check("narrow between layers", &[2, 5, 19], |graph, x| {
+        let layer = |x, name, shape: &[usize]| {
+            Convolution::new([Window::new()]).forward::<f32>(x, weights(graph, name, shape).cast::<bf16>())
+        };
+        layer(layer(x, "first", &[21, 5, 3]).clamp(-0.3, 0.7).detach(), "second", &[4, 21, 1]) + x.sum_all()
+    });
+}
+
+#[test]
 fn a_softmax_in_pieces_is_one_operation() {
     check_value("softmax", &[5, 37], |_, x| {
         let powers = (x - x.max_along::<1>()).exp();

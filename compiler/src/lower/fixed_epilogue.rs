@@ -13,14 +13,16 @@ pub(super) fn recognise(expr: &Expr, inputs: &[EpilogueInput], outputs: &[DType]
     let (&[id], &[dtype @ (DType::F32 | DType::F16 | DType::Bf16)]) = (&expr.outputs[..], outputs) else { return None };
     let mut rest = Rest { expr, inputs, id, taken: Vec::new() };
     let activation = if dtype == DType::F32 { rest.activation() } else { None };
-    let has_bounds = dtype == DType::F32 && activation.is_none();
-    let most = if has_bounds { rest.bound(true) } else { None };
-    let mut least = if has_bounds { rest.bound(false) } else { None };
-    // A ReLU commutes with rounding, so it is matched for any type.
+    let most = if activation.is_none() { rest.bound(true) } else { None };
+    let mut least = if activation.is_none() { rest.bound(false) } else { None };
+    // The epilogue rounds last. A ReLU commutes with that, but other bounds need not.
+    let may_round = most.or(least).is_none() || dtype == DType::F32;
     if least.is_none() && activation.is_none() && rest.peel(Op::Unary(Unary::Relu)) {
         least = Some(0.0);
     }
-    rest.peel(Op::Round(dtype));
+    if may_round {
+        rest.peel(Op::Round(dtype));
+    }
     let addend = rest.operand(Binary::Add, |input| input != BIAS && EpilogueInput { row_stride: 0, ..input } == BIAS);
     let [scale, bias] = match rest.node() {
         Node { op: Op::MulAdd, arguments }

@@ -68,6 +68,7 @@ const RESTRUCTURE: &[Rule] = &[
     Rule { name: "rows of narrow floats", apply: reorder::gather_before_widening },
     Rule { name: "scale into weights", apply: weights::fold_scale },
     Rule { name: "merged products", apply: weights::merge_products },
+    Rule { name: "narrow between layers", apply: reorder::round_before_storing },
 ];
 
 const GELU: Rule = Rule { name: "gelu", apply: activations::gelu };

@@ -66,6 +66,19 @@ pub fn multiply_without_widening(site: &mut Site<'_>) -> Option<Value> {
     site.graph.matmul(x, weights, round, dtype).ok()
 }
 
+/// A product that rounds its input to 16 bits gets it rounded by the map that computes it, if nothing else needs that.
+/// The tensor between two layers then has half the bytes.
+pub fn round_before_storing(site: &mut Site<'_>) -> Option<Value> {
+    let (Primitive::Matmul { round } | Primitive::Conv { round, .. }) = site.node.op.primitive()? else { return None };
+    let &[x, weights] = &site.node.inputs[..] else { return None };
+    let is_wide = site.graph.dtype(x) == DType::F32 && matches!(round, DType::F16 | DType::Bf16);
+    let is_from_map = matches!(site.producer(x)?.op.primitive()?, Primitive::Map(_));
+    (is_wide && is_from_map && x != weights && !site.is_invariant(x) && site.frees(x)).then_some(())?;
+    let narrow = site.graph.cast(x, round).ok()?;
+    let ty = site.graph.ty(site.value()).clone();
+    Some(site.graph.add(site.node.op.clone(), &[narrow, weights], vec![ty], &[]).ok()?[0])
+}
+
 /// Rows of a table of narrow floats are widened after they have been picked.
 pub fn gather_before_widening(site: &mut Site<'_>) -> Option<Value> {
     let (Primitive::Gather, &[wide, indices]) = (site.node.op.primitive()?, &site.node.inputs[..]) else { return None };

@@ -30,11 +30,36 @@ impl Rectangle {
             Self { low: [a.min(c), b.min(d)], high: [a.max(c), b.max(d)], area: (c - a).abs() * (d - b).abs() }
         }
     }
+}
 
-    fn overlaps(&self, other: &Self, threshold: f32) -> bool {
-        let side = |axis: usize| self.high[axis].min(other.high[axis]) - self.low[axis].max(other.low[axis]);
-        let intersection = side(0) * side(1);
-        side(0) > 0.0 && side(1) > 0.0 && intersection / (self.area + other.area - intersection) > threshold
+/// The boxes that are compared at once.
+const BLOCK: usize = 8;
+
+/// Rectangles with each field in an array of its own, so that comparing them is vector code. An empty place has no sides.
+#[derive(Clone, Copy, Default)]
+struct Block {
+    low: [[f32; BLOCK]; 2],
+    high: [[f32; BLOCK]; 2],
+    area: [f32; BLOCK],
+}
+
+impl Block {
+    fn set(&mut self, place: usize, rectangle: &Rectangle) {
+        for axis in 0..2 {
+            self.low[axis][place] = rectangle.low[axis];
+            self.high[axis][place] = rectangle.high[axis];
+        }
+        self.area[place] = rectangle.area;
+    }
+
+    fn overlaps(&self, other: &Rectangle, threshold: f32) -> bool {
+        (0..BLOCK).fold(false, |found, place| {
+            let side =
+                |axis: usize| self.high[axis][place].min(other.high[axis]) - self.low[axis][place].max(other.low[axis]);
+            let intersection = side(0) * side(1);
+            let share = intersection / (self.area[place] + other.area - intersection);
+            found | (side(0) > 0.0) & (side(1) > 0.0) & (share > threshold)
+        })
     }
 }
 
@@ -68,21 +93,24 @@ pub fn suppress(boxes: View<'_>, scores: View<'_>, settings: &Settings, selected
 
     let mut rows = Vec::new();
     let mut candidates = Vec::new();
-    let mut kept = Vec::<Rectangle>::new();
+    let mut blocks = Vec::<Block>::new();
     for (row, scores) in floats(scores).chunks(count.max(1)).enumerate() {
         let sample = row / classes;
         candidates.clear();
         candidates.extend((0..count).filter(|&index| settings.score.is_none_or(|least| scores[index] > least)));
         // Adding zero makes the two zeros equal.
         candidates.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
-        kept.clear();
+        blocks.clear();
+        let mut kept = 0;
         for &index in &candidates {
-            if kept.len() == most {
+            if kept == most {
                 break;
             }
             let rectangle = rectangles[sample * count + index];
-            if !kept.iter().any(|better| better.overlaps(&rectangle, settings.overlap)) {
-                kept.push(rectangle);
+            if !blocks.iter().any(|better| better.overlaps(&rectangle, settings.overlap)) {
+                blocks.resize(kept / BLOCK + 1, Block::default());
+                blocks[kept / BLOCK].set(kept % BLOCK, &rectangle);
+                kept += 1;
                 rows.extend([sample, row % classes, index]);
             }
         }
