@@ -16,7 +16,6 @@ LINE_HEIGHT = 15
 ORIGIN = 290
 DOUBLING = 90
 TICKS = (0.5, 1, 2, 4, 8)
-SUFFIXES = ("-f32", "-bf16")
 
 
 @dataclass
@@ -27,6 +26,14 @@ class Row:
     peer_ms: float
     ms: float
     speed_up: float
+
+    @property
+    def is_bf16(self) -> bool:
+        return self.name.endswith("-bf16")
+
+    @property
+    def workload(self) -> str:
+        return self.name.removesuffix("-f32").removesuffix("-bf16")
 
 
 def read(text: str) -> list[Row]:
@@ -56,7 +63,7 @@ def chart(rows: list[Row]) -> str:
         for row in own:
             y += LINE_HEIGHT
             left, right = sorted([ORIGIN, position(row.speed_up)])
-            colour = "#c0392b" if row.speed_up < 1 else "#9ec5e8" if row.name.endswith("bf16") else "#1f6fb2"
+            colour = "#c0392b" if row.speed_up < 1 else "#9ec5e8" if row.is_bf16 else "#1f6fb2"
             parts += [
                 f'<text x="20" y="{y}">{escape(row.name)}</text>',
                 f'<rect x="{left:.0f}" y="{y - 10}" width="{right - left:.0f}" height="11" fill="{colour}"/>',
@@ -79,7 +86,7 @@ def table(rows: list[Row]) -> str:
     lines = [["Workload", "f32: ours, ms", "Fastest peer", "Speed-up", "bf16: ours, ms", "Fastest peer", "Speed-up"]]
     lines.append(["---"] * 7)
     for group, mean, own in groups(rows):
-        types = [{row.name.removesuffix(end): row for row in own if row.name.endswith(end)} for end in SUFFIXES]
+        types = [{row.workload: row for row in own if row.is_bf16 == is_bf16} for is_bf16 in (False, True)]
         lines.append([f"**{group}: {mean:.2f}**"])
         for named in types:
             speed_ups = [row.speed_up for row in named.values()]

@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -33,6 +34,9 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--phase", default="fwd")
     parser.add_argument("--inference-only", action="store_true")
     parser.add_argument("--dim", action="append", default=[])
+    parser.add_argument("--inputs", type=Path)
+    parser.add_argument("--weights", default="float")
+    parser.add_argument("--past", type=int, default=0)
     for flag in ("field", "kernel-size", "stride"):
         parser.add_argument(f"--{flag}", type=shape, default=[1])
     parser.add_argument("--padding", type=shape, default=[0])
@@ -48,6 +52,8 @@ def parse(words: list[str]) -> argparse.Namespace:
         "m",
         "n",
         "k",
+        "tokens",
+        "steps",
     ]:
         parser.add_argument(f"--{flag}", type=int, default=1)
     job = parser.parse_args(words)
@@ -59,6 +65,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         "gru-layer": job.phase == "all",
         "matmul": False,
         "run": False,
+        "examples/llm": False,
     }.get(job.workload, True)
     return job
 
@@ -77,14 +84,17 @@ def conv_shapes(job: argparse.Namespace) -> tuple[list[int], list[int]]:
 
 def torch_step(job: argparse.Namespace, compiled: bool) -> Step | None:
     whole_model = job.workload.startswith("examples/")
-    if job.workload == "run" or (compiled and not whole_model):
+    if job.workload in ("run", "examples/llm") or (compiled and not whole_model):
         return None
     import torch
+    import torch_models
     from torch import nn
 
     torch.set_num_threads(THREADS)
     torch.set_flush_denormal(True)
     dtype = getattr(torch, DTYPES[job.data_type])
+    if job.workload in torch_models.STEPS:
+        return torch_models.STEPS[job.workload](job, dtype, compiled)
     if whole_model:
         return torch_training_step(job.workload.removeprefix("examples/"), job.data_type, compiled)
     if job.workload == "matmul":
@@ -125,9 +135,9 @@ def torch_tuned_step(job: argparse.Namespace) -> Step | None:
     import torch
 
     torch.set_num_threads(THREADS)
-    if job.data_type == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return None
     dtype, ops = getattr(torch, DTYPES[job.data_type]), torch.ops.mkldnn
+    if job.data_type == "bfloat16" and not ops._is_mkldnn_bf16_supported():
+        return None
     if job.workload == "matmul":
         a, b = (
             torch.randn(job.m, job.k).to(dtype),
@@ -202,7 +212,7 @@ def torch_training_step(example: str, data_type: str, compiled: bool) -> Step:
 
 
 def jax_step(job: argparse.Namespace) -> Step | None:
-    if job.workload != "gru-layer" and not job.workload.startswith("examples/"):
+    if job.workload not in ("gru-layer", "examples/mnist", "examples/char_gru", "examples/transformer"):
         return None
     import jax_models
 
@@ -214,11 +224,21 @@ def jax_step(job: argparse.Namespace) -> Step | None:
     return jax_models.training_step(job.workload.removeprefix("examples/"), dtype)
 
 
-def onnx_model(job: argparse.Namespace) -> tuple[bytes, dict[str, np.ndarray]]:
-    """The job as an ONNX model with constant weights, and its inputs."""
+def onnx_model(job: argparse.Namespace) -> tuple[bytes, list[dict[str, np.ndarray]]]:
+    """The job as an ONNX model with constant weights, and the inputs of each call in one timed run."""
+    from safetensors.numpy import load_file
+
     import onnx
     from onnx import helper, numpy_helper
 
+    if job.inputs and job.inputs.is_dir():
+        return Path(job.model).read_bytes(), [load_file(path) for path in sorted(job.inputs.iterdir())]
+    if job.inputs:
+        model, feeds = onnx.load(job.model), load_file(job.inputs)
+        for value in model.graph.input:
+            for dim, size in zip(value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=True):
+                dim.dim_value = size
+        return model.SerializeToString(), [feeds]
     if job.workload == "run":
         model, sizes = onnx.load(job.model), dict(d.split("=") for d in job.dim)
         feeds = {}
@@ -228,7 +248,7 @@ def onnx_model(job: argparse.Namespace) -> tuple[bytes, dict[str, np.ndarray]]:
                 dim.dim_value = dim.dim_value or int(sizes[dim.dim_param])
             dims = [dim.dim_value for dim in kind.shape.dim]
             feeds[value.name] = random(*dims) if kind.elem_type == 1 else np.ones(dims, np.int64)
-        return model.SerializeToString(), feeds
+        return model.SerializeToString(), [feeds]
 
     if job.workload == "conv-layer":
         x_shape, w_shape = conv_shapes(job)
@@ -248,34 +268,47 @@ def onnx_model(job: argparse.Namespace) -> tuple[bytes, dict[str, np.ndarray]]:
         [numpy_helper.from_array(array, name) for name, array in weights.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    return model.SerializeToString(), {"x": random(*x_shape)}
+    return model.SerializeToString(), [{"x": random(*x_shape)}]
 
 
 def onnxruntime_step(job: argparse.Namespace) -> Step | None:
-    if job.training or job.data_type != "float":
+    if job.training or job.data_type != "float" or job.workload == "examples/llm":
         return None
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    model, feeds = onnx_model(job)
+    options.intra_op_num_threads, options.log_severity_level = THREADS, 3
+    model, calls = onnx_model(job)
     session = onnxruntime.InferenceSession(model, options)
-    return lambda: session.run(None, feeds)
+    return lambda: [session.run(None, feeds) for feeds in calls]
 
 
 def openvino_step(job: argparse.Namespace) -> Step | None:
-    if job.training:
+    if job.training or job.workload == "examples/llm":
         return None
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # Keeps its usage reports off.
     import openvino
+    import openvino.frontend
 
-    model, feeds = onnx_model(job)
+    model, calls = onnx_model(job)
     core = openvino.Core()
     precision = {"float": "f32", "half": "f16", "bfloat16": "bf16"}[job.data_type]
     config = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": THREADS, "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(core.read_model(model), "CPU", config).create_infer_request()
-    return lambda: request.infer(feeds, share_inputs=True, share_outputs=True)
+    try:
+        request = core.compile_model(core.read_model(model), "CPU", config).create_infer_request()
+        request.infer(calls[0])
+    except (RuntimeError, openvino.frontend.OpConversionFailure, openvino.frontend.GeneralFailure):
+        return None  # It lacks an operator of this model.
+    return lambda: [request.infer(feeds, share_inputs=True, share_outputs=True) for feeds in calls]
+
+
+def llama_step(job: argparse.Namespace) -> Step | None:
+    if job.workload != "examples/llm":
+        return None
+    import llama
+
+    return llama.step(Path(job.model), job.weights, job.past, job.tokens, job.steps, THREADS)
 
 
 PEERS: dict[str, Callable[[argparse.Namespace], Step | None]] = {
@@ -285,6 +318,7 @@ PEERS: dict[str, Callable[[argparse.Namespace], Step | None]] = {
     "jax": jax_step,
     "onnxruntime": onnxruntime_step,
     "openvino": openvino_step,
+    "llama.cpp": llama_step,
 }
 
 
