@@ -25,7 +25,7 @@ pub struct Flags {
     /// avx512, avx2 or portable [default: the fastest here]
     #[arg(long)]
     isa: Option<Isa>,
-    /// The threads that it is planned for [default: TILEWRIGHT_THREADS, or every core]
+    /// The threads that it is planned for [default: TILEWRIGHT_THREADS, or every physical core]
     #[arg(long)]
     threads: Option<NonZeroUsize>,
     #[command(flatten)]

@@ -11,7 +11,7 @@ use crate::{files, raw::Raw};
 
 #[derive(Args, Debug)]
 pub struct RuntimeFlags {
-    /// Worker threads [default: TILEWRIGHT_THREADS, or every core]
+    /// Worker threads [default: TILEWRIGHT_THREADS, or every physical core]
     #[arg(long)]
     threads: Option<NonZeroUsize>,
     /// Print where the time goes, by kind of operation and by source, and why data are copied

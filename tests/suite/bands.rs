@@ -92,3 +92,29 @@ fn products_write_the_channels_that_are_joined_in_place() {
         });
     }
 }
+
+#[test]
+fn joins_that_extend_one_another_share_their_memory() {
+    let dense_block = |graph: &Graph, x: Any<f32>| {
+        let mut parts = vec![pointwise(graph, x, 19).silu()];
+        let mut joins = vec![parts[0]];
+        for channels in [8, 2, 33, 5] {
+            let joined = joins[joins.len() - 1];
+            parts.push(pointwise(graph, joined.tanh(), channels) + pointwise(graph, joined, 1));
+            joins.push(Tensor::concat_all(&parts, 1));
+        }
+        // One that leaves the chain, and an early one that is read after the chain has grown.
+        let other = Tensor::concat_all(&[parts[0], parts[3]], 1);
+        pointwise(graph, joins[4], 7) * pointwise(graph, other, 7) + joins[1].reshape_to(&[2, 27 * 9 * 13]).sum_all()
+    };
+    let listings = check::<f32>(&[2, 5, 9, 13], dense_block);
+    assert!(listings.iter().all(|listing| listing.matches("onto an earlier").count() == 3), "{}", listings[0]);
+    // A join may be a part of the one that extends it.
+    for batch in [1, 3] {
+        check::<bf16>(&[batch, 5, 1, 1], |graph, x| {
+            let parts = [pointwise(graph, x, 3), pointwise(graph, x, 9).tanh()];
+            let first = Tensor::concat_all(&parts, 1);
+            pointwise(graph, Tensor::concat_all(&[parts[0], parts[1], first], 1), 7)
+        });
+    }
+}

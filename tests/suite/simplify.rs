@@ -138,6 +138,14 @@ fn zeros_around_an_input_become_the_padding() {
 }
 
 #[test]
+fn the_padding_of_a_kernel_as_long_as_its_signal_is_stored() {
+    check("padding of a long kernel", &[1, 6, 29], |graph, x| {
+        let convolution = Convolution::new([Window::new().input_padding(16, 15)]).groups(2);
+        convolution.forward::<f32>(x, weights(graph, "w", &[18, 3, 32]))
+    });
+}
+
+#[test]
 fn a_transposed_convolution_to_few_channels_takes_whole_windows() {
     check("transposed convolution by windows", &[2, 5, 4, 7], |graph, x| {
         let convolution = Convolution::new([Window::new().stride(2), Window::new().stride(3)]);

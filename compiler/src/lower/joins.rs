@@ -1,7 +1,9 @@
 //! Lets a product write its result straight into the tensor that joins it with others, such as the channels of an
-//! inception block.
+//! inception block. And where each join extends the one before, as in a dense block, all share the last one's memory.
 
 use std::ops::Range;
+
+use rustc_hash::FxHashMap;
 
 use super::{BufferView, Life, Lowering};
 use crate::Optimisation;
@@ -15,14 +17,27 @@ pub(super) struct JoinedPart {
     range: Range<usize>,
 }
 
+/// A join whose parts are the first ones of another, or that extends such a join.
+#[derive(Clone, Copy)]
+pub(super) struct GrowingJoin {
+    /// The result of the last and longest.
+    whole: Value,
+    /// The number of the parts of the one that it extends, or 0.
+    earlier_parts: usize,
+}
+
 impl Lowering<'_> {
     /// Notes the parts that are only joined. The body of a loop has its own way of doing that.
     pub(super) fn find_joined_parts(&mut self, nodes: &[Node]) {
         self.joined_parts.clear();
+        self.growing_joins.clear();
         if self.partition.is_some() || self.finds_nan || self.skipped.contains(&Optimisation::Fusion) {
             return;
         }
-        for node in nodes {
+        self.find_growing_joins(nodes);
+        for node in
+            nodes.iter().filter(|node| node.outputs.iter().all(|result| !self.growing_joins.contains_key(result)))
+        {
             let Some(axis) = node.op.joins() else { continue };
             let mut start = 0;
             for &part in &node.inputs {
@@ -33,6 +48,48 @@ impl Lowering<'_> {
                 }
             }
         }
+    }
+
+    fn find_growing_joins(&mut self, nodes: &[Node]) {
+        // A part that is computed here stays as it is. One that is or views a variable might be assigned between two joins.
+        let stays = |&part: &Value| self.graph.producer(part).is_some_and(|node| !node.op.is_view());
+        let mut chains: FxHashMap<(Value, usize), Vec<&Node>> = FxHashMap::default();
+        for node in nodes.iter().filter(|_| self.placements.is_empty()) {
+            let Some(axis) = node.op.joins() else { continue };
+            if !node.inputs.iter().all(stays) || self.blocks.exported.contains(&node.outputs[0]) {
+                continue;
+            }
+            let chain = chains.entry((node.inputs[0], axis)).or_default();
+            if chain.last().is_none_or(|last| node.inputs.starts_with(&last.inputs)) {
+                chain.push(node);
+            }
+        }
+        for chain in chains.values().filter(|chain| chain.len() > 1) {
+            let whole = chain[chain.len() - 1].outputs[0];
+            let mut earlier_parts = 0;
+            for node in chain {
+                self.growing_joins.insert(node.outputs[0], GrowingJoin { whole, earlier_parts });
+                earlier_parts = node.inputs.len();
+            }
+        }
+    }
+
+    /// Places the result of `join` at the start of the longest join that extends it, if their axis is innermost. It gives the
+    /// number of the parts that are there already.
+    pub fn place_growing_join(&mut self, join: &Node, axis: usize) -> Option<usize> {
+        let result = join.outputs[0];
+        let GrowingJoin { whole, earlier_parts } = *self.growing_joins.get(&result)?;
+        if earlier_parts == 0 {
+            let order = self.orders[whole.0].clone().filter(|order| order.last() == Some(&axis))?;
+            // Work on weights alone is better hoisted.
+            (!self.is_invariant(self.view_of(join.inputs[0])) && !self.destinations.contains_key(&whole))
+                .then_some(())?;
+            let buffer = self.output(whole, &order).buffer;
+            self.storage[buffer.0].life = Life::Shared;
+        }
+        let view = self.views[whole.0].as_ref()?.sliced(axis, &(0..self.graph.shape(result)[axis]));
+        self.alias(result, view);
+        Some(earlier_parts)
     }
 
     /// Gives a result of `product` memory in `order`, with whole rows that may have gaps between them.

@@ -84,6 +84,7 @@ pub(crate) struct Lowering<'a> {
     /// The views of variables that are used after the variable is assigned.
     stale_views: FxHashSet<Value>,
     joined_parts: FxHashMap<Value, joins::JoinedPart>,
+    growing_joins: FxHashMap<Value, joins::GrowingJoin>,
     /// The buffers from this one on are the block's own.
     first_buffer: BufferId,
     /// How work is divided among the tiles, if the block is the body of a loop.
@@ -157,6 +158,7 @@ impl<'a> Lowering<'a> {
             reads: FxHashMap::default(),
             stale_views: FxHashSet::default(),
             joined_parts: FxHashMap::default(),
+            growing_joins: FxHashMap::default(),
             first_buffer: BufferId(0),
             partition: None,
             destinations: FxHashMap::default(),

@@ -52,18 +52,21 @@ impl Graph {
 }
 
 impl Concat {
-    /// Copies the parts that products have not written into `joined` already. The axis is then its innermost.
-    fn fill_the_rest(&self, node: &Node, joined: &BufferView, lowering: &mut Lowering<'_>) {
+    /// Copies the parts that are not in `joined` already, as the `earlier` ones are and those that products have written
+    /// there. The axis is then its innermost.
+    fn fill_the_rest(&self, node: &Node, joined: &BufferView, earlier: usize, lowering: &mut Lowering<'_>) {
         let mut order = joined.order();
         order.sort_by_key(|&axis| axis == self.axis);
-        let mut task = lowering.task(self.name(), SetKind::Exchange);
+        let name = if earlier > 0 { "concat onto an earlier one".into() } else { self.name() };
+        let mut task = lowering.task(name, SetKind::Exchange);
         let mut start = 0;
-        for &part in &node.inputs {
+        for (index, &part) in node.inputs.iter().enumerate() {
             let range = start..start + lowering.graph.shape(part)[self.axis];
             start = range.end;
-            if lowering.view_of(part).buffer != joined.buffer {
+            let (own, target) = (lowering.view_of(part), joined.sliced(self.axis, &range));
+            if index >= earlier && (own.buffer, own.offset) != (target.buffer, target.offset) {
                 let source = lowering.dense(part, &order);
-                lowering.copy_rows_into(&mut task, &source, &joined.sliced(self.axis, &range), &order);
+                lowering.copy_rows_into(&mut task, &source, &target, &order);
             }
         }
         lowering.push(task);
@@ -109,8 +112,9 @@ impl Operator for Concat {
         if lowering.is_partitioned(lowering.graph.shape(node.outputs[0])) {
             return Ok(());
         }
+        let earlier = lowering.place_growing_join(node, self.axis).unwrap_or(0);
         if let Some(joined) = lowering.views[node.outputs[0].0].clone() {
-            self.fill_the_rest(node, &joined, lowering);
+            self.fill_the_rest(node, &joined, earlier, lowering);
             return Ok(());
         }
         let views: Vec<BufferView> = node.inputs.iter().map(|&input| lowering.view_of(input).clone()).collect();

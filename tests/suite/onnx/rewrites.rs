@@ -222,7 +222,11 @@ fn chains() -> Vec<Bytes> {
         bools(name, &[QUERIES as i64, KEYS as i64], &shown)
     };
     let tests = [test("first", 5, [1, 2]), test("second", 6, [2, 49]), scalar("far", -1e4), any("bias")].concat();
-    let chains: [&[&str]; 8] = [
+    let [queries, keys] = [QUERIES as i64, KEYS as i64];
+    let shapes =
+        [integers("apart", &[4], &[1, 2, queries, keys]), integers("whole", &[3], &[2, queries, keys])].concat();
+    let low = scalar("low", -20.0);
+    let chains: [&[&str]; 9] = [
         &["masked = Add bias,scores"],
         &["t = Where first,bias,never", "masked = Add scores,t"],
         &["t = Where first,bias,lowest", "u = Where second,zero,lowest", "a = Add scores,t", "masked = Add a,u"],
@@ -231,8 +235,15 @@ fn chains() -> Vec<Bytes> {
         &["a = Where first,scores,lowest", "b = Add a,bias", "masked = Where second,b,lowest"],
         &["hidden = Not second", "a = Where first,scores,never", "b = Where hidden,far,a", "masked = Add b,zero"],
         &["masked = Where first,scores,bias"],
+        &[
+            "a = Add scores,bias",
+            "b = Reshape a,apart",
+            "t = Where first,zero,low",
+            "c = Add b,t",
+            "masked = Reshape c,whole",
+        ],
     ];
-    chains.into_iter().map(|chain| [tests.clone(), nodes(chain)].concat()).collect()
+    chains.into_iter().map(|chain| [tests.clone(), shapes.clone(), low.clone(), nodes(chain)].concat()).collect()
 }
 
 #[test]

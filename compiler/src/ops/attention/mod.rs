@@ -18,7 +18,8 @@ use tilewright_runtime::{DType, Result, fail};
 use super::{Operator, Primitive, replaced};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::Lowering;
+use crate::lower::{Lowering, row_major};
+use crate::passes::layout::Layouts;
 
 /// Heads lie side by side in memory, so that merging them is free.
 pub(super) const ORDER: [usize; 4] = [0, 2, 1, 3];
@@ -161,7 +162,12 @@ impl Graph {
             } else {
                 self.check_float(mask).map(|()| DType::F32)?
             };
-            let mask = self.map_one(&[mask], dtype, |_, mask| mask[0])?;
+            // The layers of a model mostly share one mask, which a map has just written.
+            let is_fresh = self.producer(mask).is_some_and(|node| {
+                node.block == self.current_block() && matches!(node.op.primitive(), Some(Primitive::Map(_)))
+            });
+            let is_ready = is_fresh && self.dtype(mask) == dtype;
+            let mask = if is_ready { mask } else { self.map_one(&[mask], dtype, |_, mask| mask[0])? };
             inputs.push(self.broadcast(mask, &scores)?);
         }
         inputs.extend(live);
@@ -262,6 +268,11 @@ impl Operator for Attention {
             gradients.push(of_scores);
         }
         Ok(gradients.into_iter().zip(&backward.wanted).map(|(gradient, wanted)| wanted.then_some(gradient)).collect())
+    }
+
+    fn prefer(&self, node: &Node, layouts: &mut Layouts<'_>) {
+        let Extras { mask, condition, .. } = self.extras(&node.inputs);
+        mask.into_iter().chain(condition).for_each(|mask| layouts.prefer(mask, row_major(4)));
     }
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {

@@ -149,7 +149,7 @@ impl ConvShape {
     }
 
     /// The pixels of an image, or the positions of the kernel, in a pass's result.
-    fn pixels(&self, pass: Pass) -> usize {
+    pub(crate) fn pixels(&self, pass: Pass) -> usize {
         self.result(pass)[2..].iter().product()
     }
 }

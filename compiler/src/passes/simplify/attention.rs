@@ -17,6 +17,8 @@ const MAX_MASKS: usize = 3;
 enum Mask {
     /// `scores + term`.
     Added(MaskValue),
+    /// The same while the scores have the shape of `sum`, as windows do that have a mask each.
+    AddedInOtherShape { term: Value, sum: Value, scores: Value },
     /// The scores where `test` equals `shows`, and elsewhere the filler.
     Chosen { test: Value, shows: bool, filler: MaskValue },
 }
@@ -92,10 +94,25 @@ fn softmax_of(weights: Term<'_>) -> Option<(Term<'_>, Undefined)> {
     (kept == softmax || is_safe()?).then_some((softmax, Undefined::Zero))
 }
 
+/// `inner` and the mask, if `scores` are `reshape(reshape(inner) + term)` and have the shape of `inner`.
+fn added_in_other_shape(scores: Term<'_>) -> Option<(Term<'_>, Mask)> {
+    let sum = Some(scores.unshaped()).filter(|&sum| sum != scores)?;
+    sum.either(Binary::Add, |reshaped, term| {
+        let inner = reshaped.unshaped();
+        (reshaped.shape() == sum.shape() && inner.shape() == scores.shape()).then_some(())?;
+        Some((inner, Mask::AddedInOtherShape { term: term.tensor()?, sum: sum.tensor()?, scores: scores.tensor()? }))
+    })
+}
+
 /// The scaled product that `scores` come from, and the masks in the order in which they are applied.
 fn unmasked(scores: Term<'_>, depth: usize) -> Option<(Term<'_>, Vec<Mask>)> {
     if sides(scores.unscaled().0).is_some() {
         return Some((scores, Vec::new()));
+    }
+    if let Some((inner, mask)) = added_in_other_shape(scores).filter(|_| depth < MAX_MASKS) {
+        let (product, mut masks) = unmasked(inner, depth + 1)?;
+        masks.push(mask);
+        return Some((product, masks));
     }
     let chosen = |test: Term<'_>, shows, filler| {
         Some(Mask::Chosen { test: test.tensor()?, shows, filler: MaskValue::of(filler)? })
@@ -121,10 +138,17 @@ fn combined(graph: &mut Graph, masks: Vec<Mask>, undefined: Undefined) -> Result
     let mut term = None;
     let mut condition = None;
     for mask in masks {
+        let mut add = |graph: &mut Graph, added: MaskValue| -> Result {
+            let added = added.as_f32(graph)?;
+            term = Some(term.map_or(Ok(added), |term| graph.binary(Binary::Add, term, added))?);
+            Ok(())
+        };
         match mask {
-            Mask::Added(added) => {
-                let added = added.as_f32(graph)?;
-                term = Some(term.map_or(Ok(added), |term| graph.binary(Binary::Add, term, added))?);
+            Mask::Added(added) => add(graph, added)?,
+            Mask::AddedInOtherShape { term, sum, scores } => {
+                let [from, to] = [sum, scores].map(|value| graph.shape(value).to_vec());
+                let added = graph.broadcast(term, &from).and_then(|whole| graph.reshape(whole, &to))?;
+                add(graph, MaskValue::Tensor(added))?;
             }
             Mask::Chosen { test, shows, filler } => {
                 let test = graph.cast(test, DType::Bool)?;

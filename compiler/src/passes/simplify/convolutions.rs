@@ -2,11 +2,38 @@
 
 use super::Site;
 use crate::graph::Value;
-use crate::ops::conv::{Conv, ConvShape, PaddingMode, Pass, Transform, Window};
+use crate::ops::conv::{Conv, ConvShape, Geometry, PaddingMode, Pass, Transform, Window};
 use crate::ops::{Primitive, replaced};
 
 /// A result with fewer channels than this does not fill the widest vector.
 const FEW_CHANNELS: usize = 16;
+
+/// Whether most windows overhang the data in a way of their own, as with a kernel that is about as long as its signal.
+/// Each pixel is then a product of one row, which waits for its weights. Multiplying up to twice as many zeros is faster.
+fn is_faster_with_zeros(shape: &ConvShape) -> bool {
+    /// Fewer pixels would not fill a few micro-tiles either.
+    const MIN_PIXELS: usize = 24;
+    let rows = shape.batch * shape.pixels(Pass::Forward);
+    let taps = shape.pixels(Pass::Weights);
+    if rows < MIN_PIXELS || rows > 2 * taps || shape.output_channels == 1 {
+        return false;
+    }
+    let geometry = Geometry::forward(&shape.axes);
+    2.0 * geometry.class_count() > rows as f64 && 2.0 * geometry.mean_taps() >= taps as f64
+}
+
+/// Whether zeros are all that is added to or taken from an input.
+fn only_adds_zeros(input: &Transform) -> bool {
+    *input == Transform { padding: input.padding, mode: PaddingMode::Zeros, ..Transform::default() }
+}
+
+/// The node's convolution and constraints, with another shape.
+fn with_shape(site: &mut Site<'_>, shape: ConvShape, operands: [Value; 2]) -> Option<Value> {
+    let Primitive::Conv { round, .. } = site.node.op.primitive()? else { return None };
+    let mut conv = Conv::new(shape, Pass::Forward, round);
+    conv.constraints = site.node.op::<Conv>()?.constraints;
+    site.graph.conv(conv, operands, site.graph.dtype(site.value())).ok()
+}
 
 /// What `padded` is made of, if that is one tensor between zeros along an axis of pixels: the tensor, the index of that
 /// axis among them, and the zeros at each end.
@@ -22,13 +49,13 @@ fn unpadded(site: &Site<'_>, padded: Value) -> Option<(Value, usize, [usize; 2])
 
 /// Zeros around a convolution's input become its own padding, which costs nothing. Models from TensorFlow have such.
 pub fn absorb_padding(site: &mut Site<'_>) -> Option<Value> {
-    let Primitive::Conv { shape, pass: Pass::Forward, round } = site.node.op.primitive()? else { return None };
+    let Primitive::Conv { shape, pass: Pass::Forward, .. } = site.node.op.primitive()? else { return None };
     let &[padded, weights] = &site.node.inputs[..] else { return None };
     let mut windows: Vec<Window> = shape.axes.iter().map(|axis| axis.window).collect();
     let mut x = padded;
     while let Some((inner, axis, zeros)) = unpadded(site, x) {
         let input = &mut windows[axis].input;
-        if *input != (Transform { padding: input.padding, mode: PaddingMode::Zeros, ..Transform::default() }) {
+        if !only_adds_zeros(input) {
             break;
         }
         input.padding = [0, 1].map(|end| input.padding[end] + zeros[end]);
@@ -36,9 +63,25 @@ pub fn absorb_padding(site: &mut Site<'_>) -> Option<Value> {
     }
     (x != padded).then_some(())?;
     let shape = ConvShape::new(site.graph.shape(x), site.graph.shape(weights), shape.groups, &windows).ok()?;
-    let mut conv = Conv::new(shape, Pass::Forward, round);
-    conv.constraints = site.node.op::<Conv>()?.constraints;
-    site.graph.conv(conv, [x, weights], site.graph.dtype(site.value())).ok()
+    (!is_faster_with_zeros(&shape)).then_some(())?;
+    with_shape(site, shape, [x, weights])
+}
+
+/// The reverse, for a kernel so long that nearly every window meets the padding.
+pub fn store_padding(site: &mut Site<'_>) -> Option<Value> {
+    let Primitive::Conv { shape, pass: Pass::Forward, .. } = site.node.op.primitive()? else { return None };
+    let &[mut x, weights] = &site.node.inputs[..] else { return None };
+    let is_free = site.node.op::<Conv>()?.constraints == <[_; 3]>::default();
+    let is_plain = shape.axes.iter().all(|axis| only_adds_zeros(&axis.window.input));
+    (is_free && is_plain && is_faster_with_zeros(shape)).then_some(())?;
+    let mut windows = Vec::new();
+    for (index, axis) in shape.axes.iter().enumerate() {
+        x = site.graph.pad(x, 2 + index, axis.window.input.padding).ok()?;
+        windows.push(Window { input: Transform::default(), ..axis.window });
+    }
+    (x != site.node.inputs[0]).then_some(())?;
+    let shape = ConvShape::new(site.graph.shape(x), site.graph.shape(weights), shape.groups, &windows).ok()?;
+    with_shape(site, shape, [x, weights])
 }
 
 /// A transposed convolution whose windows neither overlap nor leave gaps is a pointwise one that gives all pixels of a

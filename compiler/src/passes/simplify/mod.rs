@@ -59,6 +59,7 @@ const RESTRUCTURE: &[Rule] = &[
     Rule { name: "softmax", apply: norms::softmax },
     Rule { name: "log softmax", apply: norms::log_softmax },
     Rule { name: "padding into convolution", apply: convolutions::absorb_padding },
+    Rule { name: "padding of a long kernel", apply: convolutions::store_padding },
     Rule { name: "transposed convolution by windows", apply: convolutions::transposed_by_windows },
     Rule { name: "product with one-hot rows", apply: one_hot::product },
     Rule { name: "gelu by tanh", apply: activations::gelu_tanh },
