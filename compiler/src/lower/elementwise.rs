@@ -10,7 +10,7 @@ use tilewright_codelets::reduce::{Chunks, Items, Reduction};
 use tilewright_codelets::strip::Program;
 use tilewright_runtime::{BufferId, DType, Region, SetKind};
 
-use super::{BufferView, Life, Lowering, Task, read, write};
+use super::{BufferView, Lowering, Task, read, write};
 use crate::graph::Value;
 use crate::machine::evenly;
 
@@ -79,10 +79,7 @@ impl Lowering<'_> {
 
     /// Fills a row-major result with zeros, before another task writes some of it.
     pub fn clear_first(&mut self, result: &BufferView) {
-        let life = &mut self.storage[result.buffer.0].life;
-        if *life == Life::Temporary {
-            *life = Life::Shared;
-        }
+        self.allow_several_writers(result.buffer);
         self.fill_with_zeros(result.clone(), &super::row_major(result.shape.len()));
     }
 

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::{BufferView, Life, Lowering};
+use super::{BufferView, Lowering};
 use crate::Optimisation;
-use crate::graph::{Node, Value};
+use crate::graph::{Graph, Node, Value};
 
 /// Where a tensor lies in the one that is its only reader.
 #[derive(Clone)]
@@ -26,6 +26,16 @@ pub(super) struct GrowingJoin {
     earlier_parts: usize,
 }
 
+/// Each input of `join`, with where it lies along the result's `axis`.
+pub(crate) fn parts_of(graph: &Graph, join: &Node, axis: usize) -> impl Iterator<Item = (Value, Range<usize>)> {
+    let mut end = 0;
+    join.inputs.iter().map(move |&part| {
+        let start = end;
+        end += graph.shape(part)[axis];
+        (part, start..end)
+    })
+}
+
 impl Lowering<'_> {
     /// Notes the parts that are only joined. The body of a loop has its own way of doing that.
     pub(super) fn find_joined_parts(&mut self, nodes: &[Node]) {
@@ -35,14 +45,12 @@ impl Lowering<'_> {
             return;
         }
         self.find_growing_joins(nodes);
-        for node in
-            nodes.iter().filter(|node| node.outputs.iter().all(|result| !self.growing_joins.contains_key(result)))
-        {
+        for node in nodes {
             let Some(axis) = node.op.joins() else { continue };
-            let mut start = 0;
-            for &part in &node.inputs {
-                let range = start..start + self.graph.shape(part)[axis];
-                start = range.end;
+            if self.growing_joins.contains_key(&node.outputs[0]) {
+                continue;
+            }
+            for (part, range) in parts_of(self.graph, node, axis) {
                 if self.is_read_once(part) {
                     self.joined_parts.insert(part, JoinedPart { joined: node.outputs[0], axis, range });
                 }
@@ -85,7 +93,7 @@ impl Lowering<'_> {
             (!self.is_invariant(self.view_of(join.inputs[0])) && !self.destinations.contains_key(&whole))
                 .then_some(())?;
             let buffer = self.output(whole, &order).buffer;
-            self.storage[buffer.0].life = Life::Shared;
+            self.allow_several_writers(buffer);
         }
         let view = self.views[whole.0].as_ref()?.sliced(axis, &(0..self.graph.shape(result)[axis]));
         self.alias(result, view);
@@ -106,10 +114,7 @@ impl Lowering<'_> {
         };
         if self.views[joined.0].is_none() {
             let buffer = self.output(joined, order).buffer;
-            let life = &mut self.storage[buffer.0].life;
-            if *life == Life::Temporary {
-                *life = Life::Shared;
-            }
+            self.allow_several_writers(buffer);
         }
         let view = self.view_of(joined).sliced(axis, &range);
         self.views[value.0].insert(view).clone()

@@ -27,6 +27,7 @@ use describe::Subject;
 pub(crate) use epilogue::ProductResults;
 pub(crate) use exchange::{Access, Exchange};
 pub(crate) use integer_epilogue::IntegerResults;
+pub(crate) use joins::parts_of;
 pub(crate) use looping::{Body, Partition};
 pub(crate) use packing::Packing;
 pub use placement::{Layout, Placement, Placements};
@@ -354,6 +355,14 @@ impl<'a> Lowering<'a> {
         let life = if self.blocks.exported.contains(&value) { Life::Persistent } else { Life::Temporary };
         let buffer = self.buffer(&self.buffer_name(value), ty.bytes(), life);
         self.views[value.0].insert(BufferView::dense(buffer, ty.dtype, &ty.shape, order)).clone()
+    }
+
+    /// Lets several tasks write `buffer`.
+    fn allow_several_writers(&mut self, buffer: BufferId) {
+        let life = &mut self.storage[buffer.0].life;
+        if *life == Life::Temporary {
+            *life = Life::Shared;
+        }
     }
 
     pub fn output_row_major(&mut self, value: Value) -> BufferView {

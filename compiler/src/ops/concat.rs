@@ -8,7 +8,7 @@ use tilewright_runtime::{MAX_OPERANDS, Result, SetKind, fail};
 use super::{Operator, Stacked, replaced};
 use crate::gradient::Backward;
 use crate::graph::{Graph, Node, Type, Value, is_equal};
-use crate::lower::{BufferView, Lowering, read, write};
+use crate::lower::{BufferView, Lowering, parts_of, read, write};
 use crate::passes::layout::Layouts;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -59,12 +59,9 @@ impl Concat {
         order.sort_by_key(|&axis| axis == self.axis);
         let name = if earlier > 0 { "concat onto an earlier one".into() } else { self.name() };
         let mut task = lowering.task(name, SetKind::Exchange);
-        let mut start = 0;
-        for (index, &part) in node.inputs.iter().enumerate() {
-            let range = start..start + lowering.graph.shape(part)[self.axis];
-            start = range.end;
+        for (part, range) in parts_of(lowering.graph, node, self.axis).skip(earlier) {
             let (own, target) = (lowering.view_of(part), joined.sliced(self.axis, &range));
-            if index >= earlier && (own.buffer, own.offset) != (target.buffer, target.offset) {
+            if (own.buffer, own.offset) != (target.buffer, target.offset) {
                 let source = lowering.dense(part, &order);
                 lowering.copy_rows_into(&mut task, &source, &target, &order);
             }
@@ -128,11 +125,8 @@ impl Operator for Concat {
         let row_bytes: Vec<usize> = inputs.iter().map(|input| width(input) * bytes).collect();
         let cycles = output.elements() * bytes / 16 + output.elements() / total * inputs.len() * 10;
         let mut task = lowering.task(self.name(), SetKind::Exchange);
-        let mut start = 0;
-        for input in &inputs {
-            let part = start..start + input.shape[self.axis];
-            lowering.note_copy(&mut task, input, &output.sliced(self.axis, &part));
-            start = part.end;
+        for (input, (_, range)) in inputs.iter().zip(parts_of(lowering.graph, node, self.axis)) {
+            lowering.note_copy(&mut task, input, &output.sliced(self.axis, &range));
         }
         for (tile, elements) in lowering.machine.partition(&output.permuted(&order).shape, cycles) {
             let rows = elements.start / total..elements.end.div_ceil(total);

@@ -13,10 +13,10 @@ pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// As [`cores`], where hyperthreads of one core count once. They share its arithmetic, which one thread keeps busy.
-pub fn physical_cores() -> usize {
-    let allowed = crate::process::allowed_cores();
-    count_cores(&allowed, siblings).map_or(cores(), |count| count.min(cores()))
+/// The cores that these logical CPUs belong to, where the system says. The hyperthreads of a core share its arithmetic,
+/// which one thread keeps busy.
+pub fn physical_cores(cpus: &[usize]) -> Option<usize> {
+    count_cores(cpus, siblings)
 }
 
 /// The number of different cores that some logical CPUs belong to, if `core_of` can name each one's.

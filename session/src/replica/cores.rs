@@ -13,9 +13,9 @@ pub(super) static NEIGHBOURS: OnceCell<Vec<Vec<usize>>> = OnceCell::new();
 /// This is not cached, since each thread has its own affinity mask and can change it.
 pub(crate) fn own_cores() -> usize {
     let usable = machine::cores();
-    let physical = machine::physical_cores();
-    let Some(launch) = Launch::current() else { return physical };
     let allowed = process::allowed_cores();
+    let physical = machine::physical_cores(&allowed).map_or(usable, |count| count.min(usable));
+    let Some(launch) = Launch::current() else { return physical };
     let sharers = match NEIGHBOURS.get() {
         Some(neighbours) => count_sharers(&allowed, usable, neighbours),
         None => estimate_sharers(allowed.len(), usable, launch.local_count.unwrap_or(1), launch.host_cores),

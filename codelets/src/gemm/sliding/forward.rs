@@ -124,7 +124,7 @@ unsafe fn each_vector<S: Simd, const TAPS: usize, const STRIDE: usize, const GRO
         }
         // SAFETY: the caller's promise, and the column is one of the block's.
         unsafe {
-            let sums = match block.is_whole::<TAPS, STRIDE>() && block.count == PIXELS {
+            let sums = match block.is_whole::<TAPS, STRIDE>() {
                 true => sum::<S, TAPS, STRIDE, GROUPS, true>(simd, block, work, column),
                 false => sum::<S, TAPS, STRIDE, GROUPS, false>(simd, block, work, column),
             };
@@ -145,7 +145,7 @@ unsafe fn sum<S: Simd, const TAPS: usize, const STRIDE: usize, const GROUPS: usi
     work: &Work<'_>,
     column: usize,
 ) -> [[S::Vector; 1]; PIXELS] {
-    let summed = if GROUPS == super::DEPTHWISE { 1 } else { block.summed };
+    let summed = block.summed::<GROUPS>();
     let pitch = work.weights.stride();
     let tap_pitch = (summed * pitch) as isize;
     let (first, step) = if work.is_reversed { ((TAPS as isize - 1) * tap_pitch, -tap_pitch) } else { (0, tap_pitch) };

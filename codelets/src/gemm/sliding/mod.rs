@@ -190,7 +190,13 @@ impl Block<'_> {
     /// Whether all its results exist, and their windows meet no padding.
     #[inline(always)]
     fn is_whole<const TAPS: usize, const STRIDE: usize>(&self) -> bool {
-        self.present == (1 << span(TAPS, STRIDE)) - 1
+        self.present == (1 << span(TAPS, STRIDE)) - 1 && self.count == PIXELS
+    }
+
+    /// The source channels in a group, as a constant where there is one.
+    #[inline(always)]
+    fn summed<const GROUPS: usize>(&self) -> usize {
+        if GROUPS == DEPTHWISE { 1 } else { self.summed }
     }
 
     /// The first channel of each vector.

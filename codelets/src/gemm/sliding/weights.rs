@@ -66,7 +66,7 @@ unsafe fn run<const TAPS: usize, const STRIDE: usize, const GROUPS: usize>(
 ) {
     // SAFETY: the caller's promise.
     with_simd!(cpu, |simd| unsafe {
-        match block.is_whole::<TAPS, STRIDE>() && block.count == PIXELS {
+        match block.is_whole::<TAPS, STRIDE>() {
             true => add_block::<_, TAPS, STRIDE, GROUPS, true>(simd, block, seeds, totals),
             false => add_block::<_, TAPS, STRIDE, GROUPS, false>(simd, block, seeds, totals),
         }
@@ -83,7 +83,7 @@ unsafe fn add_block<S: Simd, const TAPS: usize, const STRIDE: usize, const GROUP
     seeds: View<'_, f32>,
     totals: &mut [f32],
 ) {
-    let summed = if GROUPS == super::DEPTHWISE { 1 } else { block.summed };
+    let summed = block.summed::<GROUPS>();
     let count = if IS_WHOLE { PIXELS } else { seeds.rows() };
     assert!(count <= seeds.rows());
     let vector_totals = totals.len() / block.width.div_ceil(S::LANES);

@@ -11,6 +11,7 @@ use tilewright_runtime::simd::MAX_LANES;
 use tilewright_runtime::{BufferId, DType, Operand, Region, SetKind, Target};
 
 use super::partial::PartialGradients;
+use super::weights::MIN_CHUNK_PIXELS;
 use super::window::Relation;
 use super::{Axis, ConvShape, Geometry, Method, PaddingMode, Pass, Plan, Request, channels_last};
 use crate::Machine;
@@ -21,8 +22,7 @@ use crate::plan::{
     Arithmetic, Columns, FAR_BANDWIDTH, Footprint, Limits, Model, Tiling, VERTEX_CYCLES, WORD, parallel_cycles,
 };
 
-/// A chunk of the weights' gradient has at least so many pixels, and so many for each row of that gradient.
-const MIN_CHUNK_PIXELS: usize = 384;
+/// A chunk of the weights' gradient has at least so many pixels for each row of that gradient.
 const CHUNK_PIXELS_PER_ROW: usize = 16;
 const MAX_CHUNKS: usize = 1024;
 /// The cycles that a block takes to start, and those that each vector of it takes to end.

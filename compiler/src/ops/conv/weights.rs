@@ -25,7 +25,7 @@ use crate::plan::{
 };
 
 /// With fewer pixels, a chunk's sums cost too much to store and add.
-const MIN_CHUNK_PIXELS: usize = 384;
+pub(super) const MIN_CHUNK_PIXELS: usize = 384;
 /// Roughly the words of both operands in a block.
 const BLOCK_WORDS: usize = 64 << 10;
 const MIN_BLOCK_PIXELS: usize = 256;
