@@ -8,7 +8,7 @@ import statistics
 import sys
 from dataclasses import dataclass
 from html import escape
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 ROW = re.compile(r"(\S+)\s+(\S+)\s+ms: (.*) ours ([\d.]+)\s+speed-up ([\d.]+)")
@@ -82,17 +82,19 @@ def chart(rows: list[Row]) -> str:
 
 
 def table(rows: list[Row]) -> str:
-    """A line has both types of a workload."""
-    lines = [["Workload", "f32: ours, ms", "Fastest peer", "Speed-up", "bf16: ours, ms", "Fastest peer", "Speed-up"]]
-    lines.append(["---"] * 7)
-    for group, mean, own in groups(rows):
-        types = [{row.workload: row for row in own if row.is_bf16 == is_bf16} for is_bf16 in (False, True)]
-        lines.append([f"**{group}: {mean:.2f}**"])
+    """A line has each type of a workload."""
+    kinds = sorted({row.is_bf16 for row in rows})
+    titles = [[f"{'bf16' if is_bf16 else 'f32'}: ours, ms", "Fastest peer", "Speed-up"] for is_bf16 in kinds]
+    lines = [["Workload", *chain.from_iterable(titles)]]
+    lines.append(["---"] * len(lines[0]))
+    for group, _, own in groups(rows):
+        types = [{row.workload: row for row in own if row.is_bf16 == is_bf16} for is_bf16 in kinds]
+        lines.append([f"**{group}**"])
         for named in types:
             speed_ups = [row.speed_up for row in named.values()]
             lines[-1] += ["", "", f"**{statistics.geometric_mean(speed_ups):.2f}**" if speed_ups else ""]
-        for name in types[0] | types[1]:
-            lines.append([name, *cells(types[0].get(name)), *cells(types[1].get(name))])
+        for name in dict.fromkeys(row.workload for row in own):
+            lines.append([name, *chain.from_iterable(cells(named.get(name)) for named in types)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
