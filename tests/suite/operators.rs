@@ -196,6 +196,15 @@ fn the_first_extreme_or_nan_of_a_long_row_wins() -> Result {
 }
 
 #[test]
+fn a_max_pool_only_reads_a_shared_weight() {
+    let pooled = evaluate(|graph| {
+        let weight: Tensor![f32; 1, 1, 2, 4] = graph.variable("weight", ramp(8));
+        weight.max_pool::<2>()
+    });
+    assert_eq!(pooled, [6.0, 8.0]);
+}
+
+#[test]
 fn pooling() {
     for shape in [&[2, 3, 11][..], &[1, 1, 4, 5], &[3, 37, 9, 7], &[1, 70, 6, 6], &[2, 5, 4, 5, 6]] {
         macro_rules! each {

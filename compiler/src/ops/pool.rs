@@ -157,7 +157,7 @@ impl Operator for MaxPool {
                 classes.into_iter().map(|class| Class { taps: class.taps().collect(), runs: class.runs }).collect();
             let (read, written) = (source.matrix_rows(&sources, channels), target.matrix_rows(&pixels, channels));
             let winners =
-                |rows| winners.as_ref().map_or(source.no_rows(), |winners| winners.matrix_rows(rows, channels));
+                |rows| winners.as_ref().map_or(target.no_rows(), |winners| winners.matrix_rows(rows, channels));
             if self.is_gradient {
                 let codelet = built_in::max_pool_gradient(target.dtype, winner_dtype, Windows(classes));
                 calls.add(tile, &codelet, &[read, winners(&sources), written]);
