@@ -2,7 +2,7 @@
 
 use tilewright::prelude::*;
 
-use crate::harness::{Any, check_f32, check_floats, evaluate, every_isa};
+use crate::harness::{Any, check_f32, check_floats, evaluate, every_isa, ramp};
 use crate::reference::{self, Array, Random, erf, with};
 
 #[test]
