@@ -23,8 +23,7 @@ pub(crate) fn binary(op: Binary, a: f64, b: f64) -> f64 {
     }
 }
 
-#[inline(always)]
-pub(super) fn compare<T: PartialOrd>(op: Comparison, a: T, b: T) -> bool {
+pub(super) fn compare(op: Comparison, a: f64, b: f64) -> bool {
     match op {
         Comparison::Less => a < b,
         Comparison::LessEqual => a <= b,

@@ -20,7 +20,6 @@ impl<S> Simulated<S> {
 
 impl<S: Bytes> Dot for Simulated<S> {
     type Simd = S;
-    const PRODUCT: crate::ByteProduct = crate::ByteProduct::Quads;
 
     #[inline(always)]
     fn simd(self) -> S {
