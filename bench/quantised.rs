@@ -68,7 +68,7 @@ fn peak(cpu: Cpu) -> f64 {
         Cpu::Avx512(simd, _) => Avx512Vnni::detect(simd).map_or_else(|| multiply(simd), multiply),
         #[cfg(target_arch = "x86_64")]
         Cpu::Avx2(simd) => AvxVnni::detect(simd).map_or_else(|| multiply(simd), multiply),
-        Cpu::Portable(simd) => multiply(simd),
+        Cpu::Neon(simd) | Cpu::Simd128(simd) | Cpu::Portable(simd) => multiply(simd),
     }
 }
 

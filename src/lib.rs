@@ -24,6 +24,9 @@ pub use tilewright_session::{
     TensorInfo, replace_file,
 };
 
+#[cfg(feature = "generate")]
+#[doc(inline)]
+pub use tilewright_generate as generate;
 #[cfg(feature = "onnx")]
 #[doc(inline)]
 pub use tilewright_onnx as onnx;
@@ -92,5 +95,7 @@ pub use tilewright_dsl::__private;
 #[doc = include_str!("../docs/onnx.md")]
 #[doc = include_str!("../docs/decoders.md")]
 #[doc = include_str!("../docs/distributed.md")]
+#[doc = include_str!("../docs/generated-crates.md")]
+#[doc = include_str!("../docs/platforms.md")]
 #[doc = include_str!("../docs/architecture.md")]
 struct Manual;

@@ -45,7 +45,7 @@ enum Command {
     Run(run::Flags),
     /// Lists what an ONNX model or a saved program takes, gives and holds
     Inspect(inspect::Flags),
-    /// Writes an ONNX model as a saved program
+    /// Writes a model as a saved program, or as a Rust crate
     Compile(compile::Flags),
     /// Multiplies an M×K matrix by a constant K×N one
     Matmul(matmul::Flags),

@@ -6,6 +6,7 @@ use tilewright_runtime::{DType, with_float, with_stored};
 
 use crate::attention::{forward, gradient};
 use crate::index::Indices;
+use crate::linked::Linked;
 use crate::reduce::{self, Items, Reduction};
 use crate::resample::{self, Lines, PaddedAxes};
 use crate::rows::Windows;
@@ -129,41 +130,96 @@ pub fn ctc(settings: ctc::Settings) -> TileCodelet {
     ctc::ctc::__codelet(settings)
 }
 
-/// Lets executables that use any of them be read.
-pub(crate) fn register_all() {
-    use DType::*;
-    for dtype in [F32, F16, Bf16] {
-        with_float!(dtype, |T| {
-            softmax::softmax::<T>::register();
-            softmax::cross_entropy::<T>::register();
-            norm::norm::<T>::register();
-            norm::norm_gradient::<T>::register();
-            norm::channel_sums::<T>::register();
-            reduce::reduce_runs::<T>::register();
-            reduce::reduce_columns::<T>::register();
-            reduce::arg_extreme_of_rows::<T>::register();
-            for cached in [F32, F16, Bf16] {
-                with_float!(cached, |C| forward::attention::<T, C>::register());
-            }
-            forward::join_chunks::<T>::register();
-            gradient::attention_gradient::<T>::register();
-            rotary::rotary::<T>::register();
-            resample::resample::<T>::register();
-            resample::fold_padding::<T>::register();
-            for winner in [U8, F32] {
-                with_winner!(winner, |W| {
-                    max_pool::max_pool::<T, W>::register();
-                    max_pool::max_pool_gradient::<T, W>::register();
-                });
-            }
-        });
+/// A built-in codelet, for all its element types.
+#[derive(Clone, Copy)]
+pub struct Family {
+    /// Its name in [`families`].
+    pub name: &'static str,
+    members: fn() -> Vec<Linked<TileCodelet>>,
+}
+
+impl Family {
+    /// The one that `codelet` belongs to, unless that is a user's.
+    pub fn of(codelet: &TileCodelet) -> Option<Self> {
+        let identity = codelet.identity();
+        let named = families::ALL.iter().find(|family| family.name == codelet.name());
+        named.filter(|family| (family.members)().iter().any(|member| member.0() == identity)).copied()
     }
-    cumulative::cumulative_sum::<f32>::register();
-    cumulative::cumulative_sum::<i64>::register();
-    for dtype in [F32, F16, Bf16, F64, I8, I16, I32, I64, U8, U16, U32, U64] {
-        with_ordered!(dtype, |T| reduce::arg_extreme::<T>::register());
-        if dtype.is_wide() {
-            with_integer!(dtype, |T| reduce::reduce_wide::<T>::register());
-        }
+
+    /// Lets executables that use it be read.
+    pub fn register(&self) {
+        (self.members)().into_iter().for_each(Linked::register);
+    }
+}
+
+/// Each is a static of its own, so that a generated crate links only those that it names.
+#[allow(non_upper_case_globals)]
+pub mod families {
+    use DType::*;
+
+    use super::*;
+
+    const FLOATS: [DType; 3] = [F32, F16, Bf16];
+    const WIDE: [DType; 9] = [F64, I8, I16, I32, I64, U8, U16, U32, U64];
+
+    fn each<T>(dtypes: &[DType], member: impl Fn(DType) -> T) -> Vec<T> {
+        dtypes.iter().copied().filter(|dtype| dtype.has_kernels()).map(member).collect()
+    }
+
+    macro_rules! floats {
+        (|$T:ident| $member:expr) => {
+            each(&FLOATS, |dtype| with_float!(dtype, |$T| $member))
+        };
+    }
+
+    macro_rules! winners {
+        (|$W:ident| $member:expr) => {
+            each(&[U8, F32], |dtype| with_winner!(dtype, |$W| $member))
+        };
+    }
+
+    macro_rules! families {
+        ($($name:ident: $members:expr;)*) => {
+            $(
+                #[doc = concat!("The codelet `", stringify!($name), "`.")]
+                pub static $name: Family = Family { name: stringify!($name), members: members::$name };
+            )*
+
+            /// Functions that are not generic, so that the kernels are compiled in this crate.
+            mod members {
+                use super::*;
+
+                $(#[inline(never)]
+                pub fn $name() -> Vec<Linked<TileCodelet>> {
+                    $members
+                })*
+            }
+
+            pub(crate) static ALL: &[Family] = &[$($name),*];
+        };
+    }
+
+    families! {
+        arg_extreme: each(&[&FLOATS[..], &WIDE].concat(), |dtype| with_ordered!(dtype, |T| reduce::arg_extreme::<T>::__LINKED));
+        arg_extreme_of_rows: floats!(|T| reduce::arg_extreme_of_rows::<T>::__LINKED);
+        attention: floats!(|T| floats!(|C| forward::attention::<T, C>::__LINKED)).concat();
+        attention_gradient: floats!(|T| gradient::attention_gradient::<T>::__LINKED);
+        channel_sums: floats!(|T| crate::norm::channel_sums::<T>::__LINKED);
+        cross_entropy: floats!(|T| crate::softmax::cross_entropy::<T>::__LINKED);
+        ctc: vec![crate::ctc::ctc::__LINKED];
+        cumulative_sum: vec![cumulative::cumulative_sum::<f32>::__LINKED, cumulative::cumulative_sum::<i64>::__LINKED];
+        fold_padding: floats!(|T| crate::resample::fold_padding::<T>::__LINKED);
+        join_chunks: floats!(|T| forward::join_chunks::<T>::__LINKED);
+        max_pool: floats!(|T| winners!(|W| crate::max_pool::max_pool::<T, W>::__LINKED)).concat();
+        max_pool_codes: vec![crate::max_pool::max_pool_codes::__LINKED];
+        max_pool_gradient: floats!(|T| winners!(|W| crate::max_pool::max_pool_gradient::<T, W>::__LINKED)).concat();
+        norm: floats!(|T| crate::norm::norm::<T>::__LINKED);
+        norm_gradient: floats!(|T| crate::norm::norm_gradient::<T>::__LINKED);
+        reduce_columns: floats!(|T| reduce::reduce_columns::<T>::__LINKED);
+        reduce_runs: floats!(|T| reduce::reduce_runs::<T>::__LINKED);
+        reduce_wide: each(&WIDE, |dtype| with_integer!(dtype, |T| reduce::reduce_wide::<T>::__LINKED));
+        resample: floats!(|T| crate::resample::resample::<T>::__LINKED);
+        rotary: floats!(|T| crate::rotary::rotary::<T>::__LINKED);
+        softmax: floats!(|T| crate::softmax::softmax::<T>::__LINKED);
     }
 }

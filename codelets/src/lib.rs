@@ -2,6 +2,9 @@
 //!
 //! This crate is internal: programs depend on `tilewright`.
 
+// The compiler is the only user of some code.
+#![cfg_attr(not(feature = "dynamic"), allow(dead_code, unused_imports))]
+
 // `#[codelet]` names `::tilewright`, and the built-in codelets use it as everyone does.
 extern crate self as tilewright;
 
@@ -45,7 +48,13 @@ pub const IS_UNOPTIMISED: bool = matches!(env!("KERNEL_OPT_LEVEL").as_bytes(), b
 /// What the code that `#[codelet]` generates refers to.
 #[doc(hidden)]
 pub mod __private {
+    #[cfg(feature = "dynamic")]
     pub use inventory;
+    /// Whatever is submitted gets linked, even if nothing else refers to it.
+    #[cfg(not(feature = "dynamic"))]
+    pub mod inventory {
+        pub use crate::without_graphs as submit;
+    }
     pub use tilewright_runtime::{Cpu, DType, Element, Result, with_simd};
 
     pub use crate::element::*;

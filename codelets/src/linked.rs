@@ -6,14 +6,13 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser::Error as _};
 
+use crate::built_in::Family;
 pub use crate::slice::Identity;
 use crate::slice::SliceCodelet;
 use crate::tile::TileCodelet;
 
 /// A codelet of this program, and how to make it from stored scalars.
 pub struct Linked<C>(pub fn() -> Identity, pub fn(&[Vec<u8>]) -> Option<C>);
-inventory::collect!(Linked<SliceCodelet>);
-inventory::collect!(Linked<TileCodelet>);
 
 impl<C> Clone for Linked<C> {
     fn clone(&self) -> Self {
@@ -33,16 +32,29 @@ pub trait Named: Sized + 'static {
 
     /// Those of this kind that have registered.
     fn registered() -> MutexGuard<'static, Registered<Self>>;
+
+    /// Those that the linker has listed.
+    fn listed() -> Registered<Self>;
 }
 
 macro_rules! kinds {
     ($($codelet:ty: $kind:literal),*) => {$(
+        #[cfg(feature = "dynamic")]
+        inventory::collect!(Linked<$codelet>);
+
         impl Named for $codelet {
             const KIND: &'static str = $kind;
 
             fn registered() -> MutexGuard<'static, Registered<Self>> {
                 static REGISTERED: Mutex<Registered<$codelet>> = Mutex::new(Vec::new());
                 REGISTERED.lock().unwrap_or_else(PoisonError::into_inner)
+            }
+
+            fn listed() -> Registered<Self> {
+                #[cfg(feature = "dynamic")]
+                return inventory::iter::<Linked<Self>>().map(|linked| (linked.0(), *linked)).collect();
+                #[cfg(not(feature = "dynamic"))]
+                Vec::new()
             }
         }
     )*};
@@ -54,7 +66,8 @@ impl<C: Named> Linked<C> {
     pub fn register(self) {
         let identity = self.0();
         let mut registered = C::registered();
-        if registered.iter().all(|(other, _)| *other != identity) {
+        let lacks = |known: &Registered<C>| known.iter().all(|(other, _)| *other != identity);
+        if lacks(&registered) && lacks(&C::listed()) {
             registered.push((identity, self));
         }
     }
@@ -67,14 +80,11 @@ fn write<S: Serializer>(identity: &Identity, scalars: Option<&Vec<Vec<u8>>>, ser
     (identity, scalars.ok_or_else(unstorable)?).serialize(serializer)
 }
 
-fn read<'de, C: Named, D: Deserializer<'de>>(deserializer: D) -> Result<C, D::Error>
-where
-    Linked<C>: inventory::Collect,
-{
+fn read<'de, C: Named, D: Deserializer<'de>>(deserializer: D) -> Result<C, D::Error> {
     let (wanted, scalars) = <(Identity, Vec<Vec<u8>>)>::deserialize(deserializer)?;
-    let mut found = C::registered().clone();
-    found.extend(inventory::iter::<Linked<C>>().map(|linked| (linked.0(), *linked)));
-    found.retain(|(identity, _)| identity.name == wanted.name && identity.signature == wanted.signature);
+    let is_wanted = |identity: &Identity| identity.name == wanted.name && identity.signature == wanted.signature;
+    let mut found = Vec::from_iter(C::registered().iter().filter(|(identity, _)| is_wanted(identity)).cloned());
+    found.extend(C::listed().into_iter().filter(|(identity, _)| is_wanted(identity)));
     if found.len() > 1 && found.iter().any(|(identity, _)| *identity == wanted) {
         found.retain(|(identity, _)| *identity == wanted);
     }
@@ -110,7 +120,9 @@ impl Serialize for TileCodelet {
 impl<'de> Deserialize<'de> for TileCodelet {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         static BUILT_IN: Once = Once::new();
-        BUILT_IN.call_once(crate::built_in::register_all);
+        if const { cfg!(feature = "dynamic") } {
+            BUILT_IN.call_once(|| crate::built_in::families::ALL.iter().for_each(Family::register));
+        }
         read(deserializer)
     }
 }

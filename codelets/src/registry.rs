@@ -2,6 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer, ser::Error as _};
 use tilewright_runtime::Kernel;
 
@@ -47,8 +48,45 @@ macro_rules! stored_as_one_of {
     };
 }
 
-stored_as_one_of! {
-    KernelWriter, KernelReader, StoredKernel, Kernel:
+/// Reads one type of kernel. Unlike [`KernelReader`], it links the code of no other.
+#[derive(Clone, Copy)]
+pub struct Reader {
+    /// Its name in [`readers`].
+    pub name: &'static str,
+    /// Takes the kernel from the start of some bytes.
+    pub read: fn(&mut &[u8]) -> postcard::Result<Arc<dyn Kernel>>,
+}
+
+fn read<K: Kernel + DeserializeOwned>(bytes: &mut &[u8]) -> postcard::Result<Arc<dyn Kernel>> {
+    let (kernel, rest) = postcard::take_from_bytes::<K>(bytes)?;
+    *bytes = rest;
+    Ok(Arc::new(kernel))
+}
+
+macro_rules! kernels {
+    ($($name:ident $type:ty,)*) => {
+        stored_as_one_of!(KernelWriter, KernelReader, StoredKernel, Kernel: $($name $type,)*);
+
+        /// A [`Reader`] for each type of kernel.
+        #[allow(non_upper_case_globals, missing_docs)]
+        pub mod readers {
+            use super::*;
+
+            $(pub const $name: Reader = Reader { name: stringify!($name), read: read::<$type> };)*
+        }
+
+        /// The name of the [`Reader`] for `kernel`, and the bytes that that takes.
+        #[inline]
+        pub fn for_reader(kernel: &dyn Kernel) -> Option<(&'static str, Vec<u8>)> {
+            $(if let Some(known) = (kernel as &dyn Any).downcast_ref::<$type>() {
+                return Some((stringify!($name), postcard::to_allocvec(known).ok()?));
+            })*
+            None
+        }
+    };
+}
+
+kernels! {
     Append crate::attention::cache::Append,
     Concat index::Concat,
     Convert pack::Convert,
@@ -90,6 +128,7 @@ stored_as_one_of! {
     Sliding gemm::sliding::Sliding,
     SlidingWeights gemm::sliding::SlidingWeights,
     Slice slice::SliceVertex,
+    SumColumns integer::SumColumns,
     SumRows sparse::SumRows,
     Tile tile::TileVertex,
     Uniform random::Uniform,

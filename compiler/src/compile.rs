@@ -1,11 +1,13 @@
 //! The pipeline from a graph to an executable.
 
+use std::cell::RefCell;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::{DefaultFloatMode, Executable, Result, fail};
+use tilewright_codelets::expr::Expr;
+use tilewright_runtime::{DefaultFloatMode, Executable, Result, Stopwatch, fail};
 
 use crate::Machine;
 use crate::backend::{Assembled, Hoisted, Source, Units, assemble};
@@ -134,12 +136,34 @@ pub fn compile_with_layouts(
     layouts: &[(Value, Layout<'_>)],
     observer: Observer<'_>,
 ) -> Result<Compiled> {
+    compile_within_limit(graph, settings, Given { layouts, printed: None }, observer)
+}
+
+/// As [`compile`], for a generated crate. Expressions become calls of codelets, whose bodies are added to `printed`.
+/// Only that crate can run the result.
+pub fn compile_for_printing(graph: &Graph, settings: &Settings, printed: &RefCell<Vec<Expr>>) -> Result<Compiled> {
+    compile_within_limit(graph, settings, Given { layouts: &[], printed: Some(printed) }, &mut |_, _| {})
+}
+
+/// What a compilation shares with others.
+#[derive(Clone, Copy)]
+struct Given<'a> {
+    layouts: &'a [(Value, Layout<'a>)],
+    printed: Option<&'a RefCell<Vec<Expr>>>,
+}
+
+fn compile_within_limit(
+    graph: &Graph,
+    settings: &Settings,
+    given: Given<'_>,
+    observer: Observer<'_>,
+) -> Result<Compiled> {
     let _mode = DefaultFloatMode::enter();
     let limit = settings.bytes_per_tile.unwrap_or(usize::MAX);
     let mut attempt = settings.clone();
     let mut smallest = None::<Memory>;
     loop {
-        let compiled = compile_once(graph, &attempt, layouts, observer)?;
+        let compiled = compile_once(graph, &attempt, given, observer)?;
         if compiled.memory.bytes_per_tile() <= limit {
             return Ok(Compiled { settings: settings.clone(), ..compiled });
         }
@@ -174,15 +198,15 @@ pub fn graph_after(graph: &Graph, settings: &Settings, pass: &str) -> Result<Str
 fn compile_once(
     traced: &Graph,
     settings: &Settings,
-    fixed: &[(Value, Layout<'_>)],
+    Given { layouts: fixed, printed }: Given<'_>,
     observer: Observer<'_>,
 ) -> Result<Compiled> {
     let mut stage = 0;
-    let mut start = Instant::now();
+    let mut start = Stopwatch::start();
     let mut end_stage = || {
         observer(stage, start.elapsed());
         stage += 1;
-        start = Instant::now();
+        start = Stopwatch::start();
     };
 
     let mut state = State::new(traced);
@@ -195,6 +219,7 @@ fn compile_once(
     fixed.iter().for_each(|(variable, layout)| layouts[variable.0] = Some(layout.view.order()));
     let placements = lower::place(&state.graph, &state.blocks, &settings.machine, fixed)?;
     let mut lowering = Lowering::new(&state.graph, settings, &state.blocks, layouts, placements);
+    lowering.printed = printed;
     let units = Units::lower(&mut lowering, &state)?;
     end_stage();
 

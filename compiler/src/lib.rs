@@ -21,7 +21,9 @@ pub mod report;
 mod use_analysis;
 
 pub use backend::{Hoisted, Source};
-pub use compile::{Compiled, Optimisation, PASSES, PlanUse, Settings, compile, compile_with_layouts, graph_after};
+pub use compile::{
+    Compiled, Optimisation, PASSES, PlanUse, Settings, compile, compile_for_printing, compile_with_layouts, graph_after,
+};
 pub use encoding::BUILD;
 pub use fold::{Folder, run_once};
 pub use graph::{

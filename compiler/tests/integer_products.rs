@@ -6,7 +6,7 @@ use tilewright_compiler::ops::conv::{ConvShape, Transform, Window};
 use tilewright_compiler::ops::quantised::{Bits, Codes, StoredWeights, WeightsFormat};
 use tilewright_compiler::ops::replica::Replication;
 use tilewright_compiler::{Contents, Graph, Initial, Machine, Origin, Settings, Step, Type, Value, run_once};
-use tilewright_runtime::{Cpu, DType, Host, Result, Target};
+use tilewright_runtime::{ByteProduct, Cpu, DType, Host, Result, Target};
 
 struct Random(u64);
 
@@ -53,11 +53,10 @@ impl Host for Transfer<'_> {
     }
 }
 
-/// Each instruction set, with and without VNNI if it has that.
+/// Each instruction set, with each way of multiplying bytes that this CPU has.
 fn targets() -> Vec<Target> {
-    let mut targets = Vec::from_iter(Cpu::all().map(Cpu::target).flat_map(|own| [own, Target { vnni: false, ..own }]));
-    targets.dedup();
-    targets
+    let variants = |own: Target| ByteProduct::of(own.isa).iter().map(move |&bytes| Target { bytes, ..own });
+    Cpu::all().map(Cpu::target).flat_map(variants).filter(|target| target.runs_here()).collect()
 }
 
 fn constant(graph: &mut Graph, dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Value> {

@@ -79,6 +79,11 @@ pub fn typed_compiled(compiled: untyped::Compiled) -> Compiled {
     Compiled::from_untyped(compiled)
 }
 
+/// The compiled graph that a typed one wraps.
+pub fn untyped_compiled(compiled: &Compiled) -> &untyped::Compiled {
+    &compiled.untyped
+}
+
 /// The session that a typed one wraps.
 pub fn untyped_session(session: &mut Session) -> &mut untyped::Session {
     &mut session.untyped

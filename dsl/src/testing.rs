@@ -302,6 +302,7 @@ impl Timing {
 ///
 /// The inputs are on the tiles already, and the results stay there.
 pub fn time<T: Element, S: Shape>(options: &Options, build: impl FnOnce(&Case) -> Tensor<T, S>) -> Result<Timing> {
+    tilewright_runtime::Stopwatch::require("a benchmark")?;
     let case = Case::new(0);
     let (result, forward) = case.graph.fwd(|| build(&case).fit::<AnyShape>());
     let mut programs = vec![case.graph.program("forward", forward)];

@@ -1,7 +1,7 @@
 //! Tensors whose data lie in other files.
 
-use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom};
+use std::fs::File;
+use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
 use tilewright_compiler::Contents;
@@ -29,8 +29,17 @@ fn folder(file: &Path) -> Result<PathBuf> {
     Ok(file.with_file_name(".").canonicalize()?)
 }
 
-/// Brings all external data in, and says whether there were any. A model from bytes has no `path`.
-pub fn read(model: &mut proto::Model, path: Option<&Path>) -> Result<bool> {
+/// Where the files are that a model names.
+#[derive(Clone, Copy)]
+pub enum Beside<'a> {
+    /// In the folder of the model at this path.
+    Path(&'a Path),
+    /// In memory, by name.
+    Memory(&'a [(&'a str, &'a [u8])]),
+}
+
+/// Brings all external data in, and says whether there were any.
+pub fn read(model: &mut proto::Model, beside: Beside<'_>) -> Result<bool> {
     let mut room = machine::memory_bytes().map_or(u64::MAX, |bytes| bytes as u64 / 2);
     let mut has_any = false;
     for tensor in model.tensors().into_iter().filter(|tensor| tensor.location == proto::EXTERNAL) {
@@ -41,13 +50,23 @@ pub fn read(model: &mut proto::Model, path: Option<&Path>) -> Result<bool> {
             entry(key).map(|text| text.parse::<u64>().map_err(|_| wrong(text))).transpose()
         };
         let location = entry("location").unwrap_or_default();
-        let mut bytes = || match path {
-            Some(path) => {
-                // Writers that leave the length out, or at 0, mean the tensor's own.
-                let length = number("length")?.filter(|&length| length > 0).or_else(|| stored_bytes(tensor));
-                read_range(path, location.as_ref(), number("offset")?.unwrap_or(0), length, &mut room)
+        let mut bytes = || {
+            let offset = number("offset")?.unwrap_or(0);
+            // Writers that leave the length out, or at 0, mean the tensor's own.
+            let length = number("length")?.filter(|&length| length > 0).or_else(|| stored_bytes(tensor));
+            match beside {
+                Beside::Path(model) => read_range(open(model, location.as_ref())?, offset, length, &mut room),
+                Beside::Memory(files) => {
+                    match files.iter().find(|(name, _)| Path::new(name) == Path::new(location.trim_start_matches("./")))
+                    {
+                        Some((_, bytes)) => read_range(Cursor::new(bytes), offset, length, &mut room),
+                        None => fail!(
+                            File,
+                            "a model from bytes has no folder: open it by its path, or use `from_bytes_with_data`"
+                        ),
+                    }
+                }
             }
-            None => fail!(File, "a model from bytes has no folder: open it by its path"),
         };
         let bytes = bytes().map_err(|error| {
             error.about(format_args!("the data file {location:?} of `{}`", tensor.name.escape_debug()))
@@ -71,21 +90,26 @@ fn stored_bytes(tensor: &proto::Tensor) -> Option<u64> {
     Some((elements as u64).saturating_mul(bits as u64).div_ceil(8))
 }
 
-fn read_range(model: &Path, location: &Path, offset: u64, length: Option<u64>, room: &mut u64) -> Result<Blob> {
+fn open(model: &Path, location: &Path) -> Result<File> {
     let path = beside(model, location)?.canonicalize()?;
     // A cache of models links the model and its data alike into one other folder.
     if !path.starts_with(folder(model)?) && path.parent() != Some(&folder(&model.canonicalize()?)?) {
         fail!(File, "it is a link to {}, outside the model's folder", path.display());
     }
-    let metadata = path.metadata()?;
-    let size = metadata.len();
-    let length = length.unwrap_or(metadata.len().saturating_sub(offset));
-    if !metadata.is_file() {
+    if !path.metadata()?.is_file() {
         fail!(File, "it is not a plain file");
     }
+    Ok(File::open(path)?)
+}
+
+fn read_range(mut file: impl Read + Seek, offset: u64, length: Option<u64>, room: &mut u64) -> Result<Blob> {
+    let mut start = Vec::new();
+    file.by_ref().take(FileKind::PREFIX_BYTES as u64).read_to_end(&mut start)?;
+    let size = file.seek(SeekFrom::End(0))?;
+    let length = length.unwrap_or(size.saturating_sub(offset));
     // A pointer is short, but may still be long enough for a small tensor.
     if size <= FileKind::PREFIX_BYTES as u64
-        && let Some(kind @ FileKind::GitLfsPointer) = FileKind::of(&fs::read(&path)?)
+        && let Some(kind @ FileKind::GitLfsPointer) = FileKind::of(&start)
     {
         fail!(File, "it is {kind}");
     }
@@ -95,7 +119,6 @@ fn read_range(model: &Path, location: &Path, offset: u64, length: Option<u64>, r
     let Some(rest) = room.checked_sub(length) else {
         fail!(OutOfMemory, "the external data are more than half of this machine's memory");
     };
-    let mut file = File::open(path)?;
     let mut bytes = Blob::sparse(length as usize)?;
     file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes))?;
     *room = rest;

@@ -13,7 +13,7 @@ use crate::import::{self, Item, Settings, listed};
 use crate::quantise::Rounded;
 use crate::sizes::{Sizes, find_port};
 use crate::stages::Staged;
-use crate::weights::Weights;
+use crate::weights::{Weights, WeightsFile};
 use crate::{Decoder, Model, Port, QuantisationReport, limits};
 
 /// How a model becomes a [`Predictor`], or the program `main`. Inputs, outputs and weights keep the model's names.
@@ -25,7 +25,7 @@ pub struct Inference {
     values: BTreeMap<String, (DType, Contents)>,
     outputs: Vec<String>,
     precision: DType,
-    weights: Option<PathBuf>,
+    weights: Option<WeightsFile>,
     quantisation: Option<Quantisation>,
 }
 
@@ -94,7 +94,12 @@ impl Inference {
 
     /// Replaces the model's weights with those of a weights file, which must have all of them.
     pub fn weights(self, path: impl Into<PathBuf>) -> Self {
-        Self { weights: Some(path.into()), ..self }
+        Self { weights: Some(WeightsFile::Path(path.into())), ..self }
+    }
+
+    /// The same, with the bytes of such a file.
+    pub fn weights_from_bytes(self, bytes: impl Into<Vec<u8>>) -> Self {
+        Self { weights: Some(WeightsFile::Bytes(Contents::from(bytes.into()))), ..self }
     }
 
     /// Rounds the weights of the main graph's products, convolutions and tables to narrow integers. A layer goes by the
@@ -110,7 +115,7 @@ impl Inference {
         let Some(quantisation) = &self.quantisation else {
             fail!(Options, "there is nothing to report without `quantise`")
         };
-        let weights = Weights::read(&self.model, self.weights.as_deref())?;
+        let weights = Weights::read(&self.model, self.weights.as_ref())?;
         let (compared, layers) = Rounded::new(&self.model, &weights, quantisation)?.compared();
         let outputs = self.output_names();
         let sums = layers.iter().flat_map(|(_, sums)| sums).map(String::as_str);
@@ -121,7 +126,7 @@ impl Inference {
 
     /// The model that runs, and the weights that replace its own.
     fn prepared(&self) -> Result<(Model, Weights)> {
-        let weights = Weights::read(&self.model, self.weights.as_deref())?;
+        let weights = Weights::read(&self.model, self.weights.as_ref())?;
         let Some(quantisation) = &self.quantisation else { return Ok((self.model.clone(), weights)) };
         let model = Rounded::new(&self.model, &weights, quantisation)?.model(&self.output_names());
         let weights = weights.only_of(&model);

@@ -9,6 +9,7 @@ use std::{fmt, sync::Arc};
 use tilewright_compiler::StoredNames;
 use tilewright_runtime::Result;
 
+use crate::external::Beside;
 use crate::file::{self, Pieces};
 use crate::tensor::{self, is_common_float};
 use crate::{Port, external, import, merged, order, proto, save};
@@ -63,21 +64,26 @@ impl Model {
             let metadata = file.metadata()?;
             // A pipe has no size, and some special files claim to be empty.
             let size = Some(metadata.len()).filter(|&size| metadata.is_file() && size > 0);
-            Self::read(&mut &file, size, Some(path))
+            Self::read(&mut &file, size, Beside::Path(path))
         };
         read().map_err(|error| error.about(format_args!("cannot load {}", path.display())))
     }
 
     /// Reads a model that has no external data.
     pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Result<Self> {
-        let bytes = bytes.into();
-        Self::read(&mut &bytes[..], Some(bytes.len() as u64), None)
+        Self::from_bytes_with_data(&bytes.into(), &[])
+    }
+
+    /// Reads a model whose external data are in memory too. Each of `files` has the name that the model gives it, such as
+    /// `model.onnx.data`.
+    pub fn from_bytes_with_data(bytes: &[u8], files: &[(&str, &[u8])]) -> Result<Self> {
+        Self::read(&mut &*bytes, Some(bytes.len() as u64), Beside::Memory(files))
             .map_err(|error| error.about("cannot load the model"))
     }
 
-    fn read(source: &mut dyn Read, size: Option<u64>, path: Option<&Path>) -> Result<Self> {
+    fn read(source: &mut dyn Read, size: Option<u64>, beside: Beside<'_>) -> Result<Self> {
         let mut proto = file::read(source, size)?;
-        let storage = if external::read(&mut proto, path)? { Storage::External(None) } else { Storage::BySize };
+        let storage = if external::read(&mut proto, beside)? { Storage::External(None) } else { Storage::BySize };
         Ok(match merged::separate(&proto) {
             Some(merged::Separated { model, split_from }) => {
                 Self { proto: model.into(), merged: Some(Arc::new(Merged { proto, split_from })), storage }

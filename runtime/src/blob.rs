@@ -8,8 +8,11 @@ use bytemuck::{Pod, Zeroable};
 use crate::memory::Memory;
 use crate::{ALIGNMENT, Result, fail};
 
-/// From this size on, bytes are mapped. The system then gets them back at once, which a heap does not promise.
-const MAPPED_BYTES: usize = 64 << 10;
+/// Whether so many bytes are mapped. The system then gets them back at once, which a heap does not promise. WebAssembly
+/// has only the heap.
+fn is_mapped(bytes: usize) -> bool {
+    bytes >= 64 << 10 && !cfg!(target_family = "wasm")
+}
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -51,7 +54,7 @@ impl Blob {
 
     /// So many zeros in small pages, of which only those that are written take memory.
     pub fn sparse(len: usize) -> Result<Self> {
-        if len >= MAPPED_BYTES {
+        if is_mapped(len) {
             return Ok(Self { backing: Backing::Mapped(Memory::zeroed(len)?.into(), 0), len });
         }
         match bytemuck::allocation::try_zeroed_vec(len.div_ceil(ALIGNMENT)) {
@@ -70,7 +73,7 @@ impl Blob {
     /// Zeros of each of these lengths. They lie side by side, so that they share huge pages.
     pub fn side_by_side(lengths: &[usize]) -> Result<Vec<Self>> {
         let total = lengths.iter().map(|&len| padded(len)).fold(0, usize::saturating_add);
-        if total < MAPPED_BYTES {
+        if !is_mapped(total) {
             return lengths.iter().map(|&len| Self::zeroed(len)).collect();
         }
         let memory = Arc::new(Memory::zeroed(total)?);

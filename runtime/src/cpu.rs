@@ -5,6 +5,8 @@ use std::{fmt, str::FromStr};
 use crate::simd::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx2, Avx512, Avx512Bf16, Avx512Vnni, AvxVnni};
+#[cfg(target_arch = "aarch64")]
+use crate::simd::{NeonBf16, NeonDot, NeonI8mm};
 use crate::{Error, Result, fail};
 use serde::{Deserialize, Serialize};
 
@@ -16,12 +18,16 @@ pub enum Isa {
     Avx512,
     /// AVX2 with FMA and F16C, and with AVX-VNNI where the CPU has it.
     Avx2,
-    /// Four lanes on any CPU: SSE2 or NEON where there is one.
+    /// Four lanes on any CPU, with products that are tuned for none.
     Portable,
+    /// 64-bit Arm, with `sdot`, i8mm and bf16 where the CPU has them.
+    Neon,
+    /// WebAssembly's SIMD, in a build with the target feature `simd128`. It uses `relaxed-simd` if the build has that too.
+    Simd128,
 }
 
 impl Isa {
-    const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
+    const ALL: [Self; 5] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Simd128, Self::Portable];
 
     /// The instruction sets that this CPU has, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
@@ -41,7 +47,7 @@ impl FromStr for Isa {
     fn from_str(text: &str) -> Result<Self> {
         match Self::ALL.into_iter().find(|isa| isa.to_string().eq_ignore_ascii_case(text.trim())) {
             Some(isa) => Ok(isa),
-            None => fail!(Options, "`{text}` is not an instruction set: write avx512, avx2 or portable"),
+            None => fail!(Options, "`{text}` is not an instruction set: write avx512, avx2, neon, simd128 or portable"),
         }
     }
 }
@@ -51,24 +57,51 @@ impl FromStr for Isa {
 pub struct Target {
     /// The vector instructions.
     pub isa: Isa,
-    /// Whether there is `dpbf16`, which multiplies pairs of bf16.
+    /// Whether there is `dpbf16` or `bfdot`, which multiply pairs of bf16.
     pub bf16_pairs: bool,
-    /// Whether `dpbf16` issues as often as an `f32` multiply-add, and so doubles the speed of a product.
+    /// Whether that issues as often as an `f32` multiply-add, and so doubles the speed of a product.
     pub full_rate_bf16: bool,
-    /// Whether there is `vpdpbusd` for vectors of this width, which multiplies quads of bytes.
-    pub vnni: bool,
+    /// The fastest way to multiply bytes.
+    pub bytes: ByteProduct,
+}
+
+/// How unsigned bytes are multiplied by signed ones, and summed in lanes of 32 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ByteProduct {
+    /// Both are widened to 16 bits first.
+    Widened,
+    /// `pmaddubsw`, which adds pairs of products in 16 bits, and saturates.
+    Pairs,
+    /// VNNI's `vpdpbusd`, which adds four products.
+    Quads,
+    /// Arm's `sdot`, which adds four products of two signed bytes.
+    SignedQuads,
+    /// Arm's `usmmla`, which multiplies 2 × 8 bytes by 8 × 2.
+    Matrices,
+}
+
+impl ByteProduct {
+    /// Those that CPUs with an instruction set may have, slowest first. A CPU that has one has all before it.
+    pub const fn of(isa: Isa) -> &'static [Self] {
+        match isa {
+            Isa::Avx512 | Isa::Avx2 => &[Self::Pairs, Self::Quads],
+            Isa::Neon => &[Self::Widened, Self::SignedQuads, Self::Matrices],
+            Isa::Simd128 | Isa::Portable => &[Self::Widened],
+        }
+    }
 }
 
 impl Target {
     /// An instruction set without its optional extensions.
     pub const fn baseline(isa: Isa) -> Self {
-        Self { isa, bf16_pairs: false, full_rate_bf16: false, vnni: false }
+        Self { isa, bf16_pairs: false, full_rate_bf16: false, bytes: ByteProduct::of(isa)[0] }
     }
 
     /// Whether this CPU has all that the target assumes.
     pub fn runs_here(self) -> bool {
-        let own = Cpu::detect(self.isa).map(Cpu::target);
-        own.is_some_and(|own| (own.bf16_pairs || !self.bf16_pairs) && (own.vnni || !self.vnni))
+        let Some(own) = Cpu::detect(self.isa).map(Cpu::target) else { return false };
+        let mut fastest_first = ByteProduct::of(self.isa).iter().rev().skip_while(|&&bytes| bytes != own.bytes);
+        (own.bf16_pairs || !self.bf16_pairs) && fastest_first.any(|&bytes| bytes == self.bytes)
     }
 
     /// The f32 lanes in one vector.
@@ -76,8 +109,13 @@ impl Target {
         match self.isa {
             Isa::Avx512 => 16,
             Isa::Avx2 => 8,
-            Isa::Portable => 4,
+            Isa::Neon | Isa::Simd128 | Isa::Portable => 4,
         }
+    }
+
+    /// The vector registers that a kernel can count on.
+    pub const fn registers(self) -> usize {
+        if matches!(self.isa, Isa::Avx512 | Isa::Neon) { 32 } else { 16 }
     }
 }
 
@@ -90,6 +128,10 @@ pub enum Cpu {
     /// AVX2.
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    /// 64-bit Arm. The portable lanes are its own, so only its products have other code.
+    Neon(Portable),
+    /// WebAssembly with SIMD, of which the same holds.
+    Simd128(Portable),
     /// Any CPU.
     Portable(Portable),
 }
@@ -103,6 +145,10 @@ impl Cpu {
             Isa::Avx2 => Avx2::detect().map(Self::Avx2),
             #[cfg(not(target_arch = "x86_64"))]
             Isa::Avx512 | Isa::Avx2 => None,
+            Isa::Neon => cfg!(target_arch = "aarch64").then_some(Self::Neon(Portable)),
+            Isa::Simd128 => {
+                cfg!(all(target_family = "wasm", target_feature = "simd128")).then_some(Self::Simd128(Portable))
+            }
             Isa::Portable => Some(Self::Portable(Portable)),
         }
     }
@@ -130,10 +176,28 @@ impl Cpu {
                 isa: Isa::Avx512,
                 bf16_pairs: bf16.is_some(),
                 full_rate_bf16: bf16.is_some_and(Avx512Bf16::has_full_rate),
-                vnni: Avx512Vnni::detect(simd).is_some(),
+                bytes: Avx512Vnni::detect(simd).map_or(ByteProduct::Pairs, |_| ByteProduct::Quads),
             },
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(simd) => Target { vnni: AvxVnni::detect(simd).is_some(), ..Target::baseline(Isa::Avx2) },
+            Self::Avx2(simd) => Target {
+                bytes: AvxVnni::detect(simd).map_or(ByteProduct::Pairs, |_| ByteProduct::Quads),
+                ..Target::baseline(Isa::Avx2)
+            },
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => Target {
+                isa: Isa::Neon,
+                bf16_pairs: NeonBf16::detect().is_some(),
+                // Apple's cores issue `bfdot` less often than `fmla`.
+                full_rate_bf16: NeonBf16::detect().is_some() && !cfg!(target_vendor = "apple"),
+                bytes: match (NeonDot::detect(), NeonI8mm::detect()) {
+                    (None, _) => ByteProduct::Widened,
+                    (Some(_), None) => ByteProduct::SignedQuads,
+                    (Some(_), Some(_)) => ByteProduct::Matrices,
+                },
+            },
+            #[cfg(not(target_arch = "aarch64"))]
+            Self::Neon(_) => Target::baseline(Isa::Neon),
+            Self::Simd128(_) => Target::baseline(Isa::Simd128),
             Self::Portable(_) => Target::baseline(Isa::Portable),
         }
     }
@@ -150,7 +214,9 @@ macro_rules! with_simd {
             $crate::Cpu::Avx512($simd, _) => $crate::with_simd!(@enable $simd, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::Cpu::Avx2($simd) => $crate::with_simd!(@enable $simd, $body),
-            $crate::Cpu::Portable($simd) => $crate::with_simd!(@enable $simd, $body),
+            $crate::Cpu::Neon($simd) | $crate::Cpu::Simd128($simd) | $crate::Cpu::Portable($simd) => {
+                $crate::with_simd!(@enable $simd, $body)
+            }
         }
     };
     (@enable $simd:ident, $body:expr) => {

@@ -81,6 +81,16 @@ impl DType {
         self.is_integer() || matches!(self, Self::F64)
     }
 
+    /// Whether kernels are compiled for it. A generated crate leaves out the narrow floats that its model lacks.
+    #[doc(hidden)]
+    pub const fn has_kernels(self) -> bool {
+        match self {
+            Self::F16 => cfg!(feature = "f16"),
+            Self::Bf16 => cfg!(feature = "bf16"),
+            _ => !self.is_fp8() || cfg!(feature = "fp8"),
+        }
+    }
+
     /// The least and the greatest value of an integer type.
     #[doc(hidden)]
     pub const fn bounds(self) -> [i128; 2] {

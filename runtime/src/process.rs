@@ -70,6 +70,7 @@ fn affinity(_id: u32) -> Vec<usize> {
 }
 
 /// Has `handler` called when the process exits. It says whether that worked.
+#[cfg(not(target_family = "wasm"))]
 pub fn at_exit(handler: extern "C" fn()) -> bool {
     unsafe extern "C" {
         fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;

@@ -31,7 +31,7 @@ pub mod serving;
 mod session;
 
 pub use compiled::{Compiled, Memory, Port, Program, ProgramInfo, Signature, TensorInfo};
-pub use files::{BATCH_COUNT, FileKind, Mismatch, ROW_MARKS, read_weights, replace_file};
+pub use files::{BATCH_COUNT, FileKind, Mismatch, ROW_MARKS, WeightsFrom, read_weights, replace_file};
 pub use options::{Options, Progress, allows_rewrites};
 pub use profile::Profile;
 pub use replica::{DataParallel, Replica};

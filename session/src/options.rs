@@ -1,13 +1,12 @@
 //! How a graph is compiled and run.
 
-use std::env::{self, VarError};
 use std::path::PathBuf;
 use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use tilewright_compiler::ops::replica::Replication;
 use tilewright_compiler::{Graph, Machine, Optimisation, PASSES, Settings};
-use tilewright_runtime::{Cpu, Error, ErrorKind, Isa, Result, Target, fail, machine};
+use tilewright_runtime::{Cpu, Isa, Result, Stopwatch, Target, environment, machine};
 
 use crate::files::Cache;
 use crate::replica::{Parallelism, own_cores};
@@ -16,7 +15,6 @@ use crate::{DataParallel, Replica};
 /// With several tiles for each thread, the others can take over tiles from a thread that falls behind.
 const TILES_PER_THREAD: usize = 8;
 const PLAN_CACHE_BYTES: usize = 64 << 20;
-const MAX_THREADS: usize = 1 << 10;
 const MAX_TILES: usize = 1 << 16;
 
 /// How a graph is compiled and run. The tiles, the threads and the memory limit never change a result.
@@ -246,41 +244,19 @@ impl Options {
     }
 
     fn chosen_isa(&self) -> Result<Option<Isa>> {
-        match self.isa {
-            Some(isa) => Ok(Some(isa)),
-            None => from_environment("TILEWRIGHT_ISA", |text| Ok(Cpu::new(text.parse()?)?.target().isa)),
-        }
+        self.isa.map_or_else(environment::isa, |isa| Ok(Some(isa)))
     }
 
     pub(crate) fn machine(&self) -> Result<Machine> {
-        let count = |what: &str, count: usize, limit: usize| match count {
-            0 => fail!(Options, "there must be at least one {what}"),
-            _ if count > limit => fail!(Options, "{count} {what}s are more than the limit of {limit}"),
-            _ => Ok(count),
-        };
-        let threads = match self.threads {
-            Some(threads) => count("thread", threads, MAX_THREADS)?,
-            None => from_environment("TILEWRIGHT_THREADS", |text| match text.trim().parse() {
-                Ok(threads) => count("thread", threads, MAX_THREADS),
-                Err(_) => fail!(Options, "`{text}` is not a number of threads"),
-            })?
-            .unwrap_or_else(|| own_cores().min(MAX_THREADS)),
-        };
+        if self.profile {
+            Stopwatch::require("a profile")?;
+        }
+        let threads = environment::threads(self.threads, own_cores)?;
         let isa = self.chosen_isa()?.or_else(|| Isa::available().next()).unwrap_or(Isa::Portable);
         let target = Cpu::new(isa).map_or(Target::baseline(isa), Cpu::target);
-        let tiles = count("tile", self.saved.tiles.unwrap_or(TILES_PER_THREAD * threads), MAX_TILES)?;
+        let tiles = environment::count("tile", self.saved.tiles.unwrap_or(TILES_PER_THREAD * threads), MAX_TILES)?;
         Ok(Machine::new(target, tiles, threads, self.saved.winograd.unwrap_or(true)))
     }
-}
-
-/// Parses an environment variable. An empty one counts as unset.
-fn from_environment<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
-    let parsed = match env::var(name) {
-        Ok(text) if !text.is_empty() => parse(&text),
-        Err(VarError::NotUnicode(text)) => parse(&text.to_string_lossy()),
-        _ => return Ok(None),
-    };
-    parsed.map(Some).map_err(|error| Error::new(ErrorKind::Options, format!("{name}: {error}")))
 }
 
 /// Whether `options` let a graph be rewritten.

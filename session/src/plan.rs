@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use tilewright_compiler::PlanUse;
 use tilewright_compiler::ops::conv;
 pub use tilewright_compiler::ops::conv::{Method, Pass};
-use tilewright_runtime::{Cpu, Result};
+use tilewright_runtime::{Cpu, Result, Stopwatch};
 
 use crate::Options;
 
@@ -52,6 +52,7 @@ impl Plan {
     /// The time that the cost model expects, without packing the weights. It spends a few milliseconds on
     /// measuring how fast this CPU multiplies.
     pub fn estimate_time(&self) -> Result<Duration> {
+        Stopwatch::require("estimating a time")?;
         let cycle = tilewright_codelets::gemm::cycle_seconds(Cpu::new(self.0.machine.target.isa)?);
         Ok(Duration::try_from_secs_f64(self.0.cycles * cycle).unwrap_or(Duration::MAX))
     }

@@ -41,9 +41,33 @@ fn steps(session: &mut Session, train: &Train, steps: std::ops::Range<u64>) -> V
 }
 
 fn state(session: &mut Session) -> Vec<u8> {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    session.save_checkpoint(&file).unwrap();
-    fs::read(&file).unwrap()
+    let mut bytes = Vec::new();
+    session.save_checkpoint_to(&mut bytes).unwrap();
+    bytes
+}
+
+#[test]
+fn weights_and_checkpoints_pass_through_memory() {
+    let (_, train, mut first) = trainer(&Options::new().seed(3));
+    steps(&mut first, &train, 0..3);
+    let weights = |session: &mut Session| {
+        let mut bytes = Vec::new();
+        session.save_weights_to(&mut bytes).map(|()| bytes).unwrap()
+    };
+    let (trained, checkpoint) = (weights(&mut first), state(&mut first));
+    let (_, other_train, mut second) = trainer(&Options::new().seed(4));
+    let untrained = weights(&mut second);
+
+    let cut = second.load_weights_from(&trained[..trained.len() - 1]).unwrap_err();
+    assert_mentions(&cut.to_string(), &["cannot load the weights", "truncated"]);
+    let index = second.load_weights_from(&br#"{"weight_map": {}}"#[..]).unwrap_err();
+    assert_mentions(&index.to_string(), &["by its path"]);
+    assert!(weights(&mut second) == untrained && untrained != trained);
+
+    second.load_weights_from(&trained[..]).unwrap();
+    assert!(weights(&mut second) == trained && state(&mut second) != checkpoint);
+    second.load_checkpoint_from(&checkpoint[..]).unwrap();
+    assert_eq!(steps(&mut second, &other_train, 3..5), steps(&mut first, &train, 3..5));
 }
 
 #[test]

@@ -1,5 +1,9 @@
 //! The library through its public API. One binary keeps the link time down.
 
+#[cfg(target_family = "wasm")]
+#[macro_use]
+extern crate tilewright_wasm_test;
+
 mod any_shape;
 mod any_size;
 mod applications;
@@ -14,6 +18,7 @@ mod decoders;
 mod errors;
 mod files;
 mod float_mode;
+mod generated_crates;
 mod generated_gradients;
 mod gradients;
 mod harness;

@@ -88,6 +88,13 @@ macro_rules! enums {
                 pub enum $name {
                     $dollar(#[doc = concat!("`", stringify!($dollar method), "`.")] $dollar variant),*
                 }
+
+                impl $name {
+                    /// The name of its method in a codelet.
+                    pub fn method(self) -> &'static str {
+                        match self { $dollar(Self::$dollar variant => stringify!($dollar method)),* }
+                    }
+                }
             };
         }
         $table!($define);

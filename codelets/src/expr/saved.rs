@@ -9,6 +9,7 @@ use super::{Callee, Expr, Function, Id, Node, Op};
 
 /// An element codelet of this program, by name. `#[codelet]` submits one.
 pub struct LinkedElement(pub &'static str, pub fn() -> Function);
+#[cfg(feature = "dynamic")]
 inventory::collect!(LinkedElement);
 
 #[derive(Serialize, Deserialize)]
@@ -29,7 +30,11 @@ impl<'de> Deserialize<'de> for Callee {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let Stored::<String, Expr> { name, body, .. } = Stored::deserialize(deserializer)?;
         let source = name.strip_suffix(" gradient").unwrap_or(&name);
-        let linked = inventory::iter::<LinkedElement>().filter(|linked| linked.0 == source).map(|linked| linked.1());
+        #[cfg(feature = "dynamic")]
+        let all = inventory::iter::<LinkedElement>();
+        #[cfg(not(feature = "dynamic"))]
+        let all = std::iter::empty::<&LinkedElement>();
+        let linked = all.filter(|linked| linked.0 == source).map(|linked| linked.1());
         let mut candidates =
             linked.filter_map(|own| if source == name { Some(own) } else { own.generated.map(|trace| trace()) });
         let function = candidates.find(|function| function.body.is_same_as(&body));

@@ -15,10 +15,24 @@ pub struct Segment {
     pub a_step: isize,
     /// The first word of B, from the start of the panel.
     pub b: usize,
-    /// From one term to the next in B.
+    /// From one term to the next in B. It wraps around for a step backwards.
+    #[serde(with = "signed")]
     pub b_step: usize,
     /// How many terms there are.
     pub length: usize,
+}
+
+/// Stores a step that may wrap around with its sign, so that a machine with narrower addresses reads it too.
+mod signed {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(step: &usize, serializer: S) -> Result<S::Ok, S::Error> {
+        step.cast_signed().serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
+        isize::deserialize(deserializer).map(isize::cast_unsigned)
+    }
 }
 
 impl Segment {

@@ -12,6 +12,9 @@
 //!
 //! That gives 6 × 4 with 32 vector registers, and 6 × 2 with 16. One or two rows need a wider tile to hide the latency.
 //!
+//! Arm can multiply by one lane of a register, and broadcasts nothing. It loads four words of each row at once, and one
+//! vector of B at a time, so 6 × 4 takes R × V + R + 1 = 31 registers.
+//!
 //! # Adding a micro-kernel
 //!
 //! Write a file in `isa/` that implements [`MultiplyAdd`] and describes it in a [`MicroKernel`], and list that in
@@ -22,7 +25,7 @@ use std::hash::{Hash, Hasher};
 use std::{fmt, ptr};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
-use tilewright_runtime::simd::Simd;
+use tilewright_runtime::simd::{MAX_LANES, Simd};
 use tilewright_runtime::{Cpu, DType, Operands, Target};
 
 use super::isa::ALL;
@@ -111,7 +114,7 @@ pub struct MicroKernel {
     pub row_vectors: Option<usize>,
     pub(super) cost: Cost,
     pub(super) support: fn(Target) -> Support,
-    /// None on another architecture, where a program can still be planned for this kernel.
+    /// None on another architecture, where a program can still be planned for this kernel, or without its type's feature.
     pub(super) routines: Option<Routines>,
 }
 
@@ -177,6 +180,8 @@ const UNSUPPORTED: &str = "the verifier checks that the CPU has the target's ins
 pub(super) trait MultiplyAdd: Copy {
     type Simd: Simd;
     const FORMAT: Format;
+    /// Whether it has an instruction for [`multiply_lane`](Self::multiply_lane).
+    const BY_LANE: bool = false;
 
     fn detect(cpu: Cpu) -> Option<Self>;
 
@@ -197,6 +202,20 @@ pub(super) trait MultiplyAdd: Copy {
     #[inline(always)]
     fn multiply_add(self, a: Vector<Self>, b: Vector<Self>, sum: Vector<Self>) -> Vector<Self> {
         self.simd().mul_add(a, b, sum)
+    }
+
+    /// The same, with the one word `a` for all lanes.
+    #[inline(always)]
+    fn multiply_word(self, a: f32, b: Vector<Self>, sum: Vector<Self>) -> Vector<Self> {
+        self.multiply_add(self.simd().splat(a), b, sum)
+    }
+
+    /// The same, with one lane of `a` for all.
+    #[inline(always)]
+    fn multiply_lane<const LANE: usize>(self, a: Vector<Self>, b: Vector<Self>, sum: Vector<Self>) -> Vector<Self> {
+        let mut words = [0.0; MAX_LANES];
+        self.simd().store(a, &mut words);
+        self.multiply_word(words[LANE], b, sum)
     }
 }
 

@@ -4,7 +4,7 @@
 use std::hint::black_box;
 
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::simd::Simd;
+use tilewright_runtime::simd::{Simd, prefetch};
 use tilewright_runtime::{Cpu, Kernel, Operands, Result};
 
 use super::MicroKernel;
@@ -12,6 +12,9 @@ use super::kernel::MultiplyAdd;
 
 /// So many vectors of sums hide the latency of a multiplication. The routine takes as many panels at once as that needs.
 pub(super) const ROW_VECTORS: usize = 8;
+
+/// How far ahead it prefetches in each panel. Hardware prefetchers follow several short streams badly.
+const AHEAD_WORDS: usize = 256;
 
 /// Operands, all `f32`: the row, the panels, the result, and perhaps a bias.
 #[derive(Debug, Serialize, Deserialize)]
@@ -102,6 +105,7 @@ impl Rest<'_> {
         for (step, &term) in row.iter().enumerate() {
             for panel in 0..PANELS {
                 let words = &panels[panel][step * width..][..width];
+                prefetch(words.as_ptr().wrapping_add(AHEAD_WORDS));
                 for vector in 0..VECTORS {
                     let words = simd.load(&words[vector * S::LANES..][..S::LANES]);
                     sums[panel][vector] = simd.mul_add(simd.splat(term), words, sums[panel][vector]);

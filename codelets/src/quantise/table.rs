@@ -11,11 +11,11 @@ pub struct LookUp;
 
 impl Kernel for LookUp {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
-        let table = operands.read(0).first_chunk().expect("the table has an entry for each byte");
+        let table: &[u8; 256] = operands.read(0).first_chunk().expect("the table has an entry for each byte");
         let codes = operands.read::<u8>(1);
         let results = operands.write::<u8>(2);
         // AVX-512 has twice the lanes but half the ports for shuffles, so it uses the same code.
-        let done = match if matches!(cpu, Cpu::Portable(_)) { cpu } else { Cpu::new(Isa::Avx2)? } {
+        let done = match if cpu.target().isa == Isa::Avx512 { Cpu::new(Isa::Avx2)? } else { cpu } {
             #[cfg(target_arch = "x86_64")]
             Cpu::Avx2(simd) => simd.enable(
                 #[inline(always)]

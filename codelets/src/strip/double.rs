@@ -23,7 +23,8 @@ pub(crate) fn binary(op: Binary, a: f64, b: f64) -> f64 {
     }
 }
 
-pub(super) fn compare(op: Comparison, a: f64, b: f64) -> bool {
+#[inline(always)]
+pub(super) fn compare<T: PartialOrd>(op: Comparison, a: T, b: T) -> bool {
     match op {
         Comparison::Less => a < b,
         Comparison::LessEqual => a <= b,

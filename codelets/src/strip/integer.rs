@@ -4,7 +4,7 @@ use tilewright_runtime::{Cpu, DType, Result, fail};
 
 use super::double::{self, from_bits, to_bits};
 use super::{IntegerRegister, Register, integer_vectors};
-use crate::expr::{Binary, BitOp, DoubleOp, IntegerOp, ops::power_of_two};
+use crate::expr::{Binary, BitOp, DoubleOp, IntegerOp, Op, ops::power_of_two};
 
 /// The result's register must differ from those of the arguments.
 pub(super) fn execute(
@@ -19,50 +19,80 @@ pub(super) fn execute(
     if integer_vectors::execute(cpu, op, floats, integers, arguments, result, length) {
         return Ok(());
     }
-    macro_rules! each {
-        ($target:ident, $($name:ident in $file:ident $index:literal),* => $value:expr) => {
-            for at in 0..length {
-                $(let $name = $file[arguments[$index]][at];)*
-                $target[result][at] = $value;
-            }
-        };
+    if let IntegerOp::Constant(value) = op {
+        integers[result].fill(value);
+        return Ok(());
     }
-    macro_rules! pairs {
-        ($target:ident, |$a:ident, $b:ident| $value:expr) => { each!($target, $a in integers 0, $b in integers 1 => $value) };
-    }
-    match op {
-        IntegerOp::Constant(value) => integers[result].fill(value),
-        IntegerOp::Binary(..) | IntegerOp::Remainder(_) => pairs!(integers, |a, b| of_pair(op, a, b)?),
-        IntegerOp::Index(size) => each!(integers, index in integers 0 => match size as i64 {
-            size if (-size..size).contains(&index) => index.rem_euclid(size),
-            _ => fail!(Input, "the index {index} is outside an axis of {size} elements"),
-        }),
-        IntegerOp::Double(op) => match op {
-            DoubleOp::Unary(op) => each!(integers, a in integers 0 => to_bits(op.of_double(from_bits(a)))),
-            DoubleOp::Binary(op) => pairs!(integers, |a, b| to_bits(double::binary(op, from_bits(a), from_bits(b)))),
-            DoubleOp::Remainder => pairs!(integers, |a, b| to_bits(from_bits(a) % from_bits(b))),
-            DoubleOp::Compare(op) => pairs!(floats, |a, b| f32::from(double::compare(op, from_bits(a), from_bits(b)))),
-            DoubleOp::From(dtype) if dtype.is_wide() => {
-                each!(integers, a in integers 0 => to_bits(exact(a, dtype) as f64))
-            }
-            DoubleOp::From(_) => each!(integers, a in floats 0 => to_bits(a.into())),
-            DoubleOp::To(dtype) if dtype.is_wide() => each!(integers, a in integers 0 => truncate(from_bits(a), dtype)),
-            DoubleOp::To(DType::F32) => each!(floats, a in integers 0 => from_bits(a) as f32),
-            DoubleOp::To(_) => each!(floats, a in integers 0 => double::round_to_odd(from_bits(a))),
-        },
-        IntegerOp::FromFloat(dtype) => each!(integers, a in floats 0 => truncate(a.into(), dtype)),
-        IntegerOp::ToFloat(_) => each!(floats, a in integers 0 => round_to_odd(a)),
-        IntegerOp::Scale => each!(floats, scale in integers 0 => match scale {
-            -32..32 => power_of_two(scale as i32),
-            _ => fail!(Input, "the scale of an 8-bit tensor is {scale}, but must be from -32 to 31"),
-        }),
-        _ => unreachable!("{op:?} is loaded, or has vector code"),
+    let gives_integer = Op::Integer(op).gives_integer();
+    let takes_float = match op {
+        IntegerOp::FromFloat(_) => true,
+        IntegerOp::Double(DoubleOp::From(dtype)) => !dtype.is_wide(),
+        _ => false,
+    };
+    for at in 0..length {
+        let mut values = [0; 2];
+        for (value, &register) in values.iter_mut().zip(arguments) {
+            *value = if takes_float { of_float(floats[register][at]) } else { integers[register][at] };
+        }
+        match (apply(op, &values)?, gives_integer) {
+            (value, true) => integers[result][at] = value,
+            (value, false) => floats[result][at] = to_float(value),
+        }
     }
     Ok(())
 }
 
+/// A float as [`apply`] takes it.
+#[inline(always)]
+pub(super) fn of_float(value: f32) -> i64 {
+    value.to_bits().into()
+}
+
+/// A float that [`apply`] has given.
+#[inline(always)]
+pub(super) fn to_float(bits: i64) -> f32 {
+    f32::from_bits(bits as u32)
+}
+
+/// Applies `op` to one element. A float or a truth value is passed as its bits.
+#[inline(always)]
+pub fn apply(op: IntegerOp, arguments: &[i64]) -> Result<i64> {
+    let argument = |index: usize| arguments.get(index).copied().unwrap_or_default();
+    let (a, b) = (argument(0), argument(1));
+    Ok(match op {
+        IntegerOp::Input(_) => unreachable!("an input is loaded"),
+        IntegerOp::Constant(value) => value,
+        IntegerOp::Binary(..) | IntegerOp::Remainder(_) | IntegerOp::Bits(..) => of_pair(op, a, b)?,
+        IntegerOp::Compare(op) => of_float(double::compare(op, a, b).into()),
+        IntegerOp::Select => argument(if to_float(a) == 0.0 { 2 } else { 1 }),
+        IntegerOp::Wrap(dtype) => wrap(a, dtype),
+        IntegerOp::Index(size) => match size as i64 {
+            size if (-size..size).contains(&a) => a.rem_euclid(size),
+            _ => fail!(Input, "the index {a} is outside an axis of {size} elements"),
+        },
+        IntegerOp::Double(op) => match op {
+            DoubleOp::Unary(op) => to_bits(op.of_double(from_bits(a))),
+            DoubleOp::Binary(op) => to_bits(double::binary(op, from_bits(a), from_bits(b))),
+            DoubleOp::Remainder => to_bits(from_bits(a) % from_bits(b)),
+            DoubleOp::Compare(op) => of_float(double::compare(op, from_bits(a), from_bits(b)).into()),
+            DoubleOp::From(dtype) if dtype.is_wide() => to_bits(exact(a, dtype) as f64),
+            DoubleOp::From(_) => to_bits(to_float(a).into()),
+            DoubleOp::To(dtype) if dtype.is_wide() => truncate(from_bits(a), dtype),
+            DoubleOp::To(DType::F32) => of_float(from_bits(a) as f32),
+            DoubleOp::To(_) => of_float(double::round_to_odd(from_bits(a))),
+        },
+        IntegerOp::FromFloat(dtype) => truncate(to_float(a).into(), dtype),
+        IntegerOp::ToFloat(DType::F32) => of_float(a as f32),
+        IntegerOp::ToFloat(_) => of_float(round_to_odd(a)),
+        IntegerOp::Scale => match a {
+            -32..32 => of_float(power_of_two(a as i32)),
+            _ => fail!(Input, "the scale of an 8-bit tensor is {a}, but must be from -32 to 31"),
+        },
+    })
+}
+
 /// An operation that takes two integers and gives one.
-#[inline]
+#[inline(always)]
 pub(crate) fn of_pair(op: IntegerOp, a: i64, b: i64) -> Result<i64> {
     match op {
         IntegerOp::Binary(op, dtype) => combine(op, dtype, a, b),
@@ -104,7 +134,7 @@ fn divisor(a: i64, b: i64, dtype: DType) -> Result<i128> {
 }
 
 /// A function of two integers, or of the bits of two `f64`.
-#[inline]
+#[inline(always)]
 pub(crate) fn combine(op: Binary, dtype: DType, a: i64, b: i64) -> Result<i64> {
     if dtype == DType::F64 {
         return Ok(to_bits(double::binary(op, from_bits(a), from_bits(b))));
@@ -126,6 +156,7 @@ pub(crate) fn combine(op: Binary, dtype: DType, a: i64, b: i64) -> Result<i64> {
     Ok(wrap(result as i64, dtype))
 }
 
+#[inline]
 fn bits(op: BitOp, a: i128, b: i64) -> i64 {
     let count = (b as u64).min(u64::BITS.into());
     match op {

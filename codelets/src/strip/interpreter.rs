@@ -4,9 +4,10 @@ use bytemuck::cast_slice_mut;
 use tilewright_runtime::simd::MAX_LANES;
 use tilewright_runtime::{Cpu, Result};
 
-use super::program::{Instruction, Output, Program};
+use super::printed::Call;
+use super::program::{Action, Instruction, Output, Program};
 use super::{Block, IntegerRegister, Register, Registers, float, integer};
-use crate::expr::{Callee, IntegerOp, Op};
+use crate::expr::{Callee, Op};
 
 /// One register.
 pub enum Slot<'a> {
@@ -103,13 +104,12 @@ impl Interpreter<'_> {
     ) -> Result {
         let cpu = self.cpu;
         let mut registers = Registers::new(self.floats, size);
-        let length = registers.length();
         // Operations on integers know only the registers' own memory.
         let lends = self.integers.is_empty();
         // An input that an output overwrites is copied first, unless one instruction reads each vector before it writes it.
         let lends_overwritten = self.program.is_one_step && size[1].is_multiple_of(MAX_LANES);
-        for Instruction { op, arguments, results, outputs } in instructions {
-            if let &Op::Input(input) = op {
+        for Instruction { action, arguments, results, outputs } in instructions {
+            if let &Action::Load(input) = action {
                 let block = tensors.input(input);
                 let lent = block.filter(|block| lends && (lends_overwritten || !block.is_writable()));
                 match (registers.lend(results[0], lent), block) {
@@ -124,18 +124,30 @@ impl Interpreter<'_> {
                     registers.lend(register, output.and_then(|output| tensors.output(output)));
                 }
             }
-            match op {
-                Op::Integer(IntegerOp::Input(input)) => {
-                    tensors.load(*input, Slot::Integer(&mut self.integers[results[0]]));
+            match action {
+                Action::Load(_) => {}
+                Action::LoadInteger(input) => tensors.load(*input, Slot::Integer(&mut self.integers[results[0]])),
+                Action::Printed(codelet) => {
+                    codelet.run(&mut Call {
+                        cpu,
+                        registers: &mut registers,
+                        integers: self.integers,
+                        arguments,
+                        results,
+                    })?;
                 }
-                Op::Call(Callee(function)) => {
+                #[cfg(feature = "dynamic")]
+                Action::Apply(Op::Call(Callee(function))) => {
                     let native = function.native.expect("the other codelets have been expanded");
                     native(cpu, &mut registers, arguments, results);
                 }
-                Op::Integer(op) => {
+                #[cfg(feature = "dynamic")]
+                Action::Apply(Op::Integer(op)) => {
+                    let length = registers.length();
                     integer::execute(cpu, *op, registers.own(), self.integers, arguments, results[0], length)?;
                 }
-                op => float::execute(cpu, op, &mut registers, arguments, results),
+                #[cfg(feature = "dynamic")]
+                Action::Apply(op) => float::execute(cpu, op, &mut registers, arguments, results),
             }
         }
         for (index, output) in outputs.iter().enumerate().filter(|(_, output)| !output.is_integer) {

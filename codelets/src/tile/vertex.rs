@@ -99,6 +99,11 @@ impl TileVertex {
         }
     }
 
+    /// What it calls.
+    pub fn codelet(&self) -> &TileCodelet {
+        &self.codelet
+    }
+
     /// The size of the first operand.
     pub fn scratch_bytes(&self) -> usize {
         self.scratch.iter().map(|size| size.bytes).fold(0, usize::saturating_add)

@@ -362,10 +362,18 @@ fn numbered(base: &str, is_free: impl Fn(&str) -> bool) -> String {
     names.find(|name| is_free(name)).unwrap_or_default()
 }
 
-/// The limit leaves room to widen any tensor, and to add offsets, without overflow.
+/// The most elements in a tensor. It leaves room to widen any tensor, and to add offsets, without overflow.
+pub const MAX_ELEMENTS: usize = if usize::BITS < 64 { usize::MAX >> 4 } else { usize::MAX >> 16 };
+
 pub(crate) fn check_size(ty: &Type) -> Result {
     match ty.shape.iter().try_fold(1usize, |elements, &size| elements.checked_mul(size.max(1))) {
-        Some(elements) if elements <= usize::MAX >> 16 => Ok(()),
+        Some(elements) if elements <= MAX_ELEMENTS => Ok(()),
+        _ if usize::BITS < 64 => {
+            fail!(
+                OutOfMemory,
+                "a tensor of {ty} is too big for a 32-bit machine, whose limit is {MAX_ELEMENTS} elements"
+            )
+        }
         _ => fail!(OutOfMemory, "a tensor of {ty} is too big for any machine"),
     }
 }

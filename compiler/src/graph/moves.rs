@@ -12,7 +12,7 @@ use crate::BufferView;
 
 /// A box of elements, with its place in two buffers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Move(BoxCopy);
+pub struct Move(pub(crate) BoxCopy);
 
 impl Move {
     fn new(dtype: DType, starts: [usize; 2], axes: impl IntoIterator<Item = [usize; 3]>) -> Self {

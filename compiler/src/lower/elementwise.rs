@@ -7,7 +7,6 @@ use tilewright_codelets::built_in;
 use tilewright_codelets::expr::{Expr, Op};
 use tilewright_codelets::map::{Map, MapInput, MapPlan};
 use tilewright_codelets::reduce::{Chunks, Items, Reduction};
-use tilewright_codelets::strip::Program;
 use tilewright_runtime::{BufferId, DType, Region, SetKind};
 
 use super::{BufferView, Lowering, Task, read, write};
@@ -56,13 +55,13 @@ impl Lowering<'_> {
                 let inputs = cut(inputs);
                 let outputs = cut(outputs);
                 let plan =
-                    plans.entry([rows.len(), columns.len()]).or_insert_with(|| map_plan(expr, &inputs, &outputs));
+                    plans.entry([rows.len(), columns.len()]).or_insert_with(|| map_plan(self, expr, &inputs, &outputs));
                 add_map(&mut task, tile, plan, scratch, [&inputs, &outputs], 0..rows.len() * columns.len());
             }
         } else {
             let [inputs, outputs] =
                 [inputs, outputs].map(|views| views.iter().map(|view| view.permuted(order)).collect::<Vec<_>>());
-            let plan = map_plan(expr, &inputs, &outputs);
+            let plan = map_plan(self, expr, &inputs, &outputs);
             let cycles = outputs[0].elements() / self.machine.lanes() * (2 + expr.cost());
             for (tile, elements) in self.machine.partition(&outputs[0].shape, cycles) {
                 add_map(&mut task, tile, &plan, scratch, [&inputs, &outputs], elements);
@@ -109,7 +108,7 @@ impl Lowering<'_> {
         let scratch = self.scratch();
         for (tile, rows) in self.machine.partition(&shape[..1], 3 * source.elements() / self.machine.lanes()) {
             let [inputs, outputs] = [&source, &target].map(|view| [view.sliced(0, &rows)]);
-            let plan = map_plan(&identity, &inputs, &outputs);
+            let plan = map_plan(self, &identity, &inputs, &outputs);
             add_map(task, tile, &plan, scratch, [&inputs, &outputs], 0..rows.len() * width);
         }
     }
@@ -159,7 +158,7 @@ impl Lowering<'_> {
     }
 }
 
-fn map_plan(expr: &Expr, inputs: &[BufferView], outputs: &[BufferView]) -> Arc<MapPlan> {
+fn map_plan(lowering: &Lowering<'_>, expr: &Expr, inputs: &[BufferView], outputs: &[BufferView]) -> Arc<MapPlan> {
     let writes_rows = !outputs.iter().all(BufferView::is_row_major);
     let (shape, strides) = match writes_rows {
         true => (outputs[0].shape.clone(), inputs.iter().map(|input| input.strides.clone()).collect()),
@@ -176,7 +175,7 @@ fn map_plan(expr: &Expr, inputs: &[BufferView], outputs: &[BufferView]) -> Arc<M
     let kinds: Vec<_> = described.iter().map(|input| (input.dtype, repeats(input))).collect();
     let varies_by_column = described.iter().any(|input| repeats(input) && input.strides.last() != Some(&0));
     let dtypes: Vec<_> = outputs.iter().map(|output| output.dtype).collect();
-    let program = Program::new(expr, &kinds, &dtypes);
+    let program = lowering.program(expr, &kinds, &dtypes);
     Arc::new(MapPlan { program, shape, inputs: described, outputs: dtypes, writes_rows, varies_by_column })
 }
 

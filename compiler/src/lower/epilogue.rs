@@ -4,7 +4,6 @@ use std::{ops::Range, sync::Arc};
 
 use tilewright_codelets::expr::Expr;
 use tilewright_codelets::gemm::{Epilogue, EpilogueInput, MicroKernel};
-use tilewright_codelets::strip::Program;
 use tilewright_runtime::{DType, Operand, Region, Result};
 
 use super::{BufferView, Lowering, Task, fixed_epilogue, read, write};
@@ -177,7 +176,7 @@ impl<'a> ProductResults<'a> {
             {
                 return None;
             }
-            let program = Arc::new(Program::new(&expr, &kinds(&described), &dtypes));
+            let program = Arc::new(lowering.program(&expr, &kinds(&described), &dtypes));
             Epilogue::Expression { program, inputs: described.into(), outputs: dtypes.into() }
         };
         Some((epilogue, inputs))

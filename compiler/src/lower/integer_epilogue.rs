@@ -44,7 +44,7 @@ impl<'a> IntegerResults<'a> {
         let expr = on_sums(graph, node, graph.dtype(sums), &described);
         let dtypes = map.outputs.iter().map(|&output| graph.dtype(output)).collect();
         let at = Id(expr.nodes.iter().position(|node| node.op.input() == Some(0))?);
-        let epilogue = Chain { expr: &expr, at, epilogue: plain(described, dtypes) }.follow()?;
+        let epilogue = Chain { expr: &expr, at, epilogue: plain(described, dtypes) }.follow(lowering)?;
         Some((epilogue, Operands::of_map(lowering, node, inputs, order)))
     }
 
@@ -90,7 +90,7 @@ struct Chain<'a> {
 
 impl<'a> Chain<'a> {
     /// None if the tail would have to start from integers.
-    fn follow(mut self) -> Option<IntegerEpilogue> {
+    fn follow(mut self, lowering: &Lowering<'_>) -> Option<IntegerEpilogue> {
         while self.correct().is_some() {}
         if let Some((next, _)) = self.user_of(self.at).filter(|(_, node)| node.op == TO_FLOAT) {
             self.at = next;
@@ -111,7 +111,7 @@ impl<'a> Chain<'a> {
                 Store::Codes(zero)
             }
             _ if is_integer => return None,
-            _ => Store::Tail(Arc::new(self.tail())),
+            _ => Store::Tail(Arc::new(self.tail(lowering))),
         };
         Some(self.epilogue)
     }
@@ -223,7 +223,7 @@ impl<'a> Chain<'a> {
     }
 
     /// The rest of the expression, whose input 0 is what the stages give.
-    fn tail(&self) -> Program {
+    fn tail(&self, lowering: &Lowering<'_>) -> Program {
         let mut builder = Builder::default();
         let mut copies: Vec<Id> = Vec::new();
         for (id, node) in (0..).map(Id).zip(&self.expr.nodes) {
@@ -235,7 +235,7 @@ impl<'a> Chain<'a> {
             });
         }
         let rest = builder.finish(&Vec::from_iter(self.expr.outputs.iter().map(|output| copies[output.0])));
-        Program::new(&rest, &super::epilogue::kinds(&self.epilogue.inputs), &self.epilogue.outputs)
+        lowering.program(&rest, &super::epilogue::kinds(&self.epilogue.inputs), &self.epilogue.outputs)
     }
 }
 

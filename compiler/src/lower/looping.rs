@@ -148,6 +148,7 @@ impl Lowering<'_> {
             destinations,
             is_terse: self.is_terse,
             finds_nan: self.finds_nan,
+            printed: self.printed,
             ..Lowering::empty(graph, machine, blocks, layout::choose(graph, blocks, self.skipped))
         };
         blocks.nodes[0].iter().rev().for_each(|node| inner.offer_destinations(node));

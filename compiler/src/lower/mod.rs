@@ -21,6 +21,8 @@ mod tile_calls;
 use std::ops::Range;
 
 pub(crate) use bands::Banding;
+use std::cell::RefCell;
+
 pub use buffer_view::BufferView;
 pub(crate) use buffer_view::row_major;
 use describe::Subject;
@@ -36,6 +38,8 @@ pub(crate) use product::stage_flat;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use task::{Life, Storage, Task, Work, read, write};
 pub(crate) use tile_calls::{Matrix, TileCalls};
+use tilewright_codelets::expr::Expr;
+use tilewright_codelets::strip::Program;
 use tilewright_runtime::{BufferId, DType, Result, Step};
 
 use crate::graph::{Graph, Move, Node, Origin, Role, SourceLocation, Value};
@@ -59,6 +63,8 @@ pub(crate) struct Lowering<'a> {
     /// As in [`Settings`].
     is_terse: bool,
     finds_nan: bool,
+    /// Where the codelets go that a generated crate will have in place of the interpreter.
+    pub printed: Option<&'a RefCell<Vec<Expr>>>,
     blocks: &'a Blocks,
     orders: Vec<Option<Vec<usize>>>,
     pub views: Vec<Option<BufferView>>,
@@ -151,6 +157,7 @@ impl<'a> Lowering<'a> {
             skipped: &[],
             is_terse: false,
             finds_nan: false,
+            printed: None,
             checked_leaves: FxHashSet::default(),
             tasks: Tasks::default(),
             invariant: FxHashSet::default(),
@@ -163,6 +170,14 @@ impl<'a> Lowering<'a> {
             first_buffer: BufferId(0),
             partition: None,
             destinations: FxHashMap::default(),
+        }
+    }
+
+    /// The program that runs `expr` in strips. Each input is given as its type, and whether it is the same in every strip.
+    pub fn program(&self, expr: &Expr, inputs: &[(DType, bool)], outputs: &[DType]) -> Program {
+        match self.printed {
+            Some(codelets) => Program::printed(expr, inputs, outputs, &mut codelets.borrow_mut()),
+            None => Program::new(expr, inputs, outputs),
         }
     }
 

@@ -15,11 +15,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tilewright_codelets::boxes::BoxCopy;
 use tilewright_runtime::{ALIGNMENT, BufferId, Region, Result};
 
 use super::{BufferView, row_major};
 use crate::Machine;
-use crate::graph::{Area, Graph, Type, Value};
+use crate::graph::{Area, Graph, Move, Type, Value};
 use crate::passes::prune::Blocks;
 
 /// Parts start this far apart, since a core prefetches cache lines in pairs.
@@ -161,6 +162,15 @@ impl Layout<'_> {
             Some(placement) => placement.for_each_run(|stored, plain| memory[stored].copy_from_slice(&bytes[plain])),
             None => self.view.store(bytes, memory),
         }
+    }
+
+    /// The copies that [`store`](Self::store) makes, for a program without the compiler.
+    pub fn boxes(self) -> Vec<BoxCopy> {
+        let whole = self.view.as_row_major();
+        let copy = |plain: &BufferView, stored: &BufferView| Move::between(plain, stored).0;
+        let Some(placement) = self.placement else { return vec![copy(&whole, self.view)] };
+        let of_part = |part: &Part| copy(&whole.area(&part.own), &placement.view(BufferId(0), part, &part.own));
+        placement.parts.iter().map(of_part).collect()
     }
 
     /// The reverse of [`Self::store`].

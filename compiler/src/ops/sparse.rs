@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use tilewright_codelets::expr::{Binary, Expr, Op};
 use tilewright_codelets::reduce::Reduction;
 use tilewright_codelets::sparse::{self, RowInput, RowNames, RowPlan};
-use tilewright_codelets::strip::Program;
 use tilewright_runtime::{DType, Region, Result, SetKind};
 
 use super::Operator;
@@ -191,7 +190,7 @@ impl MapRows {
         }
         let kind = |input: &RowInput| (input.dtype, input.row_stride == 0 && input.column_stride == 0);
         let dtypes = Vec::from_iter(outputs.iter().map(|output| output.dtype));
-        let program = Program::new(&self.expr, &Vec::from_iter(described.iter().map(kind)), &dtypes);
+        let program = lowering.program(&self.expr, &Vec::from_iter(described.iter().map(kind)), &dtypes);
         let scratch = write(Region::contiguous(lowering.scratch(), 0..program.scratch_bytes()));
         let width = width(&outputs[0]);
         let plan = Arc::new(RowPlan { program, width, inputs: described, outputs: dtypes, writes_compact });

@@ -177,7 +177,7 @@ impl Request {
     pub fn check_size(&self) -> Result {
         for shape in [Pass::Forward, Pass::Input, Pass::Weights].map(|pass| self.shape.result(pass)) {
             let elements = shape.iter().fold(1usize, |elements, &size| elements.saturating_mul(size));
-            if elements > memory_bytes().unwrap_or(usize::MAX >> 16) {
+            if elements > memory_bytes().unwrap_or(crate::graph::MAX_ELEMENTS) {
                 fail!(OutOfMemory, "a tensor of the shape {shape:?} is too big for this machine");
             }
         }

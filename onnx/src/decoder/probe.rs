@@ -52,7 +52,7 @@ impl Import {
         for (name, port) in &shared.ties.pasts {
             let size = |axis: usize| match port.shape().map(|shape| &shape[axis]) {
                 Some(Size::Fixed(size)) => Ok(*size),
-                Some(Size::Named(dim)) if let Some(size) = shared.sizes.dims.get(dim) => Ok(*size),
+                Some(Size::Named(dim)) if shared.sizes.dims.contains_key(dim) => Ok(shared.sizes.dims[dim]),
                 _ => fail!(Input, "the past {port} needs a size for axis {axis}: give its dimension one with `dim`"),
             };
             let ty = Type::new(port.dtype()?, &[batch, size(1)?, past, size(3)?]);

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::Executable;
+use crate::{Executable, Stopwatch};
 
 /// A thread keeps so many events, and counts the time of later ones without keeping them.
 const MAX_EVENTS: usize = 1 << 16;
@@ -45,7 +45,7 @@ const THREADS: usize = 3;
 
 /// The times of one executable's runs, in nanoseconds.
 pub struct Clocks {
-    origin: Instant,
+    origin: Stopwatch,
     phase_start: AtomicU64,
     phases: Vec<AtomicU64>,
     phase_runs: Vec<AtomicU64>,
@@ -61,7 +61,7 @@ pub(super) fn defaults<T: Default>(count: usize) -> Vec<T> {
 impl Clocks {
     pub(super) fn new(executable: &Executable, threads: usize) -> Self {
         Self {
-            origin: Instant::now(),
+            origin: Stopwatch::start(),
             phase_start: AtomicU64::new(0),
             phases: defaults(executable.phases.len()),
             phase_runs: defaults(executable.phases.len()),

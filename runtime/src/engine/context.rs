@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::{Binding, Clocks, Stop};
 use crate::{
-    ALIGNMENT, Error, ErrorKind, Executable, Operands, Region, RemoteFile, Result, Space, TileWork, Verified,
+    ALIGNMENT, Buffer, Error, ErrorKind, Executable, Operands, Region, RemoteFile, Result, Space, TileWork, Verified,
     vertex::Locator,
 };
 
@@ -47,7 +47,12 @@ impl Context<'_> {
     /// No other phase may be running, no other thread may run this tile, and none may have this number.
     pub unsafe fn run_vertices(&self, work: &TileWork, iteration: usize, thread: usize) -> Result {
         let executable = self.code.executable();
-        let locator = TileLocator { context: self, iteration, thread };
+        let locator = TileLocator {
+            context: self,
+            buffers: &executable.buffers,
+            iteration,
+            local: self.at(Space::Local, thread, 0),
+        };
         let sets = work.vertices.chunk_by(|a, b| a.set == b.set).flat_map(|set| {
             let is_reversed = iteration % 2 == 1 && executable.sets[set[0].set].alternates;
             (0..set.len()).map(move |index| &set[if is_reversed { set.len() - 1 - index } else { index }])
@@ -77,23 +82,27 @@ impl Context<'_> {
 /// Finds regions for one thread in one iteration.
 struct TileLocator<'a> {
     context: &'a Context<'a>,
+    buffers: &'a [Buffer],
     iteration: usize,
-    thread: usize,
+    /// The thread's arena.
+    local: *mut u8,
 }
 
 impl TileLocator<'_> {
     /// The arena of a region, and the region's offset in it.
     #[inline]
     fn locate(&self, region: &Region) -> (Space, usize) {
-        let buffer = &self.context.code.executable().buffers[region.buffer.0];
+        let buffer = &self.buffers[region.buffer.0];
         (buffer.space, buffer.offset.wrapping_add_signed(buffer.motion.shift(self.iteration)) + region.offset)
     }
 }
 
 impl Locator for TileLocator<'_> {
     fn address(&self, region: &Region) -> *mut u8 {
-        let (space, offset) = self.locate(region);
-        self.context.at(space, self.thread, offset)
+        match self.locate(region) {
+            (Space::Local, offset) => self.local.wrapping_add(offset),
+            (space, offset) => self.context.at(space, 0, offset),
+        }
     }
 
     fn file(&self, region: &Region) -> Option<(&RemoteFile, usize)> {

@@ -18,7 +18,7 @@ use pool::Membership;
 pub use stop::Stop;
 use team::Team;
 
-use crate::{Blob, BufferId, RemoteFile, Result, Step, Verified, fail};
+use crate::{ALIGNMENT, Blob, BufferId, RemoteFile, Result, Step, Verified, fail};
 
 /// The other end of a program's uploads and downloads.
 pub trait Host {
@@ -59,6 +59,8 @@ pub enum Binding {
     Absent,
     /// Bytes that other runs may be reading. A program that writes the buffer is refused.
     Shared(Arc<Blob>),
+    /// Bytes in the program's own image, at a multiple of [`ALIGNMENT`]. A program that writes the buffer is refused.
+    Static(&'static [u8]),
     /// The blob at this position of [`Run::own`].
     Own(usize),
     /// A file, for a remote buffer.
@@ -100,7 +102,10 @@ enum Use {
 
 impl Engine {
     /// An engine for executables of up to so many tiles. The caller counts as one of `threads`.
+    ///
+    /// WebAssembly cannot start a thread, so there the caller is the only one.
     pub fn new(threads: usize, tiles: usize) -> Result<Self> {
+        let threads = if cfg!(target_family = "wasm") { 1 } else { threads };
         let team = Arc::new(Team::new(threads.min(tiles).max(1), tiles));
         let pool = (team.seats() > 1).then(|| Membership::new(team.clone())).transpose()?;
         Ok(Self { team, pool, addresses: Vec::new(), uses: Vec::new() })
@@ -173,6 +178,9 @@ impl Engine {
             let address = match run.bindings.get(used.index) {
                 Some(Binding::Shared(blob)) if !used.is_written && blob.len() >= bytes => {
                     Some(blob.as_ptr().cast_mut())
+                }
+                Some(Binding::Static(all)) if !used.is_written && all.len() >= bytes => {
+                    Some(all.as_ptr().cast_mut()).filter(|start| start.addr().is_multiple_of(ALIGNMENT))
                 }
                 Some(Binding::File(_)) => Some(std::ptr::null_mut()),
                 Some(&Binding::Own(slot)) if run.own.get(slot).is_some_and(|blob| blob.len() >= bytes) => {

@@ -1,6 +1,7 @@
 //! The instructions that multiply narrow integers, and add neighbouring products into lanes of 32 bits.
 
 use super::Simd;
+use crate::ByteProduct;
 
 /// Operations on the bytes and the 16-bit *halves* of each lane.
 pub trait Bytes: Simd {
@@ -42,9 +43,11 @@ pub type DotVector<D> = <<D as Dot>::Simd as Simd>::Vector;
 pub trait Dot: Copy {
     /// The rest of the instruction set.
     type Simd: Bytes;
-    /// Whether [`dot_bytes`](Self::dot_bytes) is wrong where the products of bytes 0 and 1, or of 2 and 3, add up to
-    /// more than an `i16` holds.
-    const SATURATES: bool = false;
+    /// Its instruction for bytes. With [`ByteProduct::Pairs`], [`dot_bytes`](Self::dot_bytes) is wrong where the products
+    /// of bytes 0 and 1, or of 2 and 3, add up to more than an `i16` holds.
+    const PRODUCT: ByteProduct = ByteProduct::Widened;
+    /// As [`Target::registers`](crate::Target::registers).
+    const REGISTERS: usize = if Self::Simd::LANES == 16 { 32 } else { 16 };
 
     /// The handle for the rest.
     fn simd(self) -> Self::Simd;
@@ -98,7 +101,7 @@ pub trait PairSums: Bytes {
 #[cfg(target_arch = "x86_64")]
 impl<S: PairSums> Dot for S {
     type Simd = S;
-    const SATURATES: bool = true;
+    const PRODUCT: ByteProduct = ByteProduct::Pairs;
 
     #[inline(always)]
     fn simd(self) -> S {

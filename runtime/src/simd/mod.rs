@@ -8,8 +8,12 @@ mod avx512;
 mod dot;
 mod integers;
 pub mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod partial;
 mod portable;
+#[cfg(all(target_family = "wasm", target_feature = "simd128"))]
+mod simd128;
 mod storage;
 mod twice;
 #[cfg(target_arch = "x86_64")]
@@ -22,8 +26,12 @@ pub use avx2::Avx2;
 pub use avx512::{Avx512, Avx512Bf16};
 pub use dot::{Bytes, Dot, DotVector};
 pub use integers::Integers;
+#[cfg(target_arch = "aarch64")]
+pub use neon::{Neon, NeonBf16, NeonDot, NeonI8mm};
 pub use partial::{first_lanes, lanes, load, load_mask, load_or, max_lanes, store};
 pub use portable::Portable;
+#[cfg(all(target_family = "wasm", target_feature = "simd128"))]
+pub use simd128::Simd128;
 pub use storage::{Stored, pair_bf16};
 pub use twice::Twice;
 #[cfg(target_arch = "x86_64")]
@@ -50,7 +58,7 @@ pub trait Simd: sealed::Sealed + Copy + Send + Sync + 'static {
     type Mask: Copy;
     /// How many `f32` a vector holds: 16, 8 or 4.
     const LANES: usize;
-    /// Whether [`Self::mul_add`] rounds only once.
+    /// Whether [`Self::mul_add`] is sure to round only once.
     const FUSED: bool;
 
     /// `value` in every lane.
@@ -211,6 +219,11 @@ pub fn prefetch<T>(address: *const T) {
     // SAFETY: every x86-64 CPU has the instruction, and it never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every 64-bit Arm CPU has the instruction, and it never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
     let _ = address;
 }

@@ -1,9 +1,12 @@
 //! Four lanes on any CPU, through the crate `wide`: SSE2, NEON, or WebAssembly's SIMD.
 
 use bytemuck::cast;
-use half::f16;
 use wide::{f32x4, i16x8, i32x4, u16x8, u32x4};
 
+#[cfg(target_arch = "aarch64")]
+use super::neon::{from_f16, to_f16};
+#[cfg(all(target_family = "wasm", target_feature = "simd128"))]
+use super::simd128::{max, min, mul_add};
 use super::{Bytes, Dot, Simd, padded, sealed::Sealed, truncated};
 
 /// The instruction set that every CPU has.
@@ -29,14 +32,40 @@ fn to_u8([a, b, c, d]: [u32; 4], target: &mut [u8]) {
 }
 
 // `half` detects the CPU's conversion instructions and has a fallback, which is too much code to inline in each kernel.
+#[cfg(not(target_arch = "aarch64"))]
 #[inline(never)]
 fn from_f16(source: &[u16]) -> [f32; 4] {
-    padded(source).map(|code| f16::from_bits(code).to_f32())
+    padded(source).map(|code| half::f16::from_bits(code).to_f32())
 }
 
+#[cfg(not(target_arch = "aarch64"))]
 #[inline(never)]
 fn to_f16(lanes: [f32; 4], target: &mut [u16]) {
-    truncated(lanes.map(|lane| f16::from_f32(lane).to_bits()), target);
+    truncated(lanes.map(|lane| half::f16::from_f32(lane).to_bits()), target);
+}
+
+#[cfg(not(all(target_family = "wasm", target_feature = "simd128")))]
+use arithmetic::{max, min, mul_add};
+
+/// What WebAssembly has instructions of its own for.
+#[cfg(not(all(target_family = "wasm", target_feature = "simd128")))]
+mod arithmetic {
+    use super::{Portable, Simd, f32x4};
+
+    #[inline(always)]
+    pub fn mul_add(a: f32x4, b: f32x4, c: f32x4) -> f32x4 {
+        if Portable::FUSED { a.mul_add(b, c) } else { a * b + c }
+    }
+
+    #[inline(always)]
+    pub fn max(a: f32x4, b: f32x4) -> f32x4 {
+        a.simd_gt(b).select(a, b)
+    }
+
+    #[inline(always)]
+    pub fn min(a: f32x4, b: f32x4) -> f32x4 {
+        a.simd_lt(b).select(a, b)
+    }
 }
 
 #[inline(always)]
@@ -91,10 +120,10 @@ impl Simd for Portable {
         fn sub(a: f32x4, b: f32x4) -> f32x4 = a - b;
         fn mul(a: f32x4, b: f32x4) -> f32x4 = a * b;
         fn div(a: f32x4, b: f32x4) -> f32x4 = a / b;
-        fn mul_add(a: f32x4, b: f32x4, c: f32x4) -> f32x4 = if Self::FUSED { a.mul_add(b, c) } else { a * b + c };
+        fn mul_add(a: f32x4, b: f32x4, c: f32x4) -> f32x4 = mul_add(a, b, c);
         fn sqrt(a: f32x4) -> f32x4 = a.sqrt();
-        fn max(a: f32x4, b: f32x4) -> f32x4 = a.simd_gt(b).select(a, b);
-        fn min(a: f32x4, b: f32x4) -> f32x4 = a.simd_lt(b).select(a, b);
+        fn max(a: f32x4, b: f32x4) -> f32x4 = max(a, b);
+        fn min(a: f32x4, b: f32x4) -> f32x4 = min(a, b);
         fn round(a: f32x4) -> f32x4 = a.round_ties_even() | (a & f32x4::splat(-0.0));
         fn floor(a: f32x4) -> f32x4 = a.floor();
         fn less(a: f32x4, b: f32x4) -> f32x4 = a.simd_lt(b);

@@ -20,6 +20,7 @@ impl<S> Simulated<S> {
 
 impl<S: Bytes> Dot for Simulated<S> {
     type Simd = S;
+    const PRODUCT: crate::ByteProduct = crate::ByteProduct::Quads;
 
     #[inline(always)]
     fn simd(self) -> S {

@@ -135,9 +135,11 @@ macro_rules! with_stored {
     };
     (@match $dtype:expr, $T:ident, $body:expr, $($variant:ident => $type:ty),*) => {
         match $dtype {
-            $($crate::DType::$variant => {
+            $($crate::DType::$variant => if const { $crate::DType::$variant.has_kernels() } {
                 type $T = $type;
                 $body
+            } else {
+                panic!("this build has no kernels for {}", $crate::DType::$variant)
             })*
             other => unreachable!("this kernel has no code for {other}"),
         }

@@ -114,7 +114,9 @@ macro_rules! with_lanes {
                 let $simd = $crate::simd::Twice(simd);
                 $crate::with_simd!(@enable $simd, $body)
             }
-            $crate::Cpu::Portable($simd) => $crate::with_simd!(@enable $simd, $body),
+            $crate::Cpu::Neon($simd) | $crate::Cpu::Simd128($simd) | $crate::Cpu::Portable($simd) => {
+                $crate::with_simd!(@enable $simd, $body)
+            }
         }
     };
 }

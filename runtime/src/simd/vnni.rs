@@ -21,6 +21,7 @@ macro_rules! vnni {
 
         impl Dot for $name {
             type Simd = $simd;
+            const PRODUCT: crate::ByteProduct = crate::ByteProduct::Quads;
 
             #[inline(always)]
             fn simd(self) -> $simd {

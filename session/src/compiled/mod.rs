@@ -10,11 +10,11 @@ use std::sync::{Arc, OnceLock};
 pub use listing::{ProgramInfo, TensorInfo};
 pub use memory::Memory;
 pub use program::{Port, Program, Signature};
-use tilewright_compiler::{self as compiler, Graph, Initial, Role, Value, report};
+use tilewright_compiler::{self as compiler, Contents, Graph, Initial, Role, Source, Value, report};
 use tilewright_runtime::{Isa, Result, fail};
 
 use crate::plan::Plan;
-use crate::{Options, Progress, Session};
+use crate::{Options, Progress, Session, link};
 
 /// A graph with its executable. Clones share both. It prints as its programs' phases.
 #[derive(Clone)]
@@ -70,6 +70,29 @@ impl Compiled {
             self.options.observer.iter().for_each(|observer| observer.0(Progress { index, time }));
         })?;
         Ok(Self::with_code(graph, code, self.options.clone()))
+    }
+
+    /// Compiles the same graph for another instruction set of this CPU.
+    pub fn for_isa(&self, isa: Isa) -> Result<Self> {
+        if isa == self.isa() {
+            return Ok(self.clone());
+        }
+        Self::new(Graph::clone(&self.graph), self.options.clone().isa(isa))
+    }
+
+    /// What it was compiled with.
+    pub fn settings(&self) -> &compiler::Settings {
+        &self.code.settings
+    }
+
+    /// The elements with which a bound buffer of one of the graph's executables starts, in row-major order. A result
+    /// of a hoisted task has none.
+    pub fn first_contents(&self, source: &Source) -> Result<Option<Contents>> {
+        let seed = self.options.saved.seed.unwrap_or(0);
+        match *source {
+            Source::Leaf(leaf) => link::first_contents(&self.graph, leaf, seed).map(Some),
+            _ => link::constant(&self.graph, source, seed),
+        }
     }
 
     /// Pairs a graph with the executable that was compiled from it earlier.

@@ -96,6 +96,11 @@ impl Compiled {
         signature
     }
 
+    /// What running the program at `index` involves.
+    pub fn program_info(&self, index: usize) -> &tilewright_compiler::ProgramInfo {
+        &self.code.programs[index]
+    }
+
     /// The variables that the program at `index` assigns.
     pub fn assigned_variables(&self, index: usize) -> impl Iterator<Item = Value> {
         self.code.programs[index].assigns.iter().copied()

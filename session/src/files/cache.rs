@@ -58,8 +58,8 @@ fn fetch(cache: &Cache, graph: &Graph, settings: &Settings, compile: Compile<'_>
         }
     };
     let path = folder.join(format!("{key}{EXTENSION}"));
-    if let Ok(file) = File::open(&path) {
-        let decoded = container::read(&mut &file).and_then(|sections| {
+    if let Ok(mut file) = File::open(&path) {
+        let decoded = container::read(&mut file).and_then(|sections| {
             let code = match &sections[..] {
                 [stored_key, code] if key == stored_key[..] => compiler::Compiled::decode(code, graph),
                 _ => None,
@@ -69,7 +69,8 @@ fn fetch(cache: &Cache, graph: &Graph, settings: &Settings, compile: Compile<'_>
         match decoded {
             Ok(code) => {
                 // This marks the entry as recently used. It fails in a read-only folder, whose entries still serve.
-                let _ = file.set_modified(SystemTime::now());
+                // Windows sets the time only of a file that is open for writing.
+                let _ = File::options().write(true).open(&path).and_then(|file| file.set_modified(SystemTime::now()));
                 return Ok(code);
             }
             Err(error) => {

@@ -1,6 +1,7 @@
 //! Checkpoints: safetensors that hold every variable, with the seed and a checksum in their metadata.
 
-use std::{io::Read, path::Path};
+use std::io::{Read, Write};
+use std::path::Path;
 
 use tilewright_compiler::{Role, Value};
 use tilewright_runtime::{Result, fail};
@@ -62,6 +63,11 @@ impl Session {
         if self.root().is_some_and(|root| root != Replica::current().index()) {
             return Ok(());
         }
+        files::replace_file(path, |writer| self.save_checkpoint_to(writer))
+    }
+
+    /// Writes a checkpoint to a writer, on any replica.
+    pub fn save_checkpoint_to(&mut self, writer: &mut dyn Write) -> Result {
         let graph = self.compiled().graph().clone();
         let mut entries: Vec<(&str, Value)> =
             graph.variables(is_saved).map(|value| (graph.name(value), value)).collect();
@@ -80,7 +86,7 @@ impl Session {
             "seed": self.seed().to_string(),
             "checksum": checksum.text(),
         });
-        files::replace_file(path, |writer| self.write_tensors(writer, entries, None, metadata))
+        self.write_tensors(writer, entries, None, metadata)
     }
 
     /// Sets every variable from a checkpoint of the same graph, or else changes none.
@@ -106,6 +112,12 @@ impl Session {
             fail!(Replica, "replica {root} cannot load {}", path.display());
         }
         self.restore(Source::of_bytes(&bytes)?)
+    }
+
+    /// Loads a checkpoint from a reader, into this replica alone.
+    pub fn load_checkpoint_from(&mut self, reader: &mut dyn Read) -> Result {
+        let restored = Source::of_reader(reader).and_then(|source| self.restore(source));
+        restored.map_err(|error| error.about("cannot load the checkpoint"))
     }
 
     fn restore(&mut self, source: Source<'_>) -> Result {

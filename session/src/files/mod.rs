@@ -29,7 +29,7 @@ pub use identify::FileKind;
 pub use mismatch::Mismatch;
 pub use replace::replace_file;
 use tilewright_runtime::{Error, Result};
-pub use weights::{BATCH_COUNT, read_weights};
+pub use weights::{BATCH_COUNT, WeightsFrom, read_weights};
 
 /// Gives the open file to `load`, and names it in any error.
 fn read<R>(path: &Path, load: impl FnOnce(File) -> Result<R>) -> Result<R> {

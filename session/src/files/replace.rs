@@ -1,7 +1,8 @@
 //! Replacing a file in one step: a temporary file is written beside it, and then renamed.
 //!
 //! A writer holds a lock on its temporary file until the rename. The system releases the locks of a process that dies,
-//! so a temporary file that can be locked is abandoned, and any later writer may remove it.
+//! so a temporary file that can be locked is abandoned, and any later writer may remove it. Windows' locks would
+//! keep readers out of the renamed file, so there it is enough that the writer has the file open.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -50,13 +51,15 @@ fn replace(path: &Path, fill: Fill<'_>) -> Result {
     // This comes first, since the abandoned files may be what fills the disk.
     remove_abandoned(folder);
 
-    let temporary = locked_temporary(folder)?;
+    let mut temporary = locked_temporary(folder)?;
     if let Some(old) = old {
         temporary.as_file().set_permissions(old.permissions())?;
     }
     write_buffered(temporary.as_file(), fill)?;
     temporary.as_file().sync_all()?;
-    temporary.persist(&target).map_err(|error| error.error)?;
+    // Unlike `persist`, this also replaces a file that a reader has open on Windows.
+    fs::rename(temporary.path(), &target)?;
+    temporary.disable_cleanup(true);
     // Not every system can flush a folder, and the file is whole either way.
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(())
@@ -75,6 +78,7 @@ fn locked_temporary(folder: &Path) -> io::Result<NamedTempFile> {
         // `create_new` gives the permissions of an ordinary new file, where the builder's own are private.
         let temporary = builder.make_in(folder, |path| File::create_new(path))?;
         // On a file system without locks, no other writer can lock the file either, so none removes it.
+        #[cfg(not(windows))]
         let _ = temporary.as_file().lock();
         // Between its creation and the lock, another writer may have taken it for abandoned.
         if temporary.path().try_exists()? {
@@ -104,10 +108,21 @@ fn remove_abandoned(folder: &Path) {
         let is_temporary = entry.file_name().to_str().is_some_and(is_temporary_name);
         if is_temporary
             && entry.file_type().is_ok_and(|kind| kind.is_file())
-            && let Ok(file) = File::open(entry.path())
-            && file.try_lock_shared().is_ok()
+            && let Some(_held) = open_if_abandoned(&entry.path())
         {
             let _ = fs::remove_file(entry.path());
         }
     }
+}
+
+#[cfg(not(windows))]
+fn open_if_abandoned(path: &Path) -> Option<File> {
+    File::open(path).ok().filter(|file| file.try_lock_shared().is_ok())
+}
+
+#[cfg(windows)]
+fn open_if_abandoned(path: &Path) -> Option<File> {
+    /// Sharing nothing else fails while a writer has the file open.
+    const FILE_SHARE_DELETE: u32 = 4;
+    std::os::windows::fs::OpenOptionsExt::share_mode(File::options().read(true), FILE_SHARE_DELETE).open(path).ok()
 }

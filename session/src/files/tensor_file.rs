@@ -60,6 +60,10 @@ impl<'a> Source<'a> {
         Self::new(Box::new(bytes), Some(bytes.len() as u64))
     }
 
+    pub fn of_reader(reader: &'a mut dyn Read) -> Result<Self> {
+        Self::new(Box::new(reader), None)
+    }
+
     fn new(mut rest: Box<dyn Read + 'a>, size: Option<u64>) -> Result<Self> {
         let mut start = Vec::new();
         rest.by_ref().take(FileKind::PREFIX_BYTES as u64).read_to_end(&mut start)?;

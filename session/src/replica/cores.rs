@@ -14,7 +14,7 @@ pub(super) static NEIGHBOURS: OnceCell<Vec<Vec<usize>>> = OnceCell::new();
 pub(crate) fn own_cores() -> usize {
     let usable = machine::cores();
     let allowed = process::allowed_cores();
-    let physical = machine::physical_cores(&allowed).map_or(usable, |count| count.min(usable));
+    let physical = machine::physical_cores();
     let Some(launch) = Launch::current() else { return physical };
     let sharers = match NEIGHBOURS.get() {
         Some(neighbours) => count_sharers(&allowed, usable, neighbours),

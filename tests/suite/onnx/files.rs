@@ -40,7 +40,22 @@ fn external_data_lie_beside_the_model_and_nowhere_else() {
         std::os::unix::fs::symlink(&outside, folder.join("link.bin")).unwrap();
         assert_mentions(&open("link.bin", "8").unwrap_err().to_string(), &["outside the model's folder"]);
     }
-    assert_mentions(&Model::from_bytes(with_external("w.bin", "8")).unwrap_err().to_string(), &["by its path"]);
+}
+
+#[test]
+fn external_data_and_weights_may_be_in_memory() {
+    let data = [0f32, 10.0, 20.0].map(f32::to_le_bytes).concat();
+    let load = |location: &str, length: &str| {
+        Model::from_bytes_with_data(&with_external(location, length), &[("w.bin", &data)])
+    };
+    let model = load("./w.bin", "8").unwrap();
+    assert_eq!(run(model.inference(), &[("x", &[1f32, 2.0])]), [11.0, 22.0]);
+    assert_mentions(&load("w.bin", "12").unwrap_err().to_string(), &["12 bytes", "from 4 on"]);
+    assert_mentions(&load("other.bin", "8").unwrap_err().to_string(), &["other.bin", "by its path"]);
+
+    let replacement = safetensors::tensor::TensorView::new(safetensors::Dtype::F32, vec![2], &data[..8]).unwrap();
+    let weights = safetensors::serialize([("w", replacement)], None).unwrap();
+    assert_eq!(run(model.inference().weights_from_bytes(weights), &[("x", &[1f32, 2.0])]), [1.0, 12.0]);
 }
 
 #[test]

@@ -62,6 +62,9 @@ impl Activation {
     /// An activation is a long chain of dependent instructions, so it takes four vectors side by side.
     #[inline(never)]
     fn apply_to_chunks(self, cpu: Cpu, chunks: &mut [[f32; CHUNK]]) {
+        if const { !cfg!(feature = "activations") } {
+            panic!("this build has no kernels for activations");
+        }
         with_activation!(self, |function| with_simd!(cpu, |simd| {
             let simd = Twice(Twice(simd));
             for part in chunks.as_flattened_mut().chunks_exact_mut(tilewright_runtime::simd::lanes(simd)) {

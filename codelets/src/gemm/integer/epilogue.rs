@@ -132,7 +132,7 @@ pub struct Finisher<'a> {
 }
 
 impl<'a> Finisher<'a> {
-    pub fn new(epilogue: &'a IntegerEpilogue, operands: &'a Operands<'a>, pitch: usize) -> Self {
+    pub fn new(epilogue: &'a IntegerEpilogue, operands: &'a Operands<'a>, open: &'a mut [f32], pitch: usize) -> Self {
         let mut inputs = [Input::default(); MAX_INPUTS];
         for (index, &EpilogueInput { dtype, row_stride, .. }) in epilogue.inputs.iter().enumerate() {
             let operand = FIRST_OUTPUT + epilogue.outputs.len() + index;
@@ -143,7 +143,7 @@ impl<'a> Finisher<'a> {
         }
         let output = (!matches!(epilogue.store, Store::Tail(_))).then(|| operands.output(FIRST_OUTPUT));
         let zero = if let Store::Codes(zero) = epilogue.store { f32::from(zero) } else { 0.0 };
-        Self { epilogue, inputs, output, open: operands.write(0), pitch, origin: [0; 2], bounds: [-zero, 255.0 - zero] }
+        Self { epilogue, inputs, output, open, pitch, origin: [0; 2], bounds: [-zero, 255.0 - zero] }
     }
 
     /// Lets the tail's input start at this row and column.

@@ -19,9 +19,18 @@
 //! `pmaddubsw` saturates if two neighbouring weights add up to more than 128. Widening every operand instead costs a
 //! fifth of the speed, although most steps of real weights have no such pair. So [`OrderSteps`] sorts the steps of each
 //! panel once, and only those that could saturate are widened.
+//!
+//! # On Arm
+//!
+//! `sdot` takes two signed sides, and `usmmla` two rows at once, so each block of rows is first copied into that form.
+//! [`SumColumns`] computes once what making the bytes signed leaves out.
 
 mod epilogue;
+#[cfg(target_arch = "aarch64")]
+#[allow(unsafe_code)]
+mod neon;
 mod prepare;
+mod staging;
 #[allow(unsafe_code)]
 mod tile;
 
@@ -29,12 +38,15 @@ use std::sync::Arc;
 
 use epilogue::Finisher;
 pub use epilogue::{Correction, IntegerEpilogue, MAX_INPUTS, Side, Stage, Store};
-pub use prepare::{OrderSteps, PadPixels, PairTaps};
+pub use prepare::{OrderSteps, PadPixels, PairTaps, SumColumns};
 use serde::{Deserialize, Serialize};
+use staging::{StagedRows, Staging};
 use tile::Sweep;
 #[cfg(target_arch = "x86_64")]
 use tilewright_runtime::simd::{Avx512Vnni, AvxVnni};
-use tilewright_runtime::{Cpu, Isa, Kernel, Operands, Result, Target};
+#[cfg(target_arch = "aarch64")]
+use tilewright_runtime::simd::{Neon, NeonDot, NeonI8mm};
+use tilewright_runtime::{ByteProduct, Cpu, Kernel, Operands, Result, Target};
 
 use super::epilogue::ExpressionWriter;
 use super::{FIRST_OUTPUT, MAX_BLOCK_ROWS, Panel};
@@ -42,45 +54,49 @@ use crate::rows::Run;
 
 /// What a planner needs to know of the integer micro-kernels of a target. Their tiles are as wide as those of `f32`.
 #[derive(Clone, Copy, Debug)]
-pub struct IntegerKernel {
-    /// Whether a product of [`Terms::Bytes`] needs the result of [`OrderSteps`].
-    pub saturates: bool,
-    /// About how many steps of `f32` take as long as one of its own.
-    pub step_cost: f64,
-    lanes: usize,
-}
+pub struct IntegerKernel(pub Target);
 
 impl IntegerKernel {
-    /// The kernel of a target.
-    pub fn of(target: Target) -> Self {
-        let saturates = target.isa != Isa::Portable && !target.vnni;
-        Self { saturates, step_cost: if target.vnni { 1.0 } else { 2.2 }, lanes: target.lanes() }
+    /// About how many steps of `f32` take as long as one of its own.
+    pub fn step_cost(self) -> f64 {
+        if matches!(self.0.bytes, ByteProduct::Widened | ByteProduct::Pairs) { 2.2 } else { 1.0 }
+    }
+
+    /// The bytes that a row or a column has in one step of [`Terms::Bytes`].
+    pub fn step_bytes(self) -> usize {
+        step_bytes(self.0.bytes)
     }
 
     /// The rows of a whole micro-tile. What is left over takes tiles of two rows and of one.
     pub fn tile_rows(self, terms: &Terms) -> usize {
-        tallest(self.lanes, self.saturates, matches!(terms, Terms::Nibbles { .. }))
+        tallest(self.0.bytes, self.0.registers(), matches!(terms, Terms::Nibbles { .. }))
     }
 }
 
-/// Without VNNI, a product needs two more registers on its way to the sums. Unpacking nibbles needs more still.
-const fn tallest(lanes: usize, saturates: bool, has_nibbles: bool) -> usize {
-    match (has_nibbles, saturates && lanes < 16) {
-        (true, _) => 4,
-        (_, true) => 5,
+const fn step_bytes(product: ByteProduct) -> usize {
+    if matches!(product, ByteProduct::Matrices) { 8 } else { 4 }
+}
+
+/// Without an instruction that takes the bytes as they are, a product needs more registers on its way to the sums.
+/// Unpacking nibbles needs more still.
+const fn tallest(product: ByteProduct, registers: usize, has_nibbles: bool) -> usize {
+    match product {
+        _ if has_nibbles => 4,
+        ByteProduct::Widened => 4,
+        ByteProduct::Pairs if registers < 32 => 5,
         _ => 6,
     }
 }
 
-/// The vectors of the widest micro-tile: 4 with 32 registers, and 2 with 16.
-const fn widest(lanes: usize) -> usize {
-    if lanes == 16 { 4 } else { 2 }
+/// The vectors of the widest micro-tile.
+const fn widest(registers: usize) -> usize {
+    registers / 8
 }
 
 /// What the words of A and B hold. Offsets are in bytes, from the source of a row.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Terms {
-    /// Four `u8` times four `i8`, with the offset in A of each step.
+    /// [Some](IntegerKernel::step_bytes) `u8` times as many `i8`, with the offset in A of each step.
     Bytes(Arc<[u32]>),
     /// Two `i16` times two `i16`, where each column has its own word of A. This is a depthwise convolution.
     Channels(Arc<[u32]>),
@@ -96,19 +112,20 @@ pub enum Terms {
     },
 }
 
-/// Operands: scratch, A, B, those of the [`IntegerEpilogue`], and what else is packed for each panel. That is the order
-/// of the steps if the kernel [saturates](IntegerKernel::saturates), or the scales and zero points of nibbles.
+/// Operands: scratch, A, B, those of the [`IntegerEpilogue`], and what else is packed for each panel. For bytes, that is
+/// the result of [`OrderSteps`] with [`ByteProduct::Pairs`], or of [`SumColumns`] with [`ByteProduct::SignedQuads`].
+/// For nibbles, it is the scales and zero points.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct IntegerProduct {
-    /// Whether it was planned for VNNI.
-    pub has_vnni: bool,
+    /// The instruction that it was planned for.
+    pub instruction: ByteProduct,
     /// What is multiplied.
     pub terms: Terms,
     /// The source of each row in A, in bytes. The rows follow one another in the outputs.
     pub rows: Vec<Run>,
     /// Each one's `a` counts bytes, and its `b` counts panels.
     pub panels: Vec<Panel>,
-    /// The words in a step of a packed panel, in whole vectors.
+    /// The columns of a packed panel, in whole vectors.
     pub panel_width: usize,
     /// At most [`MAX_BLOCK_ROWS`].
     pub block_rows: usize,
@@ -124,26 +141,43 @@ impl IntegerProduct {
         self.open_panels * self.panel_width
     }
 
-    /// The size of the first operand.
-    pub fn scratch_bytes(&self) -> usize {
+    /// The size of the tail's input, which starts the first operand.
+    fn open_bytes(&self) -> usize {
         let has_tail = matches!(self.epilogue.store, Store::Tail(_));
         if has_tail { self.block_rows * self.pitch() * size_of::<f32>() } else { 0 }
     }
 
+    fn staging(&self) -> Option<Staging<'_>> {
+        if let Terms::Bytes(offsets) = &self.terms { Staging::new(self.instruction, offsets) } else { None }
+    }
+
+    /// The size of the first operand.
+    pub fn scratch_bytes(&self) -> usize {
+        self.open_bytes() + self.staging().map_or(0, |staging| staging.bytes(self.block_rows))
+    }
+
     /// The micro-kernels' entry for this CPU.
     fn sweep(&self, cpu: Cpu, sweep: &Sweep<'_>, finisher: &mut Finisher<'_>) {
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         const CHECKED: &str = "the verifier checks that the CPU has the target's instructions";
-        match (cpu, self.has_vnni) {
+        match (cpu, self.instruction) {
             #[cfg(target_arch = "x86_64")]
-            (Cpu::Avx512(simd, _), true) => sweep.run(Avx512Vnni::detect(simd).expect(CHECKED), finisher),
+            (Cpu::Avx512(simd, _), ByteProduct::Quads) => sweep.run(Avx512Vnni::detect(simd).expect(CHECKED), finisher),
             #[cfg(target_arch = "x86_64")]
-            (Cpu::Avx512(simd, _), false) => sweep.run(simd, finisher),
+            (Cpu::Avx512(simd, _), _) => sweep.run(simd, finisher),
             #[cfg(target_arch = "x86_64")]
-            (Cpu::Avx2(simd), true) => sweep.run(AvxVnni::detect(simd).expect(CHECKED), finisher),
+            (Cpu::Avx2(simd), ByteProduct::Quads) => sweep.run(AvxVnni::detect(simd).expect(CHECKED), finisher),
             #[cfg(target_arch = "x86_64")]
-            (Cpu::Avx2(simd), false) => sweep.run(simd, finisher),
-            (Cpu::Portable(simd), _) => sweep.run(simd, finisher),
+            (Cpu::Avx2(simd), _) => sweep.run(simd, finisher),
+            #[cfg(target_arch = "aarch64")]
+            (Cpu::Neon(_), ByteProduct::Matrices) => sweep.run(NeonI8mm::detect().expect(CHECKED), finisher),
+            #[cfg(target_arch = "aarch64")]
+            (Cpu::Neon(_), ByteProduct::SignedQuads) => sweep.run(NeonDot::detect().expect(CHECKED), finisher),
+            #[cfg(target_arch = "aarch64")]
+            (Cpu::Neon(_), _) => sweep.run(Neon, finisher),
+            #[cfg(all(target_family = "wasm", target_feature = "simd128"))]
+            (Cpu::Simd128(_), _) => sweep.run(tilewright_runtime::simd::Simd128, finisher),
+            _ => sweep.run(tilewright_runtime::simd::Portable, finisher),
         }
     }
 }
@@ -151,7 +185,9 @@ impl IntegerProduct {
 impl Kernel for IntegerProduct {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
         let IntegerEpilogue { inputs, outputs, store, .. } = &*self.epilogue;
-        let mut finisher = Finisher::new(&self.epilogue, operands, self.pitch());
+        let (open, rest) = operands.write::<f32>(0).split_at_mut(self.open_bytes() / size_of::<f32>());
+        let mut finisher = Finisher::new(&self.epilogue, operands, open, self.pitch());
+        let mut staged = self.staging().map(|staging| StagedRows::new(staging, bytemuck::cast_slice_mut(rest)));
         let mut tail = match store {
             Store::Tail(program) => Some(ExpressionWriter::new(cpu, operands, program, inputs, outputs)?),
             _ => None,
@@ -179,7 +215,13 @@ impl Kernel for IntegerProduct {
             let block = packed.block(&sources[..count], targets[0]);
             for open in self.panels.chunks(self.open_panels) {
                 finisher.open(targets[0], open[0].column);
-                open.iter().for_each(|panel| self.sweep(cpu, &block.sweep(panel), &mut finisher));
+                for panel in open {
+                    let sweep = match &mut staged {
+                        Some(staged) => block.staged_sweep(panel, staged),
+                        None => block.sweep(panel),
+                    };
+                    self.sweep(cpu, &sweep, &mut finisher);
+                }
                 if let Some(tail) = &mut tail {
                     let joined = Panel { width: open.iter().map(|panel| panel.width).sum(), ..open[0] };
                     tail.write(finisher.open_sums(), self.pitch(), &targets[..count], &joined)?;

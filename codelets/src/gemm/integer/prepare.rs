@@ -46,6 +46,32 @@ impl Kernel for OrderSteps {
     }
 }
 
+/// Gives 128 times the sum of each column's weights, which a product loses by taking 128 from each byte of A.
+///
+/// Operands: the panels, and a step of `i32` for each of them.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SumColumns {
+    /// In a panel.
+    pub steps: usize,
+    /// The words in a step.
+    pub panel_width: usize,
+}
+
+impl Kernel for SumColumns {
+    fn run(&self, _: Cpu, operands: &Operands<'_>) -> Result {
+        let panels = operands.read::<[i8; 4]>(0).chunks_exact(self.steps * self.panel_width);
+        for (panel, sums) in panels.zip(operands.write::<i32>(1).chunks_exact_mut(self.panel_width)) {
+            sums.fill(0);
+            for step in panel.chunks_exact(self.panel_width) {
+                for (sum, word) in sums.iter_mut().zip(step) {
+                    *sum = sum.wrapping_add(128 * word.iter().map(|&weight| i32::from(weight)).sum::<i32>());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
 /// Copies pixels of bytes to their places among the padding, which gets the zero point.
 ///
 /// Operands: the pixels, the zero point and the padded pixels.

@@ -3,20 +3,21 @@
 
 use std::hint::black_box;
 
-use tilewright_runtime::simd::{Bytes, Dot, DotVector, MAX_LANES, Simd, is_common, prefetch};
-use tilewright_runtime::{ALIGNMENT, Operands};
+use tilewright_runtime::simd::{self, Bytes, Dot, DotVector, MAX_LANES, Simd, is_common, prefetch};
+use tilewright_runtime::{ALIGNMENT, ByteProduct, Operands};
 
 use super::epilogue::{Finisher, Place};
-use super::{IntegerProduct, Terms, tallest, widest};
+use super::staging::{StagedRows, Staging};
+use super::{IntegerProduct, Terms, step_bytes, tallest, widest};
 use crate::gemm::Panel;
 use crate::gemm::prefetch::PanelPrefetcher;
 use crate::quantise::{CHUNK_BYTES, CHUNK_TERMS, NIBBLE_ZERO};
 
-const WORD: usize = size_of::<f32>();
+pub(super) const WORD: usize = size_of::<f32>();
 /// The steps of a panel of nibbles that one chunk takes.
 const CHUNK_STEPS: usize = CHUNK_TERMS / 8;
 /// With so few rows, the weights come from memory as fast as it gives them.
-const FEW_ROWS: usize = 2;
+pub(super) const FEW_ROWS: usize = 2;
 /// How far ahead such a tile prefetches. Hardware prefetchers stop at the end of each page.
 const STREAM_AHEAD_BYTES: usize = 2048;
 
@@ -25,7 +26,7 @@ const BYTES: u8 = 0;
 const CHANNELS: u8 = 1;
 const NIBBLES: u8 = 2;
 
-type Sums<D, const ROWS: usize, const VECTORS: usize> = [[DotVector<D>; VECTORS]; ROWS];
+pub(super) type Sums<D, const ROWS: usize, const VECTORS: usize> = [[DotVector<D>; VECTORS]; ROWS];
 
 /// The operands of a product, other than its epilogue's.
 pub struct Packed<'a> {
@@ -37,6 +38,8 @@ pub struct Packed<'a> {
     /// The offset in A of each step. Nibbles have none.
     offsets: &'a [u32],
     steps: usize,
+    /// The words that a column has in a step.
+    step_words: usize,
     /// The bytes of A that a row reads for a panel's first column.
     reach: usize,
 }
@@ -44,10 +47,11 @@ pub struct Packed<'a> {
 impl<'a> Packed<'a> {
     /// `rest` is the index of the first operand after the epilogue's.
     pub fn new(product: &'a IntegerProduct, operands: &'a Operands<'a>, rest: usize) -> Self {
+        let step_bytes = if matches!(product.terms, Terms::Bytes(_)) { step_bytes(product.instruction) } else { WORD };
         let (offsets, steps, reach) = match &product.terms {
             Terms::Bytes(offsets) | Terms::Channels(offsets) => {
                 let last = offsets.iter().max().map_or(0, |&last| last as usize);
-                (&offsets[..], offsets.len(), last.saturating_add(WORD))
+                (&offsets[..], offsets.len(), last.saturating_add(step_bytes))
             }
             Terms::Nibbles { chunks, .. } => {
                 (&[][..], chunks.saturating_mul(CHUNK_STEPS), chunks.saturating_mul(CHUNK_BYTES))
@@ -55,7 +59,8 @@ impl<'a> Packed<'a> {
         };
         let beside =
             [rest, rest + 1].map(|index| if index < operands.count() { operands.read(index) } else { &[][..] });
-        Self { product, a: operands.read(1), b: operands.read(2), beside, offsets, steps, reach }
+        let step_words = step_bytes / WORD;
+        Self { product, a: operands.read(1), b: operands.read(2), beside, offsets, steps, step_words, reach }
     }
 
     /// The rows that start at `sources` in A, and from `first_row` on in the outputs.
@@ -76,12 +81,22 @@ pub struct Block<'a> {
 
 impl<'a> Block<'a> {
     pub fn sweep(&'a self, panel: &'a Panel) -> Sweep<'a> {
-        let Packed { product, a, b, offsets, steps, .. } = *self.packed;
-        let pitch = product.panel_width;
+        let Packed { product, a, b, offsets, steps, step_words, .. } = *self.packed;
+        let pitch = product.panel_width.saturating_mul(step_words);
         let other_columns = if matches!(product.terms, Terms::Channels(_)) { pitch.saturating_sub(1) } else { 0 };
         let words = steps.saturating_mul(pitch);
         let a = &a[panel.a..][..self.end.saturating_add(other_columns.saturating_mul(WORD))];
-        Sweep { block: self, offsets, steps, panel, a, b: &b[panel.b.saturating_mul(words)..][..words], pitch }
+        let b = &b[panel.b.saturating_mul(words)..][..words];
+        Sweep { block: self, sources: self.sources, is_staged: false, offsets, steps, panel, a, b, pitch }
+    }
+
+    /// The same, on a copy of the rows.
+    pub fn staged_sweep(&'a self, panel: &'a Panel, staged: &'a mut StagedRows<'_>) -> Sweep<'a> {
+        let sweep = self.sweep(panel);
+        let group_bytes = staged.staging.bytes(1);
+        let (a, sources) = staged.fill([self.first_row, panel.a], sweep.a, self.sources);
+        let end = sources.iter().max().map_or(0, |&last| last + group_bytes);
+        Sweep { sources, is_staged: true, a: &a[..end], ..sweep }
     }
 }
 
@@ -89,6 +104,10 @@ impl<'a> Block<'a> {
 #[derive(Clone, Copy)]
 pub struct Sweep<'a> {
     block: &'a Block<'a>,
+    /// Where each row starts in `a`.
+    sources: &'a [usize],
+    /// Whether `a` is [`StagedRows`], so that only the number of `offsets` applies.
+    is_staged: bool,
     offsets: &'a [u32],
     steps: usize,
     panel: &'a Panel,
@@ -99,7 +118,9 @@ pub struct Sweep<'a> {
 
 /// What is packed beside the words of one panel.
 #[derive(Clone, Copy, Default)]
-struct Beside<'a> {
+pub(super) struct Beside<'a> {
+    /// The result of [`SumColumns`](super::SumColumns).
+    column_sums: &'a [f32],
     /// The steps on which the kernel cannot saturate, and those on which it can.
     safe: &'a [u32],
     risky: &'a [u32],
@@ -111,8 +132,12 @@ struct Beside<'a> {
 
 impl<'a> Sweep<'a> {
     /// Multiplies, and gives the sums to `finisher`.
-    pub fn run<D: Dot>(&self, dot: D, finisher: &mut Finisher<'_>) {
-        match self.block.packed.product.terms {
+    pub(super) fn run<D: ByteSteps>(&self, dot: D, finisher: &mut Finisher<'_>) {
+        let IntegerProduct { instruction, terms, .. } = self.block.packed.product;
+        // The operands were checked for the planned instruction.
+        let needs_staging = Staging::is_needed(D::PRODUCT) && matches!(terms, Terms::Bytes(_));
+        assert!(*instruction == D::PRODUCT && self.is_staged == needs_staging);
+        match terms {
             Terms::Bytes(_) => self.dispatch::<D, BYTES>(dot, finisher),
             Terms::Channels(_) => self.dispatch::<D, CHANNELS>(dot, finisher),
             Terms::Nibbles { .. } => self.dispatch::<D, NIBBLES>(dot, finisher),
@@ -122,11 +147,11 @@ impl<'a> Sweep<'a> {
     /// Turns the panel's width into a constant.
     #[inline(always)]
     #[allow(clippy::collapsible_match)] // Only an `if const` keeps the wider kernels from being compiled.
-    fn dispatch<D: Dot, const KIND: u8>(&self, dot: D, finisher: &mut Finisher<'_>) {
+    fn dispatch<D: ByteSteps, const KIND: u8>(&self, dot: D, finisher: &mut Finisher<'_>) {
         macro_rules! kernels {
             ($($vectors:literal)*) => {
                 match self.panel.width.div_ceil(D::Simd::LANES) {
-                    $($vectors => if const { $vectors <= widest(D::Simd::LANES) } {
+                    $($vectors => if const { $vectors <= widest(D::REGISTERS) } {
                         return dot.enable_dot(#[inline(always)] || self.tiles::<D, KIND, $vectors>(dot, finisher));
                     })*
                     _ => {}
@@ -141,7 +166,10 @@ impl<'a> Sweep<'a> {
     fn beside<D: Dot>(&self) -> Beside<'a> {
         let Packed { product, beside, steps, .. } = *self.block.packed;
         match product.terms {
-            Terms::Bytes(_) if D::SATURATES => {
+            Terms::Bytes(_) if D::PRODUCT == ByteProduct::SignedQuads => {
+                Beside { column_sums: &beside[0][self.panel.b * self.pitch..][..self.pitch], ..Beside::default() }
+            }
+            Terms::Bytes(_) if D::PRODUCT == ByteProduct::Pairs => {
                 let order = bytemuck::cast_slice::<_, u32>(&beside[0][self.panel.b * (1 + steps)..][..1 + steps]);
                 let (safe, risky) = order[1..].split_at(order[0] as usize);
                 Beside { safe, risky, ..Beside::default() }
@@ -157,10 +185,10 @@ impl<'a> Sweep<'a> {
     }
 
     #[inline(always)]
-    fn tiles<D: Dot, const KIND: u8, const VECTORS: usize>(&self, dot: D, finisher: &mut Finisher<'_>) {
+    fn tiles<D: ByteSteps, const KIND: u8, const VECTORS: usize>(&self, dot: D, finisher: &mut Finisher<'_>) {
         macro_rules! heights {
             ($($rows:literal)*) => {$(
-                if const { tallest(D::Simd::LANES, D::SATURATES, KIND == NIBBLES) == $rows } {
+                if const { tallest(D::PRODUCT, D::REGISTERS, KIND == NIBBLES) == $rows } {
                     self.tiles_of::<D, KIND, $rows, VECTORS>(dot, finisher);
                 }
             )*};
@@ -169,17 +197,23 @@ impl<'a> Sweep<'a> {
     }
 
     #[inline(always)]
-    fn tiles_of<D: Dot, const KIND: u8, const ROWS: usize, const VECTORS: usize>(
+    fn tiles_of<D: ByteSteps, const KIND: u8, const ROWS: usize, const VECTORS: usize>(
         self,
         dot: D,
         finisher: &mut Finisher<'_>,
     ) {
         let simd = dot.simd();
-        let Block { sources, first_row, .. } = *self.block;
+        let (sources, first_row) = (self.sources, self.block.first_row);
         let Panel { column, width, .. } = *self.panel;
-        assert!(VECTORS * D::Simd::LANES <= self.pitch);
+        assert!(VECTORS * D::Simd::LANES <= self.block.packed.product.panel_width);
         let beside = self.beside::<D>();
-        let initial = finisher.initial::<D::Simd, VECTORS>(simd, self.panel);
+        let mut initial = finisher.initial::<D::Simd, VECTORS>(simd, self.panel);
+        if const { KIND == BYTES && matches!(D::PRODUCT, ByteProduct::SignedQuads) } {
+            for vector in 0..VECTORS {
+                let sums = simd.load(&beside.column_sums[vector * D::Simd::LANES..]);
+                initial[vector] = simd.bits_add(initial[vector], sums);
+            }
+        }
         let (whole, rest) = sources.as_chunks::<ROWS>();
         let (pairs, single) = rest.as_chunks::<FEW_ROWS>();
         let mut upcoming = PanelPrefetcher::new(self.b.as_ptr_range().end, self.pitch, whole.len());
@@ -212,7 +246,7 @@ impl<'a> Sweep<'a> {
 
     /// The sums of the rows that start at `starts` in A, which must be sources of the block.
     #[inline(always)]
-    fn tile<D: Dot, const KIND: u8, const ROWS: usize, const VECTORS: usize>(
+    fn tile<D: ByteSteps, const KIND: u8, const ROWS: usize, const VECTORS: usize>(
         &self,
         dot: D,
         starts: [usize; ROWS],
@@ -230,7 +264,7 @@ impl<'a> Sweep<'a> {
         // that a step has the vectors.
         unsafe {
             match KIND {
-                BYTES => tile.bytes([initial; ROWS], offsets, beside, upcoming),
+                BYTES => D::add_bytes(tile, [initial; ROWS], offsets, beside, upcoming),
                 CHANNELS => tile.channels([initial; ROWS], offsets),
                 _ => tile.nibbles(steps / CHUNK_STEPS, beside, upcoming),
             }
@@ -238,16 +272,47 @@ impl<'a> Sweep<'a> {
     }
 }
 
+/// How an instruction set takes the steps of [`Terms::Bytes`].
+pub(super) trait ByteSteps: Dot {
+    /// Adds all steps to `sums`.
+    ///
+    /// # Safety
+    /// The tile must have rows and vectors of a sweep with these `offsets`.
+    #[inline(always)]
+    unsafe fn add_bytes<const ROWS: usize, const VECTORS: usize>(
+        tile: Tile<Self, ROWS, VECTORS>,
+        sums: Sums<Self, ROWS, VECTORS>,
+        offsets: &[u32],
+        beside: Beside<'_>,
+        upcoming: &mut PanelPrefetcher,
+    ) -> Sums<Self, ROWS, VECTORS> {
+        // SAFETY: the caller's promise.
+        unsafe { tile.bytes(sums, offsets, beside, upcoming) }
+    }
+}
+
+impl ByteSteps for simd::Portable {}
+#[cfg(target_arch = "x86_64")]
+impl ByteSteps for simd::Avx2 {}
+#[cfg(target_arch = "x86_64")]
+impl ByteSteps for simd::AvxVnni {}
+#[cfg(target_arch = "x86_64")]
+impl ByteSteps for simd::Avx512 {}
+#[cfg(target_arch = "x86_64")]
+impl ByteSteps for simd::Avx512Vnni {}
+#[cfg(all(target_family = "wasm", target_feature = "simd128"))]
+impl ByteSteps for simd::Simd128 {}
+
 /// A few rows times a few vectors.
 ///
 /// Its methods are unsafe: each row must be readable at the offsets or chunks that they are given, and `b` must have
 /// `VECTORS` vectors for each of their steps.
 #[derive(Clone, Copy)]
-struct Tile<D, const ROWS: usize, const VECTORS: usize> {
-    dot: D,
-    rows: [*const u8; ROWS],
-    b: *const f32,
-    pitch: usize,
+pub(super) struct Tile<D, const ROWS: usize, const VECTORS: usize> {
+    pub dot: D,
+    pub rows: [*const u8; ROWS],
+    pub b: *const f32,
+    pub pitch: usize,
 }
 
 impl<D: Dot, const ROWS: usize, const VECTORS: usize> Tile<D, ROWS, VECTORS> {
@@ -259,7 +324,7 @@ impl<D: Dot, const ROWS: usize, const VECTORS: usize> Tile<D, ROWS, VECTORS> {
     }
 
     #[inline(always)]
-    unsafe fn vector(self, start: *const f32) -> DotVector<D> {
+    pub unsafe fn vector(self, start: *const f32) -> DotVector<D> {
         // SAFETY: the caller's promise. A vector is plain bits.
         unsafe { start.cast::<DotVector<D>>().read_unaligned() }
     }
@@ -275,7 +340,7 @@ impl<D: Dot, const ROWS: usize, const VECTORS: usize> Tile<D, ROWS, VECTORS> {
     }
 
     #[inline(always)]
-    fn prefetch(self, step: usize, upcoming: &mut PanelPrefetcher) {
+    pub fn prefetch(self, step: usize, upcoming: &mut PanelPrefetcher) {
         if ROWS > FEW_ROWS {
             return upcoming.advance();
         }
@@ -287,7 +352,7 @@ impl<D: Dot, const ROWS: usize, const VECTORS: usize> Tile<D, ROWS, VECTORS> {
 
     /// Adds a step to `sums`. `multiply` takes a word of A, a vector of B and a vector of sums.
     #[inline(always)]
-    unsafe fn step(
+    pub unsafe fn step(
         self,
         sums: &mut Sums<D, ROWS, VECTORS>,
         [step, offset]: [usize; 2],
@@ -329,10 +394,11 @@ impl<D: Dot, const ROWS: usize, const VECTORS: usize> Tile<D, ROWS, VECTORS> {
             }};
         }
         // One row waits for memory, which is fastest in order.
-        if !D::SATURATES || ROWS == 1 {
+        let saturates = D::PRODUCT == ByteProduct::Pairs;
+        if !saturates || ROWS == 1 {
             for step in 0..offsets.len() {
                 self.prefetch(step, upcoming);
-                step!(step, |a, b, sum| if D::SATURATES {
+                step!(step, |a, b, sum| if saturates {
                     simd.dot_by_halves(a, b, sum)
                 } else {
                     dot.dot_bytes(a, b, sum)

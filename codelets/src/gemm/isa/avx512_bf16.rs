@@ -1,11 +1,11 @@
 //! Pairs of bf16 with AVX-512's `dpbf16`, which sums in `f32` and treats subnormal numbers as zero.
 
 use tilewright_runtime::Isa;
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", feature = "bf16"))]
 use tilewright_runtime::{Cpu, simd::Avx512, simd::Avx512Bf16};
 
 use crate::gemm::kernel::{Cost, Format, MicroKernel, Support, TileShape};
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", feature = "bf16"))]
 use crate::gemm::kernel::{MultiplyAdd, Routines, Vector};
 use crate::gemm::micro::FLAT_TILE;
 
@@ -25,13 +25,13 @@ pub(super) static KERNEL: MicroKernel = MicroKernel {
         true => Support::Slow,
         false => Support::Missing,
     },
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", feature = "bf16"))]
     routines: Some(Routines::new::<Avx512Bf16, { TILE.rows }, { TILE.vectors }>()),
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(not(all(target_arch = "x86_64", feature = "bf16")))]
     routines: None,
 };
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", feature = "bf16"))]
 impl MultiplyAdd for Avx512Bf16 {
     type Simd = Avx512;
     const FORMAT: Format = Format::Bf16Pairs;

@@ -32,9 +32,17 @@ pub fn sweep<M: MultiplyAdd, const ROWS: usize, const WIDEST: usize>(cpu: Cpu, s
     let instruction = M::of(cpu);
     match sweep.rows.axis {
         VectorAxis::Columns => sweep.dispatch::<M, COLUMNS, ROWS, WIDEST>(instruction),
-        VectorAxis::Terms => sweep.dispatch::<M, TERMS, ROWS, WIDEST>(instruction),
+        VectorAxis::Terms => {
+            if const { !cfg!(feature = "few-columns") } {
+                panic!("this build has no kernels for products with few columns");
+            } else {
+                sweep.dispatch::<M, TERMS, ROWS, WIDEST>(instruction);
+            }
+        }
         VectorAxis::Channels => {
-            if const { !matches!(M::FORMAT, Format::F32) } {
+            if const { !cfg!(feature = "depthwise") } {
+                panic!("this build has no kernels for depthwise products");
+            } else if const { !matches!(M::FORMAT, Format::F32) } {
                 unreachable!("a depthwise sum has one term in each word");
             } else if const { is_common::<M::Simd>() } && sweep.panel.width.is_multiple_of(M::Simd::LANES) {
                 sweep.dispatch::<M, CHANNELS, ROWS, WIDEST>(instruction);

@@ -63,6 +63,10 @@ impl Tile<'_> {
         }
         let last_lanes = if AXIS == RAGGED_CHANNELS { self.width - (VECTORS - 1) * lanes } else { lanes };
         let filled = |vector: usize| if vector + 1 < VECTORS { lanes } else { last_lanes };
+        let offset_in_b = |vector: usize| match AXIS == COLUMNS && vector >= SPLIT {
+            true => self.second_half + (vector - SPLIT) * lanes,
+            false => vector * lanes,
+        };
         let sources = *sources;
         for segment in self.segments {
             let mut a = self.a.wrapping_offset(segment.a);
@@ -71,24 +75,21 @@ impl Tile<'_> {
                 ($a_step:expr, $b_step:expr $(, $stepped:ident)*) => {{
                     let mut columns = [simd.splat(0.0); VECTORS];
                     for vector in 0..VECTORS {
-                        let is_split = AXIS == COLUMNS && vector >= SPLIT;
-                        let offset =
-                            if is_split { self.second_half + (vector - SPLIT) * lanes } else { vector * lanes };
                         // SAFETY: the caller found the last term, at this width, inside B.
-                        columns[vector] = unsafe { load(simd, b.add(offset), filled(vector)) };
+                        columns[vector] = unsafe { load(simd, b.add(offset_in_b(vector)), filled(vector)) };
                     }
                     for row in 0..ROWS {
                         let a = a.wrapping_offset(sources[row]);
                         for vector in 0..VECTORS {
                             // SAFETY: the caller found the extremes of rows and terms inside A.
-                            let a = unsafe {
+                            sums[row][vector] = unsafe {
+                                let (b, sum) = (columns[vector], sums[row][vector]);
                                 match AXIS {
-                                    COLUMNS => simd.splat(*a),
-                                    TERMS => load(simd, a, lanes),
-                                    _ => load(simd, a.add(vector * lanes), filled(vector)),
+                                    COLUMNS => instruction.multiply_word(*a, b, sum),
+                                    TERMS => instruction.multiply_add(load(simd, a, lanes), b, sum),
+                                    _ => instruction.multiply_add(load(simd, a.add(vector * lanes), filled(vector)), b, sum),
                                 }
                             };
-                            sums[row][vector] = instruction.multiply_add(a, columns[vector], sums[row][vector]);
                         }
                     }
                     a = a.wrapping_offset($a_step);
@@ -109,6 +110,33 @@ impl Tile<'_> {
                 };
             }
             let mut left = segment.length;
+            if const { M::BY_LANE && AXIS == COLUMNS && M::Simd::LANES == 4 } && segment.a_step == 1 {
+                for _ in 0..left / 4 {
+                    let mut words = [simd.splat(0.0); ROWS];
+                    for row in 0..ROWS {
+                        // SAFETY: these are the row's next four terms, which the caller found inside A.
+                        words[row] = unsafe { load(simd, a.wrapping_offset(sources[row]), 4) };
+                    }
+                    macro_rules! lanes {
+                        ($($lane:literal)*) => {$(
+                            for vector in 0..VECTORS {
+                                // SAFETY: the caller found the last term, at this width, inside B.
+                                let column = unsafe { load(simd, b.add(offset_in_b(vector)), 4) };
+                                for row in 0..ROWS {
+                                    sums[row][vector] = instruction.multiply_lane::<$lane>(words[row], column, sums[row][vector]);
+                                }
+                            }
+                            b = opaque(b.wrapping_add(segment.b_step));
+                        )*};
+                    }
+                    lanes!(0 1 2 3);
+                    a = opaque(a.wrapping_add(4));
+                    if let Some(prefetcher) = &mut prefetcher {
+                        prefetcher.advance_four();
+                    }
+                }
+                left %= 4;
+            }
             // With 16 registers, a step has so few multiply-adds that the loop's own instructions count. They slow it by up to
             // a fifth on a narrow core, or on one that another thread shares.
             if const { AXIS == COLUMNS && SPLIT == 2 && VECTORS == 2 && ROWS == 6 && is_common::<M::Simd>() }

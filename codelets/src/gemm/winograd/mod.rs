@@ -143,7 +143,7 @@ impl Square {
     /// A missing pixel is at [`Self::MISSING`] or beyond.
     #[inline(always)]
     fn pixel(&self, line: usize, column: usize) -> usize {
-        self.lines[line] as usize + self.columns[column] as usize
+        (self.lines[line] as usize).saturating_add(self.columns[column] as usize)
     }
 }
 

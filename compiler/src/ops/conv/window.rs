@@ -52,7 +52,7 @@ impl Default for Window {
 }
 
 /// Sizes stay below this, so that arithmetic on positions cannot overflow.
-const MAX_SIZE: u128 = 1 << 48;
+const MAX_SIZE: u128 = crate::graph::MAX_ELEMENTS as u128 + 1;
 
 fn both([lower, upper]: [usize; 2]) -> u128 {
     lower as u128 + upper as u128

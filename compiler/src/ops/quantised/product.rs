@@ -7,11 +7,12 @@ use std::{ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use tilewright_codelets::expr::{Binary, Builder, Expr, Id};
-use tilewright_codelets::gemm::integer::{IntegerKernel, OrderSteps, PadPixels, PairTaps, Terms};
+use tilewright_codelets::gemm::integer::{IntegerKernel, OrderSteps, PadPixels, PairTaps, SumColumns, Terms};
 use tilewright_codelets::gemm::{MicroKernel, VectorAxis};
 use tilewright_codelets::reduce::Reduction;
+use tilewright_codelets::registry::StoredKernel;
 use tilewright_runtime::simd::MAX_LANES;
-use tilewright_runtime::{DType, Region, Result, SetKind, fail};
+use tilewright_runtime::{ByteProduct, DType, Kernel, Region, Result, SetKind, fail};
 
 use super::field::Field;
 use super::vertices::{Vertices, columns};
@@ -186,8 +187,8 @@ impl Operator for IntegerProduct {
         let workload = Workload {
             kernel: MicroKernel::for_f32(lowering.machine.target),
             columns: method.packing.columns,
-            depth: method.packing.steps(),
-            steps: method.packing.steps() as f64 * IntegerKernel::of(lowering.machine.target).step_cost,
+            depth: method.packing.steps() * method.packing.step_terms.div_ceil(WORD),
+            steps: method.packing.steps() as f64 * IntegerKernel(lowering.machine.target).step_cost(),
             row_words: input_bytes.div_ceil(WORD * rows.iter().product::<usize>()),
             is_staged,
             rows,
@@ -234,21 +235,22 @@ struct Method {
     packed: Vec<BufferView>,
     /// The bytes of A for each pixel of the field.
     pixel_bytes: usize,
-    /// Whether a row's last word reaches past its pixels, so that the input cannot be read in place.
+    /// Whether a row's last step reaches past its pixels, so that the input cannot be read in place.
     reads_beyond: bool,
     /// The `step` and the `distance` of [`PairTaps`], if A is made by that.
     pairing: Option<[usize; 2]>,
 }
 
 impl Method {
-    /// A word has four channels of a pixel.
+    /// A step has some channels of a pixel.
     fn dense(lowering: &mut Lowering<'_>, node: &Node, field: &Field, groups: usize) -> Result<Self> {
         let mut weights = lowering.view_of(node.inputs[1]).clone();
         let channels = weights.shape[1];
         let rank = weights.shape.len();
         let [line_taps, dilation] = field.line_taps();
-        // Few channels would leave words partly empty, so then a word goes on into the next pixel.
-        let joins_taps = line_taps > 1 && dilation == 1 && groups == 1 && !channels.is_multiple_of(WORD);
+        let step_bytes = IntegerKernel(lowering.machine.target).step_bytes();
+        // Few channels would leave steps partly empty, so then a step goes on into the next pixel.
+        let joins_taps = line_taps > 1 && dilation == 1 && groups == 1 && !channels.is_multiple_of(step_bytes);
         let tap_axes = Vec::from_iter(2..rank);
         if joins_taps || weights.merged_stride(&tap_axes).is_none() {
             weights = lowering.copy(&weights, &channels_last(rank), weights.dtype);
@@ -260,18 +262,31 @@ impl Method {
             columns: columns(&lowering.machine, VectorAxis::Columns, groups, weights.shape[0] / groups),
             segments: lines.len() * apart,
             terms: joined * channels,
-            step_terms: WORD,
+            step_terms: step_bytes,
             strides: [weights.strides[0], joined * tap_stride, weights.strides[1]],
             makes_signed: weights.dtype == DType::U8,
         };
         let pixel_bytes = groups * channels;
         let segments = lines.iter().flat_map(|line| (0..apart).map(move |tap| (line + tap * dilation) * pixel_bytes));
-        let offsets = checked(segments.flat_map(|start| (start..start + packing.terms).step_by(WORD)))?;
+        let offsets = checked(segments.flat_map(|start| (start..start + packing.terms).step_by(step_bytes)))?;
         let mut packed = vec![lowering.pack_unchanged(&weights, packing)];
-        if IntegerKernel::of(lowering.machine.target).saturates {
-            packed.push(order_steps(lowering, &packed[0], packing));
+        let (steps, panel_width) = (packing.steps(), packing.columns.width);
+        match lowering.machine.target.bytes {
+            ByteProduct::Pairs => {
+                packed.push(for_each_panel(lowering, "order steps", &packed[0], 1 + steps, || OrderSteps {
+                    steps,
+                    panel_width,
+                }));
+            }
+            ByteProduct::SignedQuads => {
+                packed.push(for_each_panel(lowering, "sum columns", &packed[0], panel_width, || SumColumns {
+                    steps,
+                    panel_width,
+                }));
+            }
+            _ => {}
         }
-        let reads_beyond = !packing.terms.is_multiple_of(WORD);
+        let reads_beyond = !packing.terms.is_multiple_of(step_bytes);
         Ok(Self { terms: Terms::Bytes(offsets), packing, packed, pixel_bytes, reads_beyond, pairing: None })
     }
 
@@ -319,16 +334,20 @@ fn checked(offsets: impl Iterator<Item = usize>) -> Result<Arc<[u32]>> {
     offsets.map(narrowed).collect()
 }
 
-/// The result of [`OrderSteps`], with a row for each of `panels`.
-fn order_steps(lowering: &mut Lowering<'_>, panels: &BufferView, packing: Packing) -> BufferView {
-    let steps = packing.steps();
-    let orders = lowering.temporary("order of steps", DType::U32, &[panels.shape[0], 1 + steps]);
-    let mut task = lowering.task("order steps".into(), SetKind::Exchange);
+/// So many `words` that a kernel computes from each of `panels`.
+fn for_each_panel<K: Kernel + StoredKernel>(
+    lowering: &mut Lowering<'_>,
+    name: &str,
+    panels: &BufferView,
+    words: usize,
+    kernel: impl Fn() -> K,
+) -> BufferView {
+    let results = lowering.temporary(name, DType::U32, &[panels.shape[0], words]);
+    let mut task = lowering.task(name.into(), SetKind::Exchange);
     for (tile, share) in lowering.packing_shares(panels, panels.shape[0], panels.elements() / WORD) {
         let own = |view: &BufferView, share: &Range<usize>| view.rows(share, view.shape[1]);
-        let kernel = OrderSteps { steps, panel_width: packing.columns.width };
-        task.add(tile, kernel, vec![read(own(panels, &share)), write(own(&orders, &share))]);
+        task.add(tile, kernel(), vec![read(own(panels, &share)), write(own(&results, &share))]);
     }
     lowering.push(task);
-    orders
+    results
 }

@@ -47,7 +47,7 @@ impl<'a> Vertices<'a> {
         let machine = lowering.machine;
         // Each part of the channels would stage all of them.
         let column_parts = (workload.columns.axis == VectorAxis::Channels).then_some(1);
-        let tile_rows = IntegerKernel::of(machine.target).tile_rows(&terms);
+        let tile_rows = IntegerKernel(machine.target).tile_rows(&terms);
         // The rows that whole micro-tiles leave over take about twice as long.
         let left_over = |rows: usize, panels: usize| {
             let row_cycles = workload.columns.panel_cycles(workload.kernel, 6.0, workload.steps) / 6.0;
@@ -85,7 +85,7 @@ impl<'a> Vertices<'a> {
             let open_panels =
                 if has_tail && self.machine.scratch_bytes == usize::MAX { STRIP / columns.width } else { 1 };
             let product = IntegerProduct {
-                has_vnni: self.machine.target.vnni,
+                instruction: self.machine.target.bytes,
                 terms: self.terms.clone(),
                 rows: sources.to_vec(),
                 panels: columns.list(&panels, |panel| [offset_in_a(panel), panel - panels.start]),
