@@ -1,10 +1,10 @@
 //! Every kernel, so that an executable can be written and read. The encoding may change with any build.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, fmt, sync::Arc};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer, ser::Error as _};
-use tilewright_runtime::Kernel;
+use tilewright_runtime::{Cpu, Kernel, Operands};
 
 use crate::gemm::{self, integer, narrow, pack, winograd};
 use crate::{index, map, quantise, random, slice, sparse, tile};
@@ -60,7 +60,22 @@ pub struct Reader {
 fn read<K: Kernel + DeserializeOwned>(bytes: &mut &[u8]) -> postcard::Result<Arc<dyn Kernel>> {
     let (kernel, rest) = postcard::take_from_bytes::<K>(bytes)?;
     *bytes = rest;
-    Ok(Arc::new(kernel))
+    Ok(Arc::new(Undescribed(kernel)))
+}
+
+/// A kernel without the code that prints its parameters, which nothing in a generated crate would call.
+struct Undescribed<K>(K);
+
+impl<K> fmt::Debug for Undescribed<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Kernel")
+    }
+}
+
+impl<K: Kernel> Kernel for Undescribed<K> {
+    fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> tilewright_runtime::Result {
+        self.0.run(cpu, operands)
+    }
 }
 
 macro_rules! kernels {

@@ -14,13 +14,17 @@ use tilewright_runtime::{Executable, Kernel, Result, fail};
 ///
 /// Those lie deep within many kinds of operators and kernels, so they are looked for in the JSON of either. A tensor that
 /// has such a name only costs code that is never run.
-const FEATURES: [(&str, &[&str]); 6] = [
+const FEATURES: [(&str, &[&str]); 10] = [
     ("activations", &["Gelu", "GeluTanh", "Silu", "HardSwish"]),
     ("bf16", &["Bf16", "Bf16Pairs"]),
     ("depthwise", &["Channels"]),
     ("f16", &["F16"]),
     ("few-columns", &["Terms"]),
     ("fp8", &["F143", "F152", "E4M3", "E5M2"]),
+    ("winograd-2x2", &["Square2"]),
+    ("winograd-3", &["Line3"]),
+    ("winograd-4x4", &["Square4"]),
+    ("winograd-5", &["Line5"]),
 ];
 
 /// Each set holds names.

@@ -121,7 +121,7 @@ fn options_and_sizes_are_checked() {
     for options in [Options::new().tiles(0), Options::new().threads(0), Options::new().threads(usize::MAX)] {
         assert_eq!(graph.compile_with(&options).unwrap_err().kind(), ErrorKind::Options);
     }
-    for size in [1 << 22, 1 << 40] {
+    for size in [1 << 22, 1 << (usize::BITS * 5 / 8)] {
         let graph = Graph::new();
         graph.program("huge", download(graph.variable_with_shape::<f32>("huge", &[size, size], Init::fill(1.0)).exp()));
         assert_eq!(graph.compile().unwrap_err().kind(), ErrorKind::OutOfMemory);

@@ -208,7 +208,7 @@ fn wrong_blocks_name_their_grid_point() {
         &["each axis"],
     );
     assert_mentions(
-        &error(&|x| _ = add_to::call([1 << 40, 1 << 40], x.whole(), result_like(x).whole())),
+        &error(&|x| _ = add_to::call([usize::MAX / 2; 2], x.whole(), result_like(x).whole())),
         &["65536 points"],
     );
     assert_mentions(&error(&|x| add_to::update([1], x.whole(), (x + x).whole())), &["not a variable"]);
@@ -223,7 +223,7 @@ fn faulty(
     [index]: Point<1>,
     x: View<f32>,
     mut y: ViewMut<f32>,
-    #[size(x.rows() - 1, x.columns() << 50)] _room: Scratch<f32>,
+    #[size(x.rows() - 1, x.columns() << (usize::BITS - 14))] _room: Scratch<f32>,
 ) -> Result {
     match x[[0, 0]] {
         1.0 => y[[0, index]] = 1.0,

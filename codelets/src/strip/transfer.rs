@@ -69,9 +69,9 @@ impl Source<'_> {
             Slot::Float(register) => with_stored!(dtype, |T| {
                 with_simd!(cpu, |simd| load_floats::<_, T>(simd, cast_slice(bytes), step, rows, columns, register))
             }),
-            Slot::Integer(register) => with_integer!(dtype, |T| {
-                with_simd!(cpu, |simd| load_integers::<T>(cast_slice(bytes), step, rows, columns, register))
-            }),
+            Slot::Integer(register) => {
+                with_integer!(dtype, |T| { load_integers::<T>(cpu, cast_slice(bytes), step, rows, columns, register) })
+            }
         }
     }
 }
@@ -91,14 +91,24 @@ fn interleave<const PLANES: usize>(source: &[f32], step: usize, target: &mut [f3
     }
 }
 
-#[inline(always)]
-fn load_integers<T: Pod + Into<i64>>(source: &[T], step: usize, rows: &[usize], columns: usize, register: &mut [i64]) {
-    for (&start, row) in rows.iter().zip(register.chunks_mut(columns)) {
-        match step {
-            0 => row.fill(source[start].into()),
-            1 => row.iter_mut().zip(&source[start..][..columns]).for_each(|(value, &element)| *value = element.into()),
-            _ => row.iter_mut().enumerate().for_each(|(column, value)| *value = source[start + column * step].into()),
-        }
+fn load_integers<T: Pod + Into<i64>>(
+    cpu: Cpu,
+    source: &[T],
+    step: usize,
+    rows: &[usize],
+    columns: usize,
+    register: &mut [i64],
+) {
+    let rows = rows.iter().zip(register.chunks_mut(columns));
+    match step {
+        0 => rows.for_each(|(&start, row)| row.fill(source[start].into())),
+        // Only this case gains from wide vectors.
+        1 => with_simd!(cpu, |simd| for (&start, row) in rows {
+            row.iter_mut().zip(&source[start..][..columns]).for_each(|(value, &element)| *value = element.into());
+        }),
+        _ => rows.for_each(|(&start, row)| {
+            row.iter_mut().enumerate().for_each(|(column, value)| *value = source[start + column * step].into())
+        }),
     }
 }
 

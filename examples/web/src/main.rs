@@ -12,7 +12,8 @@ const HERE: &str = env!("CARGO_MANIFEST_DIR");
 const TARGET: &str = "wasm32-unknown-unknown";
 
 fn main() -> Result<()> {
-    let port: u16 = env::args().nth(1).map_or(Ok(8080), |text| text.parse()).context("the one argument is a port, or 0 for any")?;
+    let port: u16 =
+        env::args().nth(1).map_or(Ok(8080), |text| text.parse()).context("the one argument is a port, or 0 for any")?;
     let server = Server::http(("127.0.0.1", port)).map_err(|error| anyhow!("cannot listen on port {port}: {error}"))?;
     let site = build()?;
     println!("The page is in {}, and at http://{}", site.display(), server.server_addr());
@@ -28,7 +29,8 @@ fn main() -> Result<()> {
 
 /// Gives a folder that any web server could serve.
 fn build() -> Result<PathBuf> {
-    let built = std::path::absolute(env::var_os("CARGO_TARGET_DIR").map_or(Path::new(HERE).join("target"), PathBuf::from))?;
+    let built =
+        std::path::absolute(env::var_os("CARGO_TARGET_DIR").map_or(Path::new(HERE).join("target"), PathBuf::from))?;
     let status = Command::new(env!("CARGO"))
         .args(["build", "--release", "--package", "tilewright-web-model", "--target", TARGET, "--target-dir"])
         .arg(&built)
@@ -39,7 +41,12 @@ fn build() -> Result<PathBuf> {
 
     let site = built.join("site");
     let module = built.join(TARGET).join("release/digits.wasm");
-    Bindgen::new().input_path(module).web(true)?.omit_default_module_path(false).remove_name_section(true).generate(&site)?;
+    Bindgen::new()
+        .input_path(module)
+        .web(true)?
+        .omit_default_module_path(false)
+        .remove_name_section(true)
+        .generate(&site)?;
     for file in Path::new(HERE).join("page").read_dir()? {
         let file = file?;
         fs::copy(file.path(), site.join(file.file_name()))?;
@@ -57,5 +64,8 @@ fn respond(site: &Path, url: &str) -> Option<Response<fs::File>> {
         "wasm" => "application/wasm",
         _ => return None,
     };
-    Some(Response::from_file(fs::File::open(path).ok()?).with_header(Header::from_bytes("Content-Type", content_type).ok()?))
+    Some(
+        Response::from_file(fs::File::open(path).ok()?)
+            .with_header(Header::from_bytes("Content-Type", content_type).ok()?),
+    )
 }

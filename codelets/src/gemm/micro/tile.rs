@@ -71,6 +71,7 @@ impl Tile<'_> {
         for segment in self.segments {
             let mut a = self.a.wrapping_offset(segment.a);
             let mut b = self.b.wrapping_add(segment.b);
+            let mut left = segment.length;
             macro_rules! step {
                 ($a_step:expr, $b_step:expr $(, $stepped:ident)*) => {{
                     let mut columns = [simd.splat(0.0); VECTORS];
@@ -100,7 +101,7 @@ impl Tile<'_> {
             // The pointers that are listed last have steps that are not constants.
             macro_rules! in_fours {
                 ($prefetcher:ident, $a_step:expr, $b_step:expr $(, $stepped:ident)*) => {
-                    for _ in 0..segment.length / 4 {
+                    for _ in 0..left / 4 {
                         step!($a_step, $b_step $(, $stepped)*);
                         step!($a_step, $b_step $(, $stepped)*);
                         step!($a_step, $b_step $(, $stepped)*);
@@ -109,7 +110,6 @@ impl Tile<'_> {
                     }
                 };
             }
-            let mut left = segment.length;
             if const { M::BY_LANE && AXIS == COLUMNS && M::Simd::LANES == 4 } && segment.a_step == 1 {
                 for _ in 0..left / 4 {
                     let mut words = [simd.splat(0.0); ROWS];
@@ -139,7 +139,7 @@ impl Tile<'_> {
             }
             // With 16 registers, a step has so few multiply-adds that the loop's own instructions count. They slow it by up to
             // a fifth on a narrow core, or on one that another thread shares.
-            if const { AXIS == COLUMNS && SPLIT == 2 && VECTORS == 2 && ROWS == 6 && is_common::<M::Simd>() }
+            if const { !M::BY_LANE && AXIS == COLUMNS && SPLIT == 2 && VECTORS == 2 && ROWS == 6 && is_common::<M::Simd>() }
                 && let Some(prefetcher) = &mut prefetcher
                 && prefetcher.is_slow()
             {

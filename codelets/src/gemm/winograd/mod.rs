@@ -18,7 +18,9 @@ macro_rules! with_form {
     };
     ($form:expr, $lines:ident, $columns:ident, $body:expr, $($name:ident)*) => {
         match $form {
-            $(Form::$name => {
+            $(Form::$name => if const { !Form::$name.has_kernels() } {
+                panic!("this build has no kernels for Winograd's form {}", stringify!($name))
+            } else {
                 const $lines: usize = Form::$name.points()[0];
                 const $columns: usize = Form::$name.points()[1];
                 $body
@@ -107,6 +109,16 @@ impl Form {
     /// The kernel's size, likewise.
     pub fn taps(self) -> [usize; 2] {
         self.points().map(taps)
+    }
+
+    /// Whether this build has its transforms. A generated crate has only those of its model.
+    const fn has_kernels(self) -> bool {
+        match self {
+            Self::Square2 => cfg!(feature = "winograd-2x2"),
+            Self::Square4 => cfg!(feature = "winograd-4x4"),
+            Self::Line3 => cfg!(feature = "winograd-3"),
+            Self::Line5 => cfg!(feature = "winograd-5"),
+        }
     }
 
     /// The elements of a transformed patch.

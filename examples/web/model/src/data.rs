@@ -11,7 +11,8 @@ pub fn split() -> (Vec<Example>, Vec<Example>) {
     let mut training_rows = Vec::new();
     let mut test_rows = Vec::new();
     for (index, line) in include_str!("../../../digits/digits.csv").lines().enumerate() {
-        let numbers: Vec<u8> = line.split(',').map(|text| text.parse().expect("the file holds small numbers")).collect();
+        let numbers: Vec<u8> =
+            line.split(',').map(|text| text.parse().expect("the file holds small numbers")).collect();
         let example = (std::array::from_fn(|pixel| f32::from(numbers[pixel]) / 16.0), numbers[PIXELS].into());
         if index % 5 == 0 { &mut test_rows } else { &mut training_rows }.push(example);
     }
