@@ -130,3 +130,23 @@ fn an_onnx_model_runs_and_compiles_to_a_saved_program() {
         assert!(status == 2 && printed.contains(mention), "{words}: {printed}");
     }
 }
+
+#[test]
+fn a_saved_program_becomes_a_crate() {
+    let folder = prepared([2, 0]);
+    let (status, text) = run(folder.path(), "compile model.tw --emit rust --inputs in.safetensors -o looks-up");
+    assert_eq!(status, 0, "{text}");
+    let read = |file: &str| fs::read_to_string(folder.path().join("looks-up").join(file)).unwrap();
+    assert!(read("src/lib.rs").contains("pub fn look_up(&mut self, x: &[f32; 2], rows: &[u32; 2])"));
+    assert!(read("Cargo.toml").contains("name = \"looks_up\"") && !read("Cargo.toml").contains("path ="));
+
+    for (flags, message) in [
+        ("--emit rust -o .", "is no generated crate"),
+        ("--emit rust -o other --isa portable", "a crate picks its instruction set"),
+        ("--emit rust -o other --tilewright-path .", "is no checkout"),
+        ("-o other.tw --tilewright-path .", "add --emit rust"),
+    ] {
+        let (status, text) = run(folder.path(), &format!("compile model.tw {flags}"));
+        assert!(status == 2 && text.contains(message), "{flags}: {status}, {text}");
+    }
+}

@@ -6,7 +6,7 @@ use std::{env, ffi::OsString, process::exit};
 
 use tilewright::prelude::*;
 
-const USAGE: &str = "Usage: digits [WEIGHTS.safetensors] [--export MODEL.onnx]";
+const USAGE: &str = "Usage: digits [WEIGHTS.safetensors] [--export MODEL.onnx] [--save PROGRAM.tw]";
 const BATCH: usize = 32;
 const EPOCHS: usize = 20;
 
@@ -67,15 +67,16 @@ fn shuffle<T>(items: &mut [T], state: &mut u64) {
     }
 }
 
-/// Where the weights go, and where the network for one picture goes.
-fn paths() -> (Option<OsString>, Option<OsString>) {
-    let mut weights = None;
-    let mut model = None;
+/// Where the weights go, the network for one picture, and all three programs.
+fn paths() -> [Option<OsString>; 3] {
+    let [mut weights, mut model, mut programs] = [None, None, None];
     let mut words = env::args_os().skip(1);
     while let Some(word) = words.next() {
         match word.to_str().and_then(|text| text.split_once('=')) {
             Some(("--export", path)) => model = Some(path.into()),
+            Some(("--save", path)) => programs = Some(path.into()),
             _ if word == "--export" && words.len() > 0 => model = words.next(),
+            _ if word == "--save" && words.len() > 0 => programs = words.next(),
             _ if weights.is_none() && !word.as_encoded_bytes().starts_with(b"-") => weights = Some(word),
             _ if word == "--help" || word == "-h" => {
                 println!("{USAGE}");
@@ -87,11 +88,11 @@ fn paths() -> (Option<OsString>, Option<OsString>) {
             }
         }
     }
-    (weights, model)
+    [weights, model, programs]
 }
 
 fn main() -> Result<()> {
-    let (weights_path, model_path) = paths();
+    let [weights_path, model_path, programs_path] = paths();
     let mut training_rows = Vec::new();
     let mut test_rows = Vec::new();
     for (index, line) in include_str!("digits.csv").lines().enumerate() {
@@ -118,6 +119,9 @@ fn main() -> Result<()> {
     }
     if let Some(path) = weights_path {
         session.save_weights(path)?;
+    }
+    if let Some(path) = programs_path {
+        session.save(path)?;
     }
     if let Some(path) = model_path {
         #[cfg(feature = "onnx")]

@@ -6,6 +6,7 @@ use std::path::Path;
 use tilewright::ErrorKind;
 use tilewright::generate::Generator;
 use tilewright::onnx::Model;
+use tilewright::plan::{Constraints, Method, Pass};
 use tilewright::prelude::*;
 use tilewright::tile::{View, ViewMut};
 
@@ -127,6 +128,30 @@ fn programs_of_every_element_type_become_one_crate() {
         &source,
         &["pub type_1: &'a [f32; 37]", "by: i32", "pub fn read_1(", "avx512-bf16.plan", "neon-slow-bf16.plan"],
     );
+}
+
+#[test]
+fn a_crate_has_the_forms_of_winograds_method_that_it_uses() {
+    let graph = Graph::new();
+    let cases: [(_, &[usize]); 4] = [
+        (Method::Winograd, &[3, 3]),
+        (Method::WideWinograd, &[3, 3]),
+        (Method::WideWinograd, &[3]),
+        (Method::WideWinograd, &[5]),
+    ];
+    for (index, (method, kernel)) in cases.into_iter().enumerate() {
+        let windows = Vec::from_iter(kernel.iter().map(|taps| Window::new().input_padding(taps / 2, taps / 2)));
+        let convolution = Convolution::new(windows).constrain(Pass::Forward, Constraints::new().method(method));
+        let x = graph.input_with_shape::<f32>(&format!("x{index}"), &[&[1, 17], &[9, 10][..kernel.len()]].concat());
+        let weights =
+            graph.variable_with_shape::<f32>(&format!("w{index}"), &[&[19, 17], kernel].concat(), Init::uniform(0.3));
+        graph.program(
+            &format!("convolve{index}"),
+            sequence![upload(x), download::<f32, _>(convolution.forward(x, weights))],
+        );
+    }
+    let [manifest, _] = write("winograd", Generator::new(&graph.build(&options()).unwrap()));
+    assert_mentions(&manifest, &["winograd-2x2", "winograd-4x4", "winograd-3", "winograd-5"]);
 }
 
 #[test]

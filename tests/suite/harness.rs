@@ -12,6 +12,15 @@ pub fn every_isa() -> impl Iterator<Item = Options> {
     Isa::available().zip([7, 16, 3]).map(|(isa, tiles)| Options::new().isa(isa).tiles(tiles).threads(2))
 }
 
+/// The bytes of a file in `tests/`.
+pub fn test_file(name: &str) -> Vec<u8> {
+    let path = format!("{}/tests/{name}", env!("CARGO_MANIFEST_DIR"));
+    #[cfg(target_family = "wasm")]
+    return tilewright_wasm_test::read_file(&path);
+    #[cfg(not(target_family = "wasm"))]
+    std::fs::read(path).unwrap()
+}
+
 pub fn narrow<T: Float>(values: &[f32]) -> Vec<T> {
     values.iter().map(|&value| T::from_f32(value)).collect()
 }

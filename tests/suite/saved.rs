@@ -274,7 +274,8 @@ fn the_program_of_every_format_version_opens() {
     if std::env::var_os("WRITE_STORED_FILES").is_some() && !file.exists() {
         session.save(&file).unwrap();
     }
-    let loaded = results(&mut Compiled::load(file, &Options::new().tiles(3)).unwrap().start().unwrap());
+    let stored = test_file("stored/program-1.tw");
+    let loaded = results(&mut Compiled::load_from(&stored[..], &Options::new().tiles(3)).unwrap().start().unwrap());
     assert_close("the results", &loaded, &results(&mut session), 1e-5);
 }
 

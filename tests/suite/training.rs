@@ -31,13 +31,13 @@ fn same_bits_everywhere<T: Float>() {
     let train = train::<T>(&graph, &net, &Adam::new(&graph, 3e-3));
     let pixels = Random(1).floats(18 * 3 * 144);
     let labels = std::array::from_fn::<_, 18, _>(|row| row as u32 % 5);
-    let folder = tempfile::tempdir().unwrap();
     let trained = |options: Options| {
         let mut session = graph.compile_with(&options).unwrap();
         let losses: Vec<f32> = (0..4).map(|_| session.run(&train, (&pixels, &labels)).unwrap()).collect();
         assert!(losses[3] < 0.8 * losses[0], "{losses:?}");
-        session.save_weights(folder.path().join("weights")).unwrap();
-        std::fs::read(folder.path().join("weights")).unwrap()
+        let mut weights = Vec::new();
+        session.save_weights_to(&mut weights).unwrap();
+        weights
     };
     for isa in Isa::available() {
         let first = trained(Options::new().isa(isa).threads(1).tiles(1));

@@ -70,7 +70,7 @@ impl Source<'_> {
                 with_simd!(cpu, |simd| load_floats::<_, T>(simd, cast_slice(bytes), step, rows, columns, register))
             }),
             Slot::Integer(register) => {
-                with_integer!(dtype, |T| { load_integers::<T>(cpu, cast_slice(bytes), step, rows, columns, register) })
+                with_integer!(dtype, |T| load_integers::<T>(cpu, cast_slice(bytes), step, rows, columns, register))
             }
         }
     }

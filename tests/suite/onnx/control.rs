@@ -7,7 +7,7 @@ use tilewright::prelude::*;
 use tilewright::{Compiled, ErrorKind, Isa, Optimisation};
 
 use super::builder::*;
-use crate::harness::{Any, assert_close, assert_mentions, compile_error, every_isa, ramp, widen};
+use crate::harness::{Any, assert_close, assert_mentions, compile_error, every_isa, ramp, test_file, widen};
 use crate::reference::Random;
 
 /// `y = If(condition)`, whose branches both call their result `r`.
@@ -356,5 +356,6 @@ fn a_stored_program_with_control_flow_opens() {
     if std::env::var_os("WRITE_STORED_FILES").is_some() && !file.exists() {
         nested(",,x").inference().build(&Options::new().isa(Isa::Portable).tiles(2)).unwrap().save(&file).unwrap();
     }
-    check_nested(&mut Compiled::load(file, &Options::new().tiles(3)).unwrap().start().unwrap());
+    let stored = test_file("stored/program-1-control-flow.tw");
+    check_nested(&mut Compiled::load_from(&stored[..], &Options::new().tiles(3)).unwrap().start().unwrap());
 }

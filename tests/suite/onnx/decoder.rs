@@ -1,7 +1,6 @@
 //! Exported decoders, with their pasts tied to a cache.
 
 use std::ops::Range;
-use std::path::Path;
 
 use safetensors::SafeTensors;
 use tilewright::onnx::{Conversation, Decoder, Model};
@@ -10,7 +9,7 @@ use tilewright::{Inputs, Outputs};
 
 use super::builder::*;
 use super::formula::noise;
-use crate::harness::{assert_close, assert_mentions, every_isa, widen};
+use crate::harness::{assert_close, assert_mentions, every_isa, test_file, widen};
 
 const LENGTH: usize = 12;
 const WORDS: usize = 40;
@@ -31,14 +30,18 @@ fn part<T: Copy>(all: &[T], positions: &Range<usize>) -> Vec<T> {
 
 impl Recorded {
     fn new(name: &str) -> Self {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pytorch/decoders");
-        let bytes = std::fs::read(folder.join("exported.safetensors")).unwrap();
+        let bytes = test_file("pytorch/decoders/exported.safetensors");
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let data = |name: &str| file.tensor(name).unwrap().data();
         let [tokens, mask] = ["input_ids", "attention_mask"]
             .map(|name| data(name).as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect());
         let logits = data(name).as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
-        Self { model: Model::open(folder.join(name).with_extension("onnx")).unwrap(), tokens, mask, logits }
+        Self {
+            model: Model::from_bytes(test_file(&format!("pytorch/decoders/{name}.onnx"))).unwrap(),
+            tokens,
+            mask,
+            logits,
+        }
     }
 
     /// Feeds these positions, and compares the logits of those that are no padding.

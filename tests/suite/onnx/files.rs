@@ -155,7 +155,8 @@ fn what_is_beyond_a_limit_is_refused() {
             .inference()
     };
     assert_mentions(&refusal(filled(&[1; 17])), &["rank 17", "16"]);
-    assert_mentions(&refusal(filled(&[1 << 31, 1 << 31, 1 << 31])), &["4294967295 elements"]);
+    let limit = if usize::BITS == 32 { "too big for a 32-bit machine" } else { "4294967295 elements" };
+    assert_mentions(&refusal(filled(&[1 << 31, 1 << 31, 1 << 31])), &[limit]);
     let cycle = model(13, &[node("Neg", "y", "x", &[]), node("Neg", "x", "y", &[]), output("y")]);
     assert_mentions(&refusal(cycle.inference()), &["its own result"]);
 }

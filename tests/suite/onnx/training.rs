@@ -1,20 +1,17 @@
 //! Imported models as modules.
 
-use std::path::Path;
-
 use safetensors::SafeTensors;
 use tilewright::onnx::{Model, Network};
 use tilewright::prelude::*;
 
 use super::builder::*;
-use crate::harness::{Any, assert_close, assert_mentions, compile_error, every_isa, widen};
+use crate::harness::{Any, assert_close, assert_mentions, compile_error, every_isa, test_file, widen};
 
 /// A shape, and the elements.
 type Recorded = (Vec<usize>, Vec<f32>);
 
 pub fn recorded(name: &str) -> (Model, impl Fn(&str) -> Option<Recorded>) {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pytorch").join(name);
-    let bytes = std::fs::read(path.with_extension("safetensors")).unwrap();
+    let bytes = test_file(&format!("pytorch/{name}.safetensors"));
     let tensor = move |name: &str| {
         let view = SafeTensors::deserialize(&bytes).unwrap().tensor(name).ok()?;
         Some((
@@ -22,7 +19,7 @@ pub fn recorded(name: &str) -> (Model, impl Fn(&str) -> Option<Recorded>) {
             view.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
         ))
     };
-    (Model::open(path.with_extension("onnx")).unwrap(), tensor)
+    (Model::from_bytes(test_file(&format!("pytorch/{name}.onnx"))).unwrap(), tensor)
 }
 
 #[test]

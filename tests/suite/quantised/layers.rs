@@ -5,7 +5,7 @@ use tilewright::prelude::*;
 use tilewright::shape::AnyDim;
 use tilewright::{Optimisation, Quantisation};
 
-use super::reference::{WIDTHS, Width, linear, save_floats};
+use super::reference::{WIDTHS, Width, linear, weights_file};
 use crate::harness::{Any, assert_close, assert_mentions, compile_error, every_isa, widen};
 use crate::reference::Random;
 
@@ -38,10 +38,9 @@ impl Applied {
     }
 
     fn start(&self, options: &Options, weights: &[(&str, &[usize], &[f32])]) -> Session {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        save_floats(file.path(), weights);
+        let file = weights_file(weights);
         let mut session = self.graph.compile_with(options).unwrap();
-        session.load_weights(file.path()).unwrap();
+        session.load_weights_from(&file[..]).unwrap();
         session
     }
 
@@ -209,9 +208,8 @@ fn mistakes_are_named() {
     let mut session = applied.graph.compile().unwrap();
     session.write(applied.x, [1.0; 40]).unwrap();
     assert_mentions(&session.run(&applied.program, ()).unwrap_err().to_string(), &["net.weight", "load"]);
-    let file = tempfile::NamedTempFile::new().unwrap();
     for (shape, value, cause) in [([3, 40], f32::INFINITY, "infinity"), ([40, 3], 1.0, "[40, 3]")] {
-        save_floats(file.path(), &[("net.weight", &shape, &[value; 120]), ("net.bias", &[3], &[0.0; 3])]);
-        assert_mentions(&session.load_weights(file.path()).unwrap_err().to_string(), &["net.weight", cause]);
+        let file = weights_file(&[("net.weight", &shape, &[value; 120]), ("net.bias", &[3], &[0.0; 3])]);
+        assert_mentions(&session.load_weights_from(&file[..]).unwrap_err().to_string(), &["net.weight", cause]);
     }
 }

@@ -1,7 +1,5 @@
 //! Rounding as the manual describes it.
 
-use std::path::Path;
-
 use safetensors::{Dtype, tensor::TensorView};
 use tilewright::Quantisation;
 
@@ -86,12 +84,12 @@ pub fn linear(x: &[f32], weights: &[f32], terms: usize) -> Vec<f64> {
     x.chunks(terms).flat_map(|row| weights.chunks(terms).map(move |own| dot(row, own))).collect()
 }
 
-pub fn save_floats(path: &Path, tensors: &[(&str, &[usize], &[f32])]) {
+pub fn weights_file(tensors: &[(&str, &[usize], &[f32])]) -> Vec<u8> {
     let bytes =
         Vec::from_iter(tensors.iter().map(|(.., data)| Vec::from_iter(data.iter().flat_map(|x| x.to_le_bytes()))));
     let views = tensors
         .iter()
         .zip(&bytes)
         .map(|(&(name, shape, _), bytes)| (name, TensorView::new(Dtype::F32, shape.into(), bytes).unwrap()));
-    std::fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
+    safetensors::serialize(views, None).unwrap()
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 use tilewright::Quantisation;
 use tilewright::prelude::*;
 
-use super::reference::{WIDTHS, linear, save_floats};
+use super::reference::{WIDTHS, linear, weights_file};
 use crate::harness::{assert_close, assert_mentions, compile_error, every_isa, narrow, widen};
 use crate::reference::Random;
 
@@ -35,8 +35,7 @@ fn gathers_from_panels(compiled: &Compiled) -> bool {
 
 /// `request` makes the table hold `held`, and its product sees its other side as `seen` makes it.
 fn check_table(weights: &[f32], request: impl Fn(&Graph), held: &[f32], seen: impl Fn(&[f32]) -> Vec<f32>) -> Result {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    save_floats(file.path(), &[("weight", &[WORDS, WIDTH], weights)]);
+    let file = weights_file(&[("weight", &[WORDS, WIDTH], weights)]);
     let graph = Graph::new();
     request(&graph);
     let program = rows_and_logits(&graph, &graph.module(""));
@@ -45,7 +44,7 @@ fn check_table(weights: &[f32], request: impl Fn(&Graph), held: &[f32], seen: im
     for options in every_isa() {
         let mut session = graph.compile_with(&options)?;
         assert!(gathers_from_panels(session.compiled()), "the gather reads no panels:\n{session}");
-        session.load_weights(file.path())?;
+        session.load_weights_from(&file[..])?;
         let (rows, logits) = session.run(&program, (TOKENS, &x))?;
         assert_close("the rows", &widen(rows), &widen(&expected), 1e-6);
         assert_close("the logits", &widen(logits), &linear(&seen(&x), held, WIDTH), 1e-5);
@@ -88,8 +87,7 @@ fn a_gradient_keeps_no_floats_of_a_large_frozen_layer() -> Result {
         layer.forward(x).sum_all().backward(x).of(x)
     }
     let weights = Random(5).floats(WORDS * WIDTH);
-    let file = tempfile::NamedTempFile::new().unwrap();
-    save_floats(file.path(), &[("weight", &[WORDS, WIDTH], &weights)]);
+    let file = weights_file(&[("weight", &[WORDS, WIDTH], &weights)]);
     for (width, options) in WIDTHS.into_iter().flat_map(|width| every_isa().map(move |options| (width, options))) {
         let graph = Graph::new();
         graph.quantise("", width.quantisation());
@@ -97,7 +95,7 @@ fn a_gradient_keeps_no_floats_of_a_large_frozen_layer() -> Result {
         let gradient = gradient(&graph, &graph.add("", Linear::new().without_bias()));
         let mut session = graph.compile_with(&options)?;
         assert_mentions(&session.to_string(), &["bwd: widen"]);
-        session.load_weights(file.path())?;
+        session.load_weights_from(&file[..])?;
         let held = widen(&width.weights(&weights, WIDTH));
         let slopes = Vec::from_iter((0..3 * WIDTH).map(|at| held.iter().skip(at % WIDTH).step_by(WIDTH).sum()));
         assert_close("the gradient", &widen(session.run(&gradient, [1.0; 3 * WIDTH])?), &slopes, 1e-5);
@@ -107,8 +105,7 @@ fn a_gradient_keeps_no_floats_of_a_large_frozen_layer() -> Result {
 
 #[test]
 fn rotated_codes_are_not_taken_for_plain_ones() -> Result {
-    let [floats, codes] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
-    save_floats(floats.path(), &[("weight", &[WORDS, WIDTH], &Random(6).floats(WORDS * WIDTH))]);
+    let floats = weights_file(&[("weight", &[WORDS, WIDTH], &Random(6).floats(WORDS * WIDTH))]);
     let start = |quantisation: Quantisation| {
         let graph = Graph::new();
         graph.quantise("", quantisation);
@@ -116,13 +113,14 @@ fn rotated_codes_are_not_taken_for_plain_ones() -> Result {
         graph.compile().map(|session| (session, program))
     };
     let (mut session, program) = start(Quantisation::int8_rotated())?;
-    session.load_weights(floats.path())?;
-    session.save_weights(codes.path())?;
+    session.load_weights_from(&floats[..])?;
+    let mut codes = Vec::new();
+    session.save_weights_to(&mut codes)?;
     let (mut again, same) = start(Quantisation::int8_rotated())?;
-    again.load_weights(codes.path())?;
+    again.load_weights_from(&codes[..])?;
     let inputs = (TOKENS, [0.5; 2 * WIDTH]);
     assert_eq!(again.run(&same, inputs)?, session.run(&program, inputs)?);
-    let error = start(Quantisation::int8())?.0.load_weights(codes.path()).unwrap_err();
+    let error = start(Quantisation::int8())?.0.load_weights_from(&codes[..]).unwrap_err();
     assert_mentions(&error.to_string(), &["extra: `weight_rotated_scale`"]);
     Ok(())
 }

@@ -43,7 +43,6 @@ fn error(y: &[f32], targets: &[f32]) -> f32 {
 #[test]
 fn a_model_runs_as_integers_with_the_results_that_training_saw() -> Result {
     let (x, targets) = data();
-    let file = tempfile::NamedTempFile::new().unwrap();
     for (width, options) in WIDTHS.into_iter().flat_map(|width| every_isa().map(move |options| (width, options))) {
         let graph = Graph::new();
         graph.quantise("net", width.quantisation().simulated());
@@ -52,7 +51,8 @@ fn a_model_runs_as_integers_with_the_results_that_training_saw() -> Result {
         let errors: Vec<f32> =
             (0..60).map(|_| Ok(error(session.run(&step, (&x, &targets))?, &targets))).collect::<Result<_>>()?;
         assert!(errors[59] < 0.02 * errors[0], "{errors:?}");
-        session.save_weights(file.path())?;
+        let mut file = Vec::new();
+        session.save_weights_to(&mut file)?;
         let seen = session.run(&step, (&x, &targets))?.to_vec();
 
         let graph = Graph::new();
@@ -60,7 +60,7 @@ fn a_model_runs_as_integers_with_the_results_that_training_saw() -> Result {
         let program = predict(&graph, &graph.module("net"));
         let mut session = graph.compile_with(&options)?;
         assert_mentions(&session.to_string(), &["int8 conv", width.product()]);
-        session.load_weights(file.path())?;
+        session.load_weights_from(&file[..])?;
         assert_eq!(session.run(&program, &x)?, seen, "{width:?}");
     }
     Ok(())
@@ -69,17 +69,17 @@ fn a_model_runs_as_integers_with_the_results_that_training_saw() -> Result {
 #[test]
 fn a_layer_learns_through_frozen_ones() -> Result {
     let (x, targets) = data();
-    let file = tempfile::NamedTempFile::new().unwrap();
     let floats = Graph::new();
     predict(&floats, &floats.module("net"));
-    floats.compile()?.save_weights(file.path())?;
+    let mut file = Vec::new();
+    floats.compile()?.save_weights_to(&mut file)?;
 
     let graph = Graph::new();
     graph.quantise("net", Quantisation::int4().except("first"));
     let net: Net = graph.module("net");
     let step = train(&graph, &net, &Adam::new(&graph, 0.03));
     let mut session = graph.compile()?;
-    session.load_weights(file.path())?;
+    session.load_weights_from(&file[..])?;
     let codes = session.compiled().tensor::<u8, AnyShape>("net.hidden.weight")?;
     let before = session.read(codes)?.to_vec();
     let errors: Vec<f32> =

@@ -33,7 +33,7 @@ fn repeat(n: &Node<'_>) -> Result<Vec<Item>> {
         return Ok(results);
     }
     let count = match n.optional(0)?.map(Tensor::one_integer).transpose() {
-        Ok(count) => count.map_or(usize::MAX, |count| count.max(0) as usize),
+        Ok(count) => count.map_or(usize::MAX, |count| saturated(count.max(0))),
         Err(unknown) => {
             return as_while(n, None)
                 .inspect_err(|_| n.lacks_elements.set(true))
@@ -151,7 +151,7 @@ fn as_while<'a>(n: &Node<'a>, known_count: Option<usize>) -> Result<Vec<Item>> {
     let states = importer.as_narrow_as(states, &initial);
     let stepped = run_body(n, states[1], &items(&states[2..]))?;
     // Exporters write the largest `i64` for "no count".
-    if stepped.again.known() == Some(1.0) && known_count.is_some_and(|count| count as u64 >= i64::MAX as u64) {
+    if stepped.again.known() == Some(1.0) && known_count.is_some_and(|count| count >= saturated(i64::MAX)) {
         fail!(Graph, "it has no count, and its condition is always true");
     }
     let counter = states[1].map(|counter| counter + 1.0)?;
@@ -196,4 +196,9 @@ fn empty_outputs<'a>(n: &Node<'a>) -> Result<Vec<Tensor<'a>>> {
     let Stepped { outputs, .. } = run_body(n, n.importer.table(&[], |_| 0i64)?, first_states(n))?;
     let empty = |output: Tensor<'a>| n.importer.full(output.dtype(), &[&[0], &output.shape()[..]].concat(), 0.0);
     outputs.into_iter().map(empty).collect()
+}
+
+/// On 32 bits, a count that does not fit is as good as none.
+fn saturated(count: i64) -> usize {
+    usize::try_from(count).unwrap_or(usize::MAX)
 }

@@ -196,7 +196,7 @@ impl<'a> Scheme<'a> {
     fn split_cycles(&self, machine: &Machine, row_parts: usize, column_parts: usize) -> f64 {
         let bands = self.patches.bands().iter().product::<usize>();
         let panels = self.columns.panels().div_ceil(column_parts);
-        let patches = (self.patches.count() * bands.div_ceil(row_parts)) as f64 / bands as f64;
+        let patches = self.patches.count() as f64 * bands.div_ceil(row_parts) as f64 / bands as f64;
         let blocks = (patches / self.patches_at_once(machine, panels) as f64).ceil();
         let block = patches / blocks;
         let depth = self.depth() as f64;
