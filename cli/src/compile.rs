@@ -14,8 +14,8 @@ use crate::runtime::WinogradFlag;
 use crate::source::Source;
 
 #[derive(Args, Debug)]
-#[command(after_help = "Examples: tilewright compile model.onnx --dim batch=1 -o model.tw
-          tilewright compile model.onnx --dim batch=1 --emit rust -o model")]
+#[command(after_help = "Example: tilewright compile model.onnx --dim batch=1 -o model.tw
+     or: tilewright compile model.onnx --dim batch=1 --emit rust -o model")]
 pub struct Flags {
     #[command(flatten)]
     source: Source,

@@ -21,8 +21,8 @@ use tilewright_onnx::Model;
 use tilewright_runtime::{DType, Element, Error, Result, fail};
 use tilewright_session::{Options, replace_file};
 
-/// Data that were given for the test's inputs, by name.
-type Samples = BTreeMap<String, (DType, Vec<u8>)>;
+/// Data that were given for the test's inputs, by name. Two programs may have different inputs of one name.
+type Samples = BTreeMap<String, Vec<(DType, Vec<u8>)>>;
 
 /// Each file's path within the folder, and its bytes.
 type Files = Vec<(String, Vec<u8>)>;
@@ -50,9 +50,9 @@ impl Generator {
         Self { checkout: Some(folder.into()), ..self }
     }
 
-    /// Gives the crate's test these data for the inputs of this name. Others get small floats, or ones.
+    /// Gives the crate's test these data for the inputs of this name that they fit. Others get small floats, or ones.
     pub fn sample<T: Element>(mut self, input: &str, data: impl HostData<T>) -> Self {
-        self.samples.insert(input.into(), (T::DTYPE, interop::bytes(&data).into_owned()));
+        self.samples.entry(input.into()).or_default().push((T::DTYPE, interop::bytes(&data).into_owned()));
         self
     }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use tilewright_compiler::Value;
-use tilewright_runtime::{Blob, Cpu, Result, fail};
+use tilewright_runtime::{Blob, Cpu, DType, Result, fail};
 use tilewright_session::{Compiled, Data, Extent, Streams, listed};
 use tilewright_standalone::testing::{Results, made_up};
 
@@ -48,28 +48,38 @@ impl Data for Input {
 impl Input {
     fn new(port: &Port, seed: u32, samples: &Samples) -> Result<Self> {
         let Port { name, ty, .. } = port;
-        let bytes = match samples.get(name) {
-            Some((dtype, bytes)) if *dtype == ty.dtype && bytes.len() == ty.bytes() => Blob::copy_of(bytes)?,
-            Some((dtype, bytes)) => {
-                fail!(
-                    Input,
-                    "the input `{name}` is {ty}, but its sample has {} of {dtype}",
-                    bytes.len() / dtype.bytes()
-                )
-            }
+        let given = samples.get(name).into_iter().flatten().rfind(|sample| fits(sample, port));
+        let bytes = match given {
+            Some((_, bytes)) => Blob::copy_of(bytes)?,
             None => made_up(ty.dtype, ty.elements(), seed)?,
         };
-        Ok(Self { seed, is_given: samples.contains_key(name), bytes, elements: ty.elements() })
+        Ok(Self { seed, is_given: given.is_some(), bytes, elements: ty.elements() })
     }
+}
+
+fn fits((dtype, bytes): &(DType, Vec<u8>), port: &Port) -> bool {
+    *dtype == port.ty.dtype && bytes.len() == port.ty.bytes()
+}
+
+/// Fails unless each sample fits some input of its name.
+fn check_samples(interface: &Interface, samples: &Samples) -> Result {
+    let inputs = || interface.programs.iter().flat_map(|program| &program.inputs);
+    for (name, given) in samples {
+        let named = || inputs().filter(|port| port.name == *name);
+        let Some(Port { ty, .. }) = named().next() else {
+            let names = BTreeSet::from_iter(inputs().map(|port| &*port.name));
+            fail!(Input, "a sample is given for `{}`, but the inputs are {}", name.escape_debug(), listed(names));
+        };
+        if let Some((dtype, bytes)) = given.iter().find(|sample| !named().any(|port| fits(sample, port))) {
+            fail!(Input, "the input `{name}` is {ty}, but its sample has {} of {dtype}", bytes.len() / dtype.bytes());
+        }
+    }
+    Ok(())
 }
 
 /// Runs the programs in their order, except those that need a tensor that none before them has left.
 pub fn run(compiled: &Compiled, interface: &Interface, samples: &Samples, rounds_coarsely: bool) -> Result<Test> {
-    let names =
-        BTreeSet::from_iter(interface.programs.iter().flat_map(|program| &program.inputs).map(|port| &*port.name));
-    if let Some(name) = samples.keys().find(|name| !names.contains(name.as_str())) {
-        fail!(Input, "a sample is given for `{}`, but the inputs are {}", name.escape_debug(), listed(names));
-    }
+    check_samples(interface, samples)?;
     let mut seeds = 0..;
     let mut left = BTreeSet::<Value>::new();
     let mut calls = Vec::new();

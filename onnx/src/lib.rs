@@ -4,6 +4,7 @@ mod decoder;
 mod export;
 mod external;
 mod file;
+mod folder_lock;
 mod import;
 mod inference;
 mod limits;

@@ -10,13 +10,14 @@
 //! | Replace `m.onnx.data` | The same |
 //! | Replace `m.onnx`, and remove the spare data | The new model, on the new `m.onnx.data` |
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{self, Path, PathBuf};
 
 use tilewright_runtime::{Result, fail};
 use tilewright_session::replace_file;
 
 use crate::file::Pieces;
+use crate::folder_lock::FolderLock;
 use crate::{external, limits, proto};
 
 /// The longest file name on the common file systems.
@@ -38,27 +39,6 @@ fn stem(path: &Path, more_bytes: usize) -> String {
 pub fn default_location(path: &Path) -> PathBuf {
     const SUFFIX: &str = ".data";
     (stem(path, SUFFIX.len()) + SUFFIX).into()
-}
-
-/// A lock on a model's folder, so that two saves of several steps do not mix their files. Where a folder cannot be
-/// opened or locked, saves go on without one.
-struct FolderLock(File);
-
-impl FolderLock {
-    fn wait(model: &Path) -> Option<Self> {
-        File::open(model.with_file_name(".")).ok().filter(|folder| folder.lock().is_ok()).map(Self)
-    }
-
-    fn if_free(model: &Path) -> Option<Self> {
-        File::open(model.with_file_name(".")).ok().filter(|folder| folder.try_lock().is_ok()).map(Self)
-    }
-}
-
-impl Drop for FolderLock {
-    fn drop(&mut self) {
-        // Closing the folder is not enough while a process that another thread has forked shares it.
-        let _ = self.0.unlock();
-    }
 }
 
 pub fn embedded(model: &proto::Model, path: &Path) -> Result {

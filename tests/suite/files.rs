@@ -78,13 +78,13 @@ fn twenty_steps_are_ten_a_checkpoint_a_new_process_and_ten_more() {
         steps(&mut session, &train, 10..20);
         return session.save_checkpoint(&file).unwrap();
     }
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     let (_, train, mut session) = trainer(&Options::new().seed(3));
     steps(&mut session, &train, 0..10);
     session.save_checkpoint(&file).unwrap();
     steps(&mut session, &train, 10..20);
     assert!(
-        child("files::twenty_steps_are_ten_a_checkpoint_a_new_process_and_ten_more", file.path())
+        child("files::twenty_steps_are_ten_a_checkpoint_a_new_process_and_ten_more", &file)
             .status()
             .unwrap()
             .success()
@@ -135,7 +135,7 @@ fn a_save_keeps_links_and_permissions_and_leaves_nothing_else() {
 
 #[test]
 fn a_bad_checkpoint_is_named_and_changes_nothing() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     let (_, train, mut session) = trainer(&Options::new());
     let good = state(&mut session);
     steps(&mut session, &train, 0..2);
@@ -160,7 +160,7 @@ fn a_bad_checkpoint_is_named_and_changes_nothing() {
         fs::write(&file, bytes).unwrap();
         let error = session.load_checkpoint(&file).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::File);
-        assert_mentions(&error.to_string(), &[part, &file.path().display().to_string()]);
+        assert_mentions(&error.to_string(), &[part, &file.display().to_string()]);
         assert!(state(&mut session) == before);
     }
     session.save_weights(&file).unwrap();
@@ -182,7 +182,7 @@ fn a_full_disk_is_an_error() {
 
 #[test]
 fn a_wrong_weights_file_lists_every_fault() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     let (net, _, mut session) = trainer(&Options::new());
     let halves = narrow::<f16>(&[1.0, 2.0, 3.0]).iter().flat_map(|half| half.to_le_bytes()).collect::<Vec<_>>();
     let huge = [1e300f64; 3].map(f64::to_le_bytes).concat();
@@ -213,7 +213,7 @@ fn a_wrong_weights_file_lists_every_fault() {
 
 #[test]
 fn weights_pass_through_any_float_type_and_a_checkpoint() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     let (net, train, mut session) = trainer(&Options::new());
     let first = session.read(net.conv.weight()).unwrap().to_vec();
     steps(&mut session, &train, 0..3);
@@ -242,7 +242,7 @@ fn weights_pass_through_any_float_type_and_a_checkpoint() {
 
 #[test]
 fn constant_weights_cannot_change() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     let (net, train, mut session) = trainer(&Options::new());
     session.save_weights(&file).unwrap();
     session.make_weights_constant();

@@ -12,6 +12,11 @@ pub fn every_isa() -> impl Iterator<Item = Options> {
     Isa::available().zip([7, 16, 3]).map(|(isa, tiles)| Options::new().isa(isa).tiles(tiles).threads(2))
 }
 
+/// An empty file that is removed with its path. It is not kept open, since wine would not let it be replaced.
+pub fn temporary_file() -> tempfile::TempPath {
+    tempfile::NamedTempFile::new().unwrap().into_temp_path()
+}
+
 /// The bytes of a file in `tests/`.
 pub fn test_file(name: &str) -> Vec<u8> {
     let path = format!("{}/tests/{name}", env!("CARGO_MANIFEST_DIR"));

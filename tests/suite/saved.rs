@@ -116,12 +116,12 @@ fn a_program_saved_for_avx512_runs_on_portable_code() {
         assert_eq!((loaded.isa(), loaded.tiles()), (Isa::Portable, 64));
         return assert_eq!(results(&mut loaded.start().unwrap()), expected);
     }
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     let compiled = build(&Options::new().isa(Isa::Avx512).tiles(64));
     assert_eq!(compiled.isa(), Isa::Avx512);
     compiled.save(&file).unwrap();
     assert!(
-        child("saved::a_program_saved_for_avx512_runs_on_portable_code", file.path())
+        child("saved::a_program_saved_for_avx512_runs_on_portable_code", &file)
             .env("TILEWRIGHT_ISA", "portable")
             .status()
             .unwrap()
@@ -136,7 +136,7 @@ fn compiling_twice_gives_the_same_bytes() {
 
 #[test]
 fn a_program_without_weights_asks_for_them() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     let compiled = build(&Options::new());
     let mut full = compiled.start().unwrap();
     full.save_weights(&file).unwrap();

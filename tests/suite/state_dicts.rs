@@ -8,7 +8,7 @@ use tilewright::ErrorKind;
 use tilewright::onnx::Model;
 use tilewright::prelude::*;
 
-use crate::harness::{assert_mentions, ramp};
+use crate::harness::{assert_mentions, ramp, temporary_file};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SHARDS: [&str; 2] = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
@@ -56,12 +56,12 @@ fn assert_loads(head: Head, path: &Path) {
 }
 
 /// A copy of a fixture in which one tensor has other bytes.
-fn altered(fixture_name: &str, name: &str, bytes: &[u8]) -> tempfile::NamedTempFile {
+fn altered(fixture_name: &str, name: &str, bytes: &[u8]) -> tempfile::TempPath {
     let original = fs::read(fixture(fixture_name)).unwrap();
     let mut tensors = SafeTensors::deserialize(&original).unwrap().tensors();
     let (_, tensor) = tensors.iter_mut().find(|(own, _)| own == name).unwrap();
     *tensor = TensorView::new(tensor.dtype(), tensor.shape().into(), bytes).unwrap();
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     fs::write(&file, safetensors::serialize(tensors, None).unwrap()).unwrap();
     file
 }
@@ -77,19 +77,19 @@ fn tied_halved_and_sharded_weights_load() {
 
 #[test]
 fn a_shared_layer_is_saved_under_each_name() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     // A saved program remembers the names too.
     session(Head::Shared).save(&file).unwrap();
     let mut shared = Compiled::load(&file, &Options::new()).unwrap().start().unwrap();
     shared.load_weights(fixture("save_model.safetensors")).unwrap();
     shared.save_weights(&file).unwrap();
 
-    let [ours, state_dict] = [file.path(), &fixture("both_names.safetensors")].map(|path| fs::read(path).unwrap());
+    let [ours, state_dict] = [&*file, &fixture("both_names.safetensors")].map(|path| fs::read(path).unwrap());
     let [ours, state_dict] = [&ours, &state_dict].map(|bytes| SafeTensors::deserialize(bytes).unwrap());
     assert_eq!(ours.len(), state_dict.len());
     assert!(state_dict.iter().all(|(name, tensor)| ours.tensor(name).unwrap() == tensor));
     for head in [Head::Shared, Head::Separate, Head::Unnamed] {
-        assert_loads(head, file.path());
+        assert_loads(head, &file);
     }
 }
 
@@ -148,7 +148,7 @@ fn a_fault_of_an_index_or_a_shard_is_named() {
 
 #[test]
 fn a_file_of_another_kind_is_told_for_what_it_is() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     let mut session = session(Head::Shared);
     for (bytes, parts) in [
         (fs::read(fixture("state.pt")).unwrap(), ["PyTorch", "safetensors.torch.save_file"]),

@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use tempfile::{Builder, NamedTempFile};
 use tilewright_runtime::{Error, Result};
@@ -57,12 +58,30 @@ fn replace(path: &Path, fill: Fill<'_>) -> Result {
     }
     write_buffered(temporary.as_file(), fill)?;
     temporary.as_file().sync_all()?;
-    // Unlike `persist`, this also replaces a file that a reader has open on Windows.
-    fs::rename(temporary.path(), &target)?;
+    rename(temporary.path(), &target)?;
     temporary.disable_cleanup(true);
     // Not every system can flush a folder, and the file is whole either way.
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(())
+}
+
+/// On Windows, a reader of the old file, such as a virus scanner, may keep it from being replaced until it has closed it.
+/// `persist` would fail even for the readers that allow it.
+fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    const PAUSE: Duration = Duration::from_millis(5);
+    const RETRIES: usize = if cfg!(windows) { 400 } else { 0 };
+    const ERROR_SHARING_VIOLATION: i32 = 32;
+    let is_held = |error: &io::Error| {
+        error.kind() == io::ErrorKind::PermissionDenied || error.raw_os_error() == Some(ERROR_SHARING_VIOLATION)
+    };
+    let mut outcome = fs::rename(from, to);
+    let mut retries = RETRIES;
+    while retries > 0 && outcome.as_ref().is_err_and(is_held) {
+        retries -= 1;
+        std::thread::sleep(PAUSE);
+        outcome = fs::rename(from, to);
+    }
+    outcome
 }
 
 fn write_buffered(file: &File, fill: Fill<'_>) -> Result {

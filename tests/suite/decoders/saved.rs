@@ -6,7 +6,7 @@ use tilewright::layers::{KeyValueCache, Rotary, rotary_frequencies};
 use tilewright::prelude::*;
 use tilewright::{Isa, Quantisation};
 
-use crate::harness::{assert_close, widen};
+use crate::harness::{assert_close, temporary_file, widen};
 
 #[derive(Module)]
 struct Net {
@@ -40,15 +40,15 @@ fn a_saved_program_goes_on_with_its_cache() -> Result {
         next(&graph, &graph.module("net"), &Cache::new(&graph, "cache", 1, 8), &graph.state("log", Init::zeros()));
     let mut session = graph.compile_with(&options)?;
     [3, 8, 0].into_iter().try_for_each(|token| session.run(&next, [token]).map(drop))?;
-    let file = tempfile::NamedTempFile::new().unwrap();
-    session.save(file.path())?;
+    let file = temporary_file();
+    session.save(&file)?;
     let expected = widen(session.run(&next, [5])?);
 
     let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/program-1-decoder.tw");
     if std::env::var_os("WRITE_STORED_FILES").is_some() && !stored.exists() {
-        std::fs::copy(file.path(), &stored).unwrap();
+        std::fs::copy(&file, &stored).unwrap();
     }
-    for (path, tiles) in [(file.path(), 2), (file.path(), 4), (&stored, 4)] {
+    for (path, tiles) in [(&*file, 2), (&*file, 4), (&stored, 4)] {
         let mut saved = Compiled::load(path, &options.clone().tiles(tiles))?.start()?;
         let next = saved.compiled().program::<Token, Logits>("next")?;
         assert_close("the next logits", &widen(saved.run(&next, [5])?), &expected, 1e-6);

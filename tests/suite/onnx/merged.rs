@@ -8,7 +8,7 @@ use tilewright::onnx::{Model, Network};
 use tilewright::prelude::*;
 
 use super::builder::*;
-use crate::harness::{assert_close, assert_mentions, widen};
+use crate::harness::{assert_close, assert_mentions, temporary_file, widen};
 
 const EXPORTS: [(&str, &str); 6] = [
     ("norms", "script"),
@@ -144,7 +144,7 @@ fn weights_and_checkpoints_of_the_merged_model_load() {
 
 #[test]
 fn a_file_that_lacks_one_separated_weight_is_refused() {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = temporary_file();
     let (_, mut session, _) = after_two_steps("norms", "script");
     session.save_weights(&file).unwrap();
     let bytes = fs::read(&file).unwrap();
