@@ -84,10 +84,7 @@ fn twenty_steps_are_ten_a_checkpoint_a_new_process_and_ten_more() {
     session.save_checkpoint(&file).unwrap();
     steps(&mut session, &train, 10..20);
     assert!(
-        child("files::twenty_steps_are_ten_a_checkpoint_a_new_process_and_ten_more", &file)
-            .status()
-            .unwrap()
-            .success()
+        child("files::twenty_steps_are_ten_a_checkpoint_a_new_process_and_ten_more", &file).status().unwrap().success()
     );
     assert!(fs::read(&file).unwrap() == state(&mut session));
 }
