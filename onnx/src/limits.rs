@@ -17,7 +17,7 @@ pub const VALUES: usize = 2_000_000;
 pub const NESTING: usize = 16;
 pub const RANK: usize = 16;
 /// Of one tensor.
-pub const ELEMENTS: usize = u32::MAX as usize;
+const ELEMENTS: u64 = u32::MAX as u64;
 /// Of a table of positions or weights that an operator needs, such as the result of `Range`.
 pub const TABLE: usize = 1 << 24;
 /// Along one axis of a convolution or a pooling, the taps of all distinct windows that overhang the data. A plan
@@ -35,7 +35,7 @@ pub fn check_file(bytes: u64) -> Result {
 /// A size that a model gives.
 pub fn size(number: i64) -> Result<usize> {
     match usize::try_from(number) {
-        Ok(size) if size <= ELEMENTS => Ok(size),
+        Ok(size) if size as u64 <= ELEMENTS => Ok(size),
         _ => fail!(Graph, "{number} is given as a size, but must be from 0 to {ELEMENTS}"),
     }
 }
@@ -53,7 +53,7 @@ pub fn check_shape(shape: &[usize]) -> Result {
     if shape.len() > RANK {
         fail!(Graph, "a tensor has the rank {}, and the limit is {RANK}", shape.len());
     }
-    if shape.iter().fold(1usize, |product, &size| product.saturating_mul(size.max(1))) > ELEMENTS {
+    if shape.iter().fold(1u64, |product, &size| product.saturating_mul(size.max(1) as u64)) > ELEMENTS {
         fail!(OutOfMemory, "a tensor has the shape {shape:?}, and the limit is {ELEMENTS} elements");
     }
     Ok(())

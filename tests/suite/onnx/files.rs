@@ -155,8 +155,10 @@ fn what_is_beyond_a_limit_is_refused() {
             .inference()
     };
     assert_mentions(&refusal(filled(&[1; 17])), &["rank 17", "16"]);
-    let limit = if usize::BITS == 32 { "too big for a 32-bit machine" } else { "4294967295 elements" };
-    assert_mentions(&refusal(filled(&[1 << 31, 1 << 31, 1 << 31])), &[limit]);
+    assert_mentions(&refusal(filled(&[1 << 31, 1 << 31, 1 << 31])), &["4294967295 elements"]);
+    if usize::BITS == 32 {
+        assert_mentions(&refusal(filled(&[1 << 15, 1 << 15])), &["too big for a 32-bit machine"]);
+    }
     let cycle = model(13, &[node("Neg", "y", "x", &[]), node("Neg", "x", "y", &[]), output("y")]);
     assert_mentions(&refusal(cycle.inference()), &["its own result"]);
 }

@@ -46,7 +46,9 @@ fn predict(net: &Net, x: Tensor![f32; 1, 1, 8, 8]) -> Tensor![f32; 1, 10] {
     classify(net, x).softmax::<1>()
 }
 
-type Labelled<Rows> = (Tensor![f32; Rows, 1, 8, 8], Tensor![u32; Rows]);
+type Pictures<Rows> = Tensor![f32; Rows, 1, 8, 8];
+type Labelled<Rows> = (Pictures<Rows>, Tensor![u32; Rows]);
+type Probabilities = Tensor![f32; 1, 10];
 
 /// The network with its data.
 #[wasm_bindgen]
@@ -54,7 +56,7 @@ pub struct Digits {
     session: Session,
     train: Program<Labelled<Const<BATCH>>, Tensor![f32]>,
     accuracy: Program<Labelled<TestRows>, Tensor![f32]>,
-    predict: Program<Tensor![f32; 1, 1, 8, 8], Tensor![f32; 1, 10]>,
+    predict: Program<Pictures<Const<1>>, Probabilities>,
     training_rows: Vec<Example>,
     test_rows: Vec<Example>,
     random: fastrand::Rng,
