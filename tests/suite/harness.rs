@@ -9,9 +9,7 @@ pub type Any<T> = Tensor<T, AnyShape>;
 
 /// Each instruction set of this CPU, with a number of tiles that divides few sizes.
 pub fn every_isa() -> impl Iterator<Item = Options> {
-    // A run on an imitation of AVX-512 need not repeat the others.
-    let count = if std::env::var_os("ONLY_FASTEST_ISA").is_some() { 1 } else { usize::MAX };
-    Isa::available().take(count).zip([7, 16, 3]).map(|(isa, tiles)| Options::new().isa(isa).tiles(tiles).threads(2))
+    Isa::available().zip([7, 16, 3]).map(|(isa, tiles)| Options::new().isa(isa).tiles(tiles).threads(2))
 }
 
 /// An empty file that is removed with its path. It is not kept open, since wine would not let it be replaced.
