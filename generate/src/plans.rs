@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tilewright_codelets::expr::Expr;
 use tilewright_compiler::{self as compiler, Machine, Role, Settings, Value};
-use tilewright_runtime::{ByteProduct, Executable, Isa, Result, Space, Step, Target, fail};
+use tilewright_runtime::{ByteProduct, Isa, Result, Target, fail};
 use tilewright_session::Compiled;
 use tilewright_standalone::__private::{Description, Output, Program, Source, Task, encode};
 use tilewright_standalone::Variable;
@@ -15,9 +15,6 @@ use crate::Files;
 use crate::interface::Interface;
 use crate::needs::Needs;
 use crate::weights::Weights;
-
-/// The fastest first, as a crate tries them.
-const INSTRUCTION_SETS: [Isa; 5] = [Isa::Avx512, Isa::Avx2, Isa::Neon, Isa::Simd128, Isa::Portable];
 
 /// Rust's linkers cannot place much more in one program on every platform.
 const MAX_WEIGHT_BYTES: usize = 1 << 30;
@@ -57,7 +54,7 @@ impl Plans {
         let mut needs = Needs::of_graph(compiled.graph())?;
         let mut weights = Weights::default();
         let mut plans = Vec::new();
-        for isa in INSTRUCTION_SETS {
+        for isa in Isa::ALL {
             let mut plan = |target: Target, needs: &mut Needs| {
                 let own = compiled.settings();
                 let settings = Settings { machine: Machine { target, ..own.machine }, is_terse: true, ..own.clone() };
@@ -109,24 +106,6 @@ fn extended(isa: Isa, needs: &Needs) -> Vec<Target> {
     targets.filter(|&target| target != Target::baseline(isa)).collect()
 }
 
-/// The bound buffers that the executable's program of this index touches.
-fn bound_by(executable: &Executable, program: usize) -> BTreeSet<usize> {
-    let mut buffers = Vec::new();
-    executable.programs[program].body.visit(&mut |step| match step {
-        Step::Phases(phases) => {
-            let vertices =
-                executable.phases[phases.clone()].iter().flat_map(|phase| &phase.tiles).flat_map(|work| &work.vertices);
-            buffers.extend(vertices.flat_map(|vertex| &vertex.operands).map(|operand| operand.region.buffer));
-        }
-        Step::Upload(_, buffer) | Step::Download(_, buffer) | Step::If(buffer, _) | Step::While(buffer, _) => {
-            buffers.push(*buffer)
-        }
-        _ => {}
-    });
-    let index = |space| if let Space::Bound(index) = space { Some(index) } else { None };
-    buffers.into_iter().filter_map(|buffer| index(executable.buffers[buffer.0].space)).collect()
-}
-
 /// Describes what the programs depend on, and adds its contents to `weights`.
 fn describe(
     compiled: &Compiled,
@@ -135,8 +114,8 @@ fn describe(
     weights: &mut Weights,
 ) -> Result<Description> {
     let graph = compiled.graph();
-    let mut used =
-        BTreeSet::from_iter((0..code.programs.len()).flat_map(|program| bound_by(&code.executable, program)));
+    let uses = (0..code.programs.len()).flat_map(|program| code.executable.bound_uses(program));
+    let mut used = BTreeSet::from_iter(uses.map(|used| used.index));
     let mut tasks = Vec::new();
     for task in code.hoisted.iter().rev() {
         if task.writes.iter().any(|result| used.contains(result)) {

@@ -40,7 +40,7 @@ pub use motion::{Motion, Trail};
 pub use region::{BufferId, Region};
 pub use remote_file::RemoteFile;
 pub use stopwatch::Stopwatch;
-pub use verify::Verified;
+pub use verify::{BoundUse, Verified};
 pub use vertex::{Kernel, MAX_OPERANDS, Operand, Operands, Output, Vertex};
 pub use view::{Transposed, View, ViewMut, positions};
 

@@ -19,8 +19,10 @@ pub struct Verified {
 
 /// What a program does to a bound buffer.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct BoundUse {
+pub struct BoundUse {
+    /// Its position among the bound buffers.
     pub index: usize,
+    /// Whether a step may change it.
     pub is_written: bool,
 }
 
@@ -29,7 +31,7 @@ impl Verified {
     pub fn new(executable: Arc<Executable>) -> Result<Self> {
         let cpu = verify(&executable)?;
         let widest_phase = executable.phases.iter().map(|phase| phase.tiles.len()).max().unwrap_or(0);
-        let bound = executable.programs.iter().map(|program| bound_uses(&executable, &program.body)).collect();
+        let bound = (0..executable.programs.len()).map(|program| executable.bound_uses(program)).collect();
         Ok(Self { executable, cpu, widest_phase, bound })
     }
 
@@ -57,27 +59,29 @@ impl Verified {
     }
 }
 
-/// Each bound buffer that a verified step uses, once.
-fn bound_uses(executable: &Executable, body: &Step) -> Vec<BoundUse> {
-    let mut uses = BTreeMap::<usize, bool>::new();
-    let mut note = |buffer: BufferId, writes: bool| {
-        if let Space::Bound(index) = executable.buffers[buffer.0].space {
-            *uses.entry(index).or_default() |= writes;
-        }
-    };
-    body.visit(&mut |step| match *step {
-        Step::Phases(ref phases) => {
-            let vertices = executable.phases[phases.clone()].iter().flat_map(|phase| &phase.tiles);
-            let operands = vertices.flat_map(|work| &work.vertices).flat_map(|vertex| &vertex.operands);
-            operands.for_each(|operand| note(operand.region.buffer, operand.writes));
-        }
-        Step::Download(_, buffer) | Step::If(buffer, _) | Step::While(buffer, _) => note(buffer, false),
-        Step::Upload(_, buffer) => note(buffer, true),
-        Step::Start(index) => note(executable.collectives[index].from, false),
-        Step::Finish(index) => note(executable.collectives[index].to, true),
-        Step::Sequence(_) | Step::Repeat(..) | Step::Loop(..) | Step::Labelled(..) | Step::Call(_) => {}
-    });
-    uses.into_iter().map(|(index, is_written)| BoundUse { index, is_written }).collect()
+impl Executable {
+    /// Each bound buffer that a program uses, once.
+    pub fn bound_uses(&self, program: usize) -> Vec<BoundUse> {
+        let mut uses = BTreeMap::<usize, bool>::new();
+        let mut note = |buffer: BufferId, writes: bool| {
+            if let Space::Bound(index) = self.buffers[buffer.0].space {
+                *uses.entry(index).or_default() |= writes;
+            }
+        };
+        self.programs[program].body.visit(&mut |step| match *step {
+            Step::Phases(ref phases) => {
+                let vertices = self.phases[phases.clone()].iter().flat_map(|phase| &phase.tiles);
+                let operands = vertices.flat_map(|work| &work.vertices).flat_map(|vertex| &vertex.operands);
+                operands.for_each(|operand| note(operand.region.buffer, operand.writes));
+            }
+            Step::Download(_, buffer) | Step::If(buffer, _) | Step::While(buffer, _) => note(buffer, false),
+            Step::Upload(_, buffer) => note(buffer, true),
+            Step::Start(index) => note(self.collectives[index].from, false),
+            Step::Finish(index) => note(self.collectives[index].to, true),
+            Step::Sequence(_) | Step::Repeat(..) | Step::Loop(..) | Step::Labelled(..) | Step::Call(_) => {}
+        });
+        uses.into_iter().map(|(index, is_written)| BoundUse { index, is_written }).collect()
+    }
 }
 
 /// Checks `executable`, and returns the proof that this CPU can run it.

@@ -18,11 +18,10 @@ mod tables;
 mod task;
 mod tile_calls;
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 pub(crate) use bands::Banding;
-use std::cell::RefCell;
-
 pub use buffer_view::BufferView;
 pub(crate) use buffer_view::row_major;
 use describe::Subject;

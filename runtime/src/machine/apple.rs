@@ -1,6 +1,7 @@
 //! macOS answers through `sysctl`. On Apple's own CPUs, `perflevel0` is the performance cores.
 
 use std::ffi::CStr;
+use std::num::NonZeroUsize;
 use std::ptr;
 
 /// A positive number of 32 or 64 bits. Both of Apple's architectures are little-endian, so either can fill a `u64`.
@@ -13,8 +14,8 @@ fn number(name: &CStr) -> Option<usize> {
 }
 
 /// An efficiency core would keep the others waiting at the end of each phase.
-pub fn physical_cores() -> Option<usize> {
-    number(c"hw.perflevel0.physicalcpu").or_else(|| number(c"hw.physicalcpu"))
+pub fn physical_cores() -> Option<NonZeroUsize> {
+    number(c"hw.perflevel0.physicalcpu").or_else(|| number(c"hw.physicalcpu")).and_then(NonZeroUsize::new)
 }
 
 pub fn cache_bytes(level: u8) -> Option<usize> {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::num::NonZeroUsize;
 use std::sync::{Mutex, PoisonError};
 
 use once_cell::sync::Lazy;
@@ -11,14 +12,14 @@ use super::cgroup;
 use crate::process;
 
 /// Those in the calling thread's affinity mask.
-pub fn physical_cores() -> Option<usize> {
+pub fn physical_cores() -> Option<NonZeroUsize> {
     count_cores(&process::allowed_cores(), siblings)
 }
 
 /// The number of different cores that some logical CPUs belong to, if `core_of` can name each one's.
-fn count_cores(cpus: &[usize], core_of: impl Fn(usize) -> Option<String>) -> Option<usize> {
+fn count_cores(cpus: &[usize], core_of: impl Fn(usize) -> Option<String>) -> Option<NonZeroUsize> {
     let cores: BTreeSet<String> = cpus.iter().map(|&cpu| core_of(cpu)).collect::<Option<_>>()?;
-    Some(cores.len())
+    NonZeroUsize::new(cores.len())
 }
 
 /// The list of the hyperthreads that share a core with this one.
@@ -58,8 +59,9 @@ mod tests {
     #[test]
     fn hyperthreads_of_one_core_count_once() {
         let core_of = |cpu: usize| (cpu < 8).then(|| format!("{},{}", cpu % 4, cpu % 4 + 4));
-        assert_eq!(count_cores(&[0, 1, 2, 3, 4, 5, 6, 7], core_of), Some(4));
-        assert_eq!(count_cores(&[0, 1, 5], core_of), Some(2));
+        assert_eq!(count_cores(&[0, 1, 2, 3, 4, 5, 6, 7], core_of), NonZeroUsize::new(4));
+        assert_eq!(count_cores(&[0, 1, 5], core_of), NonZeroUsize::new(2));
         assert_eq!(count_cores(&[0, 9], core_of), None);
+        assert_eq!(count_cores(&[], core_of), None);
     }
 }

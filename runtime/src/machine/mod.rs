@@ -18,7 +18,7 @@ pub fn cores() -> usize {
 
 /// As [`cores`], where the hyperthreads of a core count once. They share its arithmetic, which one thread keeps busy.
 pub fn physical_cores() -> usize {
-    system::physical_cores().filter(|&count| count > 0).unwrap_or(usize::MAX).min(cores())
+    system::physical_cores().map_or(usize::MAX, usize::from).min(cores())
 }
 
 /// The sizes of one core's first-level and second-level data caches, and of the third level that cores share. They are
@@ -44,7 +44,7 @@ mod tests {
 
     #[test]
     fn the_system_gives_its_cores_and_its_memory() {
-        assert!(system::physical_cores().is_some_and(|count| (1..=cores().max(1024)).contains(&count)));
+        assert!(system::physical_cores().is_some_and(|count| count.get() <= cores().max(1024)));
         assert!(memory_bytes().is_some_and(|bytes| bytes >= 64 << 20));
     }
 

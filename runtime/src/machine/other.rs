@@ -1,6 +1,8 @@
 //! A system that says nothing of itself, as WebAssembly.
 
-pub fn physical_cores() -> Option<usize> {
+use std::num::NonZeroUsize;
+
+pub fn physical_cores() -> Option<NonZeroUsize> {
     None
 }
 

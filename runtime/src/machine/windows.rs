@@ -1,5 +1,6 @@
 //! Windows lists the cores and caches of the process's processor group, which has at most 64 logical CPUs.
 
+use std::num::NonZeroUsize;
 use std::ptr;
 
 use once_cell::sync::Lazy;
@@ -28,14 +29,14 @@ static PARTS: Lazy<Vec<Part>> = Lazy::new(|| {
 });
 
 /// Those in the process's affinity mask.
-pub fn physical_cores() -> Option<usize> {
+pub fn physical_cores() -> Option<NonZeroUsize> {
     let mut allowed = 0;
     let mut all = 0;
     // SAFETY: the handle is the process's own, and the call writes only the two masks.
     unsafe { GetProcessAffinityMask(GetCurrentProcess(), &mut allowed, &mut all) };
     let cores = PARTS.iter().filter(|part| part.Relationship == RelationProcessorCore);
     // The mask is empty if the call has failed, or if the process spans several groups.
-    (allowed != 0).then(|| cores.filter(|core| core.ProcessorMask & allowed != 0).count())
+    NonZeroUsize::new(cores.filter(|core| core.ProcessorMask & allowed != 0).count())
 }
 
 pub fn cache_bytes(level: u8) -> Option<usize> {
