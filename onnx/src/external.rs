@@ -103,15 +103,15 @@ fn open(model: &Path, location: &Path) -> Result<File> {
 }
 
 fn read_range(mut file: impl Read + Seek, offset: u64, length: Option<u64>, room: &mut u64) -> Result<Blob> {
-    let mut start = Vec::new();
-    file.by_ref().take(FileKind::PREFIX_BYTES as u64).read_to_end(&mut start)?;
     let size = file.seek(SeekFrom::End(0))?;
     let length = length.unwrap_or(size.saturating_sub(offset));
     // A pointer is short, but may still be long enough for a small tensor.
-    if size <= FileKind::PREFIX_BYTES as u64
-        && let Some(kind @ FileKind::GitLfsPointer) = FileKind::of(&start)
-    {
-        fail!(File, "it is {kind}");
+    if size <= FileKind::PREFIX_BYTES as u64 {
+        let mut whole = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut whole))?;
+        if let Some(kind @ FileKind::GitLfsPointer) = FileKind::of(&whole) {
+            fail!(File, "it is {kind}");
+        }
     }
     if offset.saturating_add(length) > size {
         fail!(File, "it has {size} bytes, but the tensor has {length} from {offset} on");
