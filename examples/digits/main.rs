@@ -2,6 +2,9 @@
 //!
 //! It needs no crate but `tilewright`, so it can start a project of your own.
 
+// A copy of this file may be in a crate that has no feature `onnx`.
+#![allow(unexpected_cfgs)]
+
 use std::{env, ffi::OsString, process::exit};
 
 use tilewright::prelude::*;
