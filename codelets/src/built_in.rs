@@ -25,7 +25,7 @@ macro_rules! with_winner {
 macro_rules! with_ordered {
     ($dtype:expr, |$T:ident| $body:expr) => {
         with_stored!(@match $dtype, $T, $body, F32 => f32, F16 => half::f16, Bf16 => half::bf16, I32 => i32, U32 => u32,
-            I64 => i64, U8 => u8, Bool => u8, I8 => i8, I16 => i16, U16 => u16, U64 => u64, F64 => f64)
+            I64 => i64, U8 | Bool => u8, I8 => i8, I16 => i16, U16 => u16, U64 => u64, F64 => f64)
     };
 }
 

@@ -13,7 +13,7 @@ use tilewright_macros::codelet;
 use tilewright_runtime::simd::{Simd, math};
 use tilewright_runtime::{Error, ErrorKind, Result, View, ViewMut};
 
-use crate::reduce::Reduction;
+use crate::reduce::{Combine, Max, Sum};
 use crate::tile::Scratch;
 
 /// A row of states starts with two that cannot be reached, so that every state has two before it.
@@ -74,7 +74,6 @@ impl States<'_> {
     }
 
     /// Sets `row` to what precedes the first step, and `skips` to the logarithm of whether a skip may reach each state.
-    #[inline(always)]
     fn start(self, row: &mut [f32], skips: &mut [f32]) {
         row.fill(f32::NEG_INFINITY);
         row[MARGIN] = 0.0;
@@ -84,29 +83,36 @@ impl States<'_> {
         }
     }
 
-    /// The probability of moving into each state from those of `row`.
-    #[inline(always)]
+    /// The probability of moving into each state from those of `row`. It is not inlined, so that both recursions share it.
+    #[inline(never)]
     fn arrive<S: Simd>(self, simd: S, row: &[f32], skips: &[f32], arrivals: &mut [f32]) {
-        for state in (0..self.count()).step_by(S::LANES) {
-            let stay = simd.load(&row[state + 2..]);
-            let next = simd.load(&row[state + 1..]);
-            let skip = simd.add(simd.load(&row[state..]), simd.load(&skips[state..]));
-            let largest = simd.max(simd.max(stay, next), simd.max(skip, simd.splat(f32::MIN)));
-            let mut sum = math::exp(simd, simd.sub(stay, largest));
-            sum = simd.add(sum, math::exp(simd, simd.sub(next, largest)));
-            sum = simd.add(sum, math::exp(simd, simd.sub(skip, largest)));
-            simd.store(simd.add(largest, math::ln(simd, sum)), &mut arrivals[state..]);
-        }
+        simd.enable(
+            #[inline(always)]
+            || {
+                for state in (0..self.count()).step_by(S::LANES) {
+                    let stay = simd.load(&row[state + 2..]);
+                    let next = simd.load(&row[state + 1..]);
+                    let skip = simd.add(simd.load(&row[state..]), simd.load(&skips[state..]));
+                    let largest = simd.max(simd.max(stay, next), simd.max(skip, simd.splat(f32::MIN)));
+                    let mut sum = math::exp(simd, simd.sub(stay, largest));
+                    sum = simd.add(sum, math::exp(simd, simd.sub(next, largest)));
+                    sum = simd.add(sum, math::exp(simd, simd.sub(skip, largest)));
+                    simd.store(simd.add(largest, math::ln(simd, sum)), &mut arrivals[state..]);
+                }
+            },
+        );
     }
 
     /// Multiplies the arrivals by the step's probabilities into `row`, and returns the logarithm that it took out.
-    #[inline(always)]
     fn emit<S: Simd>(self, simd: S, arrivals: &[f32], step: &[f32], row: &mut [f32]) -> f32 {
         let states = &mut row[MARGIN..][..self.count()];
         for (state, probability) in states.iter_mut().enumerate() {
             *probability = arrivals[state] + step[self.class(state)];
         }
-        let largest = simd.first(Reduction::Max.of_slice(simd, states));
+        let largest = simd.enable(
+            #[inline(always)]
+            || simd.first(Max::of_slice(simd, states)),
+        );
         if largest.is_finite() {
             states.iter_mut().for_each(|probability| *probability -= largest);
         }
@@ -169,11 +175,11 @@ pub(crate) fn ctc<S: Simd>(
             // The share of all alignments that pass through each state at this step.
             let shares = &mut history.row_mut(step)[..count];
             shares.iter_mut().zip(arrivals[..count].iter().rev()).for_each(|(before, after)| *before += after);
-            let largest = Reduction::Max.of_slice(simd, shares);
+            let largest = Max::of_slice(simd, shares);
             for part in shares.chunks_mut(S::LANES) {
                 simd.store(math::exp(simd, simd.sub(simd.load(part), largest)), part);
             }
-            let sum = simd.first(Reduction::Sum.of_slice(simd, shares));
+            let sum = simd.first(Sum::of_slice(simd, shares));
             let slopes = gradient.row_mut(sample * room + step);
             shares.iter().enumerate().for_each(|(state, share)| slopes[forward.class(state)] -= share / sum);
             backward.emit(simd, arrivals, logarithms.row(sample * room + step), row);

@@ -5,7 +5,7 @@ use tilewright_runtime::simd::{Simd, load, load_or, store};
 use tilewright_runtime::{Float, View, ViewMut};
 
 use crate::long_sum::SPAN_STEPS;
-use crate::reduce::{Items, Reduction};
+use crate::reduce::{Combine, Items, Sum};
 
 /// Runs `$body` for the start and the width of each vector of a row. The body is expanded twice, so that the loop over
 /// whole vectors has a constant width.
@@ -61,7 +61,7 @@ pub(crate) fn norm<S: Simd, T: Float>(
     let count = simd.splat(length as f32);
     let (weights, biases) = (weights.row(0), biases.row(0));
     for (index, (row, results)) in rows.iter().zip(results.iter_mut()).enumerate() {
-        let mean = if centres { simd.div(Reduction::Sum.of_slice(simd, row), count) } else { simd.splat(0.0) };
+        let mean = if centres { simd.div(Sum::of_slice(simd, row), count) } else { simd.splat(0.0) };
         let mut squares = simd.splat(0.0);
         sum_vectors!(simd, S, length, [squares], |at, width| {
             let deviation = simd.sub(load_or(simd, &row[at..at + width], simd.first(mean)), mean);

@@ -60,76 +60,89 @@ impl Items {
     }
 }
 
-/// Expands `$body` for each reduction, so that `$reduction` is a constant in it.
-macro_rules! with_constant {
-    ($reduction:ident, $body:expr) => {
-        with_constant!($reduction, $body, Sum Max Min)
+/// Runs `$body` with `$R` standing for the [`Combine`] of a [`Reduction`].
+macro_rules! with_combine {
+    ($reduction:expr, |$R:ident| $body:expr) => {
+        with_combine!($reduction, $R, $body, Sum Max Min)
     };
-    ($reduction:ident, $body:expr, $($variant:ident)*) => {
+    ($reduction:expr, $R:ident, $body:expr, $($variant:ident)*) => {
         match $reduction {
-            $(Reduction::$variant => {
-                let $reduction = Reduction::$variant;
+            $($crate::reduce::Reduction::$variant => {
+                type $R = $crate::reduce::$variant;
                 $body
             })*
         }
     };
 }
+pub(crate) use with_combine;
 
-impl Reduction {
-    #[inline(always)]
-    pub(crate) fn identity(self) -> f32 {
-        match self {
-            Self::Sum => 0.0,
-            Self::Max => f32::NEG_INFINITY,
-            Self::Min => f32::INFINITY,
-        }
-    }
+/// A [`Reduction`] as a type, so that a kernel holds the code of no other.
+pub(crate) trait Combine {
+    const IDENTITY: f32;
 
-    #[inline(always)]
-    fn combine<S: Simd>(self, simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
-        match self {
-            Self::Sum => simd.add(a, b),
-            Self::Max => math::maximum(simd, a, b),
-            Self::Min => math::minimum(simd, a, b),
-        }
-    }
-
-    /// Combines the lanes, into every lane.
-    #[inline(always)]
-    fn across<S: Simd>(self, simd: S, mut vector: S::Vector) -> S::Vector {
-        for _ in 0..S::LANES.ilog2() {
-            let (low, high) = simd.interleave(vector, vector);
-            vector = self.combine(simd, low, high);
-        }
-        vector
-    }
+    fn combine<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector;
 
     /// Combines contiguous elements, into every lane.
     #[inline(always)]
-    pub(crate) fn of_slice<S: Simd, T: Float>(self, simd: S, elements: &[T]) -> S::Vector {
-        let mut total = simd.splat(self.identity());
+    fn of_slice<S: Simd, T: Float>(simd: S, elements: &[T]) -> S::Vector {
+        let mut total = simd.splat(Self::IDENTITY);
         for span in elements.chunks(SPAN_STEPS * VECTORS * S::LANES) {
-            total = self.combine(simd, total, self.by_lane(simd, span));
+            total = Self::combine(simd, total, Self::by_lane(simd, span));
         }
-        self.across(simd, total)
+        for _ in 0..S::LANES.ilog2() {
+            let (low, high) = simd.interleave(total, total);
+            total = Self::combine(simd, low, high);
+        }
+        total
     }
 
     /// Combines the elements that fall into each lane.
     #[inline(always)]
-    fn by_lane<S: Simd, T: Float>(self, simd: S, elements: &[T]) -> S::Vector {
-        let mut totals = [simd.splat(self.identity()); VECTORS];
+    fn by_lane<S: Simd, T: Float>(simd: S, elements: &[T]) -> S::Vector {
+        let mut totals = [simd.splat(Self::IDENTITY); VECTORS];
         let blocks = elements.chunks_exact(VECTORS * S::LANES);
         let tail = blocks.remainder();
         for block in blocks {
             for (vector, total) in totals.iter_mut().enumerate() {
-                *total = self.combine(simd, *total, load(simd, &block[vector * S::LANES..]));
+                *total = Self::combine(simd, *total, load(simd, &block[vector * S::LANES..]));
             }
         }
         for part in tail.chunks(S::LANES) {
-            totals[0] = self.combine(simd, totals[0], load_or(simd, part, self.identity()));
+            totals[0] = Self::combine(simd, totals[0], load_or(simd, part, Self::IDENTITY));
         }
-        let halves = [self.combine(simd, totals[0], totals[1]), self.combine(simd, totals[2], totals[3])];
-        self.combine(simd, halves[0], halves[1])
+        let halves = [Self::combine(simd, totals[0], totals[1]), Self::combine(simd, totals[2], totals[3])];
+        Self::combine(simd, halves[0], halves[1])
+    }
+}
+
+pub(crate) struct Sum;
+pub(crate) struct Max;
+pub(crate) struct Min;
+
+impl Combine for Sum {
+    const IDENTITY: f32 = 0.0;
+
+    #[inline(always)]
+    fn combine<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
+        simd.add(a, b)
+    }
+}
+
+impl Combine for Max {
+    const IDENTITY: f32 = f32::NEG_INFINITY;
+
+    #[inline(always)]
+    fn combine<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
+        math::maximum(simd, a, b)
+    }
+}
+
+impl Combine for Min {
+    const IDENTITY: f32 = f32::INFINITY;
+
+    #[inline(always)]
+    fn combine<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
+        math::minimum(simd, a, b)
     }
 }
 
@@ -146,12 +159,9 @@ pub(crate) fn reduce_runs<T: Float>(
     items: Items,
 ) {
     let elements = elements.row(0);
-    with_constant!(
-        reduction,
-        for position in 0..totals.rows() {
-            totals[[position, 0]] = simd.first(reduction.of_slice(simd, &elements[items.rows(position)]));
-        }
-    );
+    with_combine!(reduction, |R| for position in 0..totals.rows() {
+        totals[[position, 0]] = simd.first(R::of_slice(simd, &elements[items.rows(position)]));
+    });
 }
 
 /// Reduces the rows of each item to one row of `totals`.
@@ -163,48 +173,45 @@ pub(crate) fn reduce_columns<T: Float>(
     reduction: Reduction,
     items: Items,
 ) {
-    with_constant!(
-        reduction,
-        for (position, totals) in totals.iter_mut().enumerate() {
-            reduce_item(simd, reduction, rows.block(items.rows(position), ..), totals);
-        }
-    );
+    for (position, totals) in totals.iter_mut().enumerate() {
+        let rows = rows.block(items.rows(position), ..);
+        with_combine!(reduction, |R| reduce_item::<_, T, R>(simd, rows, totals));
+    }
 }
 
 #[codelet(helper)]
-fn reduce_item<S: Simd, T: Float>(simd: S, reduction: Reduction, rows: View<T>, totals: &mut [f32]) {
+fn reduce_item<S: Simd, T: Float, R: Combine>(simd: S, rows: View<T>, totals: &mut [f32]) {
     // Few enough rows to stay in the cache while each block of columns walks down them.
     const ROWS_AT_ONCE: usize = 32;
-    totals.fill(reduction.identity());
+    totals.fill(R::IDENTITY);
     for first_row in (0..rows.rows()).step_by(ROWS_AT_ONCE) {
         let rows = rows.block(first_row..rows.rows().min(first_row + ROWS_AT_ONCE), ..);
         let whole = totals.len() / (VECTORS * S::LANES) * (VECTORS * S::LANES);
         for first in (0..whole).step_by(VECTORS * S::LANES) {
-            combine_rows::<S, T, VECTORS>(simd, reduction, rows, first, &mut totals[first..][..VECTORS * S::LANES]);
+            combine_rows::<S, T, R, VECTORS>(simd, rows, first, &mut totals[first..][..VECTORS * S::LANES]);
         }
         for (vector, totals) in totals[whole..].chunks_mut(S::LANES).enumerate() {
-            combine_rows::<S, T, 1>(simd, reduction, rows, whole + vector * S::LANES, totals);
+            combine_rows::<S, T, R, 1>(simd, rows, whole + vector * S::LANES, totals);
         }
     }
 }
 
 /// Combines the columns from `first` on into `totals`, which has up to `V` vectors.
 #[codelet(helper)]
-fn combine_rows<S: Simd, T: Float, const V: usize>(
+fn combine_rows<S: Simd, T: Float, R: Combine, const V: usize>(
     simd: S,
-    reduction: Reduction,
     rows: View<T>,
     first: usize,
     totals: &mut [f32],
 ) {
-    let mut partial = [simd.splat(reduction.identity()); V];
+    let mut partial = [simd.splat(R::IDENTITY); V];
     for row in rows.block(.., first..first + totals.len()).iter() {
         for (vector, partial) in partial.iter_mut().enumerate() {
-            *partial = reduction.combine(simd, *partial, load(simd, &row[vector * S::LANES..]));
+            *partial = R::combine(simd, *partial, load(simd, &row[vector * S::LANES..]));
         }
     }
     for (partial, totals) in partial.into_iter().zip(totals.chunks_mut(S::LANES)) {
-        simd.store(reduction.combine(simd, simd.load(totals), partial), totals);
+        simd.store(R::combine(simd, simd.load(totals), partial), totals);
     }
 }
 
@@ -269,7 +276,7 @@ pub(crate) fn arg_extreme_of_rows<S: Simd, T: Float>(
     smallest: bool,
 ) {
     for (row, winner) in rows.iter().zip(winners.iter_mut()) {
-        let extreme = if smallest { Reduction::Min.of_slice(simd, row) } else { Reduction::Max.of_slice(simd, row) };
+        let extreme = if smallest { Min::of_slice(simd, row) } else { Max::of_slice(simd, row) };
         let mut start = 0;
         while start + S::LANES < row.len() {
             let values = load(simd, &row[start..start + S::LANES]);

@@ -6,14 +6,14 @@ use tilewright_runtime::{Float, Result, View, ViewMut};
 
 use crate::index::Indices;
 use crate::long_sum::SPAN_STEPS;
-use crate::reduce::Reduction;
+use crate::reduce::{Combine, Max};
 use crate::strip::gather;
 use crate::tile::Scratch;
 
 /// The row's maximum, and the sum of `exp(x - maximum)`. The exponentials are stored in `keep`, unless that is empty.
 #[codelet(helper)]
 fn exponentials<S: Simd, T: Float>(simd: S, row: &[T], keep: &mut [f32]) -> (S::Vector, S::Vector) {
-    let largest = Reduction::Max.of_slice(simd, row);
+    let largest = Max::of_slice(simd, row);
     let mut sum = simd.splat(0.0);
     let mut start = 0;
     for span in row.chunks(SPAN_STEPS * S::LANES) {

@@ -12,7 +12,7 @@ use tilewright_runtime::simd::Simd;
 use tilewright_runtime::{Cpu, DType, Kernel, Operands, Result, with_float, with_simd};
 
 use crate::index::{Indices, add_row_to, prefetch_bytes};
-use crate::reduce::Reduction;
+use crate::reduce::{Combine, Reduction, with_combine};
 use crate::strip::{self, Program, STRIP, Slot, Source};
 
 /// The most rows in a strip.
@@ -271,11 +271,10 @@ impl Kernel for ReduceRows {
         let count = listed(operands.read(0)).len();
         operands.write::<f32>(2)[0] = with_float!(self.dtype, |T| {
             let elements = &operands.read::<T>(1)[..count * self.width];
-            with_simd!(cpu, |simd| {
-                let of_listed = simd.first(self.reduction.of_slice(simd, elements));
-                let of_others = if count < self.rows { 0.0 } else { self.reduction.identity() };
-                simd.first(self.reduction.of_slice(simd, &[of_listed, of_others]))
-            })
+            with_combine!(self.reduction, |R| with_simd!(cpu, |simd| {
+                let of_others = simd.splat(if count < self.rows { 0.0 } else { R::IDENTITY });
+                simd.first(R::combine(simd, R::of_slice(simd, elements), of_others))
+            }))
         });
         Ok(())
     }

@@ -42,7 +42,7 @@ impl Kernel for WideProduct {
     fn run(&self, cpu: Cpu, operands: &Operands<'_>) -> Result {
         // Wrapping sums and products have the same bits with and without a sign.
         with_stored!(@match self.dtype, T, self.run_jobs::<T>(cpu, operands),
-            F64 => f64, I32 => u32, U32 => u32, I64 => u64, U64 => u64);
+            F64 => f64, I32 | U32 => u32, I64 | U64 => u64);
         Ok(())
     }
 }

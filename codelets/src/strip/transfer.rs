@@ -25,8 +25,8 @@ pub struct Source<'a> {
 /// Runs `$body` with `$T` standing for an integer type. That of `u64` and `f64` is `i64`.
 macro_rules! with_integer {
     ($dtype:expr, |$T:ident| $body:expr) => {
-        tilewright_runtime::with_stored!(@match $dtype, $T, $body, I32 => i32, U32 => u32, I64 => i64, U8 => u8,
-            I8 => i8, I16 => i16, U16 => u16, U64 => i64, F64 => i64)
+        tilewright_runtime::with_stored!(@match $dtype, $T, $body, I32 => i32, U32 => u32, I64 | U64 | F64 => i64,
+            U8 => u8, I8 => i8, I16 => i16, U16 => u16)
     };
 }
 pub(crate) use with_integer;

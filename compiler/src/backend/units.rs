@@ -51,7 +51,7 @@ impl Units {
                 }
             });
         }
-        work.sort_by_key(|(unit, _)| *unit);
+        work.sort_by_cached_key(|(unit, _)| *unit);
         Ok(Self { hoisted, work, host_buffers })
     }
 }

@@ -117,7 +117,7 @@ impl Area {
         let starts = |axis: &usize| FxHashSet::from_iter(areas.iter().map(|area| area.0[*axis].start)).len();
         let axis = (0..areas.first()?.0.len()).rev().max_by_key(starts);
         let along = |index: usize| axis.map_or(0..1, |axis| areas[index].0[axis].clone());
-        order.sort_by_key(|&index| along(index).start);
+        order.sort_by_cached_key(|&index| along(index).start);
         let mut open = Vec::new();
         order.into_iter().find_map(|index| {
             open.retain(|&other| along(other).end > along(index).start);

@@ -56,7 +56,7 @@ impl Concat {
     /// there. The axis is then its innermost.
     fn fill_the_rest(&self, node: &Node, joined: &BufferView, earlier: usize, lowering: &mut Lowering<'_>) {
         let mut order = joined.order();
-        order.sort_by_key(|&axis| axis == self.axis);
+        order.sort_by_cached_key(|&axis| axis == self.axis);
         let name = if earlier > 0 { "concat onto an earlier one".into() } else { self.name() };
         let mut task = lowering.task(name, SetKind::Exchange);
         for (part, range) in parts_of(lowering.graph, node, self.axis).skip(earlier) {

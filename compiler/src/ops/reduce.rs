@@ -130,7 +130,7 @@ impl Operator for Reduce {
         let runs = order.chunk_by(|a, b| is_reduced(a) == is_reduced(b)).filter(|run| is_reduced(&run[0])).count();
         if runs > 1 {
             let ends_reduced = order.last().is_some_and(is_reduced);
-            order.sort_by_key(|axis| is_reduced(axis) == ends_reduced);
+            order.sort_by_cached_key(|axis| is_reduced(axis) == ends_reduced);
         }
         let size = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product();
         let first = order.iter().position(is_reduced).unwrap_or(0);

@@ -109,7 +109,7 @@ impl Operator for Softmax {
 
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let mut order = lowering.view_of(node.inputs[0]).order();
-        order.sort_by_key(|&axis| axis == self.axis);
+        order.sort_by_cached_key(|&axis| axis == self.axis);
         let input = lowering.dense(node.inputs[0], &order);
         let output = lowering.output(node.outputs[0], &order);
         let sizes = input.permuted(&order).shape;

@@ -152,7 +152,7 @@ impl Tiles {
     /// The tile of each grid point: that of the part which it writes, or else of one that it reads, or else in turn.
     fn tiles(arguments: &[Argument<'_>], placements: &Placements, machine: &Machine) -> Vec<usize> {
         let mut mapped = Vec::from_iter(arguments.iter().filter_map(|own| Some((own, placements.get(&own.tensor)?))));
-        mapped.sort_by_key(|(argument, _)| !argument.writes);
+        mapped.sort_by_cached_key(|(argument, _)| !argument.writes);
         let points = arguments[0].blocks.len();
         let tile = |point: usize| {
             let mut owners = mapped.iter().filter_map(|(argument, placement)| {

@@ -212,7 +212,7 @@ impl Operator for View {
             }
             Self::Permute(ref order) => {
                 let mut inverse = row_major(order.len());
-                inverse.sort_by_key(|&axis| order[axis]);
+                inverse.sort_by_cached_key(|&axis| order[axis]);
                 graph.permute(seed, &inverse)?
             }
             Self::Slice { axis, start } => graph.pad(seed, axis, [start, from[axis] - start - to[axis]])?,

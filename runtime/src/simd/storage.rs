@@ -131,11 +131,11 @@ impl Stored for i8 {
 macro_rules! with_stored {
     ($dtype:expr, |$T:ident| $body:expr) => {
         $crate::with_stored!(@match $dtype, $T, $body, F32 => f32, F16 => half::f16, Bf16 => half::bf16,
-            U8 => u8, Bool => u8, I8 => i8, F143 => $crate::F143, F152 => $crate::F152, E4M3 => $crate::E4M3, E5M2 => $crate::E5M2)
+            U8 | Bool => u8, I8 => i8, F143 => $crate::F143, F152 => $crate::F152, E4M3 => $crate::E4M3, E5M2 => $crate::E5M2)
     };
-    (@match $dtype:expr, $T:ident, $body:expr, $($variant:ident => $type:ty),*) => {
+    (@match $dtype:expr, $T:ident, $body:expr, $($variant:ident $(| $alike:ident)* => $type:ty),*) => {
         match $dtype {
-            $($crate::DType::$variant => if const { $crate::DType::$variant.has_kernels() } {
+            $($crate::DType::$variant $(| $crate::DType::$alike)* => if const { $crate::DType::$variant.has_kernels() } {
                 type $T = $type;
                 $body
             } else {

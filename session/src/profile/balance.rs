@@ -160,7 +160,7 @@ impl fmt::Display for Balance<'_> {
             (forecast.span + forecast.overhead(self.threads)).saturating_sub(forecast.work / self.threads as u32)
         };
         let mut worst: Vec<&PhaseForecast<'_>> = self.phases.iter().collect();
-        worst.sort_by_key(|forecast| std::cmp::Reverse(idle(forecast)));
+        worst.sort_by_cached_key(|forecast| std::cmp::Reverse(idle(forecast)));
         writeln!(f, "{:>10} {:>12} {:>6}  phase", "tiles", "idle ms", "share")?;
         for forecast in worst.into_iter().take(WORST_PHASES) {
             let tiles = forecast.phase.tiles.len();

@@ -53,11 +53,15 @@ pub(super) fn group_by<'a, K: Ord>(
     for operation in operations {
         by_key.entry(key(&operation.info)).or_default().push(operation);
     }
-    let group = |mut members: Vec<&'a Operation>| {
-        members.sort_by_key(|operation| Reverse(operation.cost.time));
-        Group { cost: total(members.iter().map(|operation| &operation.cost)), members }
-    };
-    let mut groups: Vec<Group<'a>> = by_key.into_values().map(group).collect();
-    groups.sort_by_key(|group| Reverse(group.cost.time));
-    groups
+    costliest_first(by_key.into_values().collect())
+}
+
+fn costliest_first(groups: Vec<Vec<&Operation>>) -> Vec<Group<'_>> {
+    let mut ranked = Vec::new();
+    for mut members in groups {
+        members.sort_by_cached_key(|operation| Reverse(operation.cost.time));
+        ranked.push(Group { cost: total(members.iter().map(|operation| &operation.cost)), members });
+    }
+    ranked.sort_by_cached_key(|group| Reverse(group.cost.time));
+    ranked
 }

@@ -136,7 +136,7 @@ impl Lowering<'_> {
         merged.plans = first_plan..self.plans.len();
         // The operations have put a band's number where a vertex's tile belongs, and the sort keeps them in order.
         let mut vertices = Vec::from_iter(tasks.into_iter().flat_map(|task| task.vertices));
-        vertices.sort_by_key(|(band, _)| *band);
+        vertices.sort_by_cached_key(|(band, _)| *band);
         let mut vertices = vertices.into_iter().peekable();
         for (band, (tile, rows)) in bands.iter().enumerate() {
             for (index, &(buffer, row_bytes)) in between.iter().enumerate() {

@@ -93,7 +93,7 @@ impl Operator for RoundRows {
     fn lower(&self, node: &Node, lowering: &mut Lowering<'_>) -> Result {
         let machine = lowering.machine;
         let mut order = lowering.preferred_order(node.outputs[0], &[lowering.view_of(node.inputs[0]).clone()]);
-        order.sort_by_key(|&axis| axis.min(self.0));
+        order.sort_by_cached_key(|&axis| axis.min(self.0));
         let x = lowering.dense(node.inputs[0], &order);
         let codes = lowering.output(node.outputs[0], &order);
         let [scales, zeros] = [1, 2].map(|index| lowering.output_row_major(node.outputs[index]));
