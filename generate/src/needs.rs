@@ -4,13 +4,14 @@ use std::any::Any;
 use std::collections::BTreeSet;
 
 use tilewright_codelets::built_in::Family;
+use tilewright_codelets::gemm::{Gemm, VectorAxis};
 use tilewright_codelets::registry::{self, KernelWriter, readers};
 use tilewright_codelets::slice::SliceVertex;
 use tilewright_codelets::tile::TileVertex;
 use tilewright_compiler::Graph;
 use tilewright_runtime::{Executable, Kernel, Result, fail};
 
-/// Each feature of `tilewright-standalone`, with the variants that call for it.
+/// Features of `tilewright-standalone`, each with the variants that call for it.
 ///
 /// Those lie deep within many kinds of operators and kernels, so they are looked for in the JSON of either. A tensor that
 /// has such a name only costs code that is never run.
@@ -19,8 +20,8 @@ const FEATURES: [(&str, &[&str]); 10] = [
     ("bf16", &["Bf16", "Bf16Pairs"]),
     ("depthwise", &["Channels"]),
     ("f16", &["F16"]),
-    ("few-columns", &["Terms"]),
     ("fp8", &["F143", "F152", "E4M3", "E5M2"]),
+    ("small-integers", &["I8", "I16", "U16"]),
     ("winograd-2x2", &["Square2"]),
     ("winograd-3", &["Line3"]),
     ("winograd-4x4", &["Square4"]),
@@ -65,6 +66,10 @@ impl Needs {
         self.families.extend(family.map(|family| family.name));
         self.kernels.insert(name);
         self.add_features(&json);
+        if let Some(gemm) = any.downcast_ref::<Gemm>().filter(|gemm| gemm.axis == VectorAxis::Terms) {
+            let panels = gemm.jobs.iter().flat_map(|job| job.panels());
+            self.features.extend(panels.map(|panel| if panel.width == 1 { "one-column" } else { "few-columns" }));
+        }
         Ok(())
     }
 

@@ -81,12 +81,13 @@ impl DType {
         self.is_integer() || matches!(self, Self::F64)
     }
 
-    /// Whether kernels are compiled for it. A generated crate leaves out the narrow floats that its model lacks.
+    /// Whether kernels are compiled for it. A generated crate leaves out the narrow types that its model lacks.
     #[doc(hidden)]
     pub const fn has_kernels(self) -> bool {
         match self {
             Self::F16 => cfg!(feature = "f16"),
             Self::Bf16 => cfg!(feature = "bf16"),
+            Self::I8 | Self::I16 | Self::U16 => cfg!(feature = "small-integers"),
             _ => !self.is_fp8() || cfg!(feature = "fp8"),
         }
     }
@@ -105,7 +106,7 @@ impl DType {
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+        f.pad(&format!("{self:?}").to_ascii_lowercase())
     }
 }
 

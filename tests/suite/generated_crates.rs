@@ -155,6 +155,23 @@ fn a_crate_has_the_forms_of_winograds_method_that_it_uses() {
 }
 
 #[test]
+fn a_crate_has_kernels_for_few_columns_and_small_integers_only_if_it_uses_them() {
+    let manifest = |name: &str, columns: usize, has_small_integers: bool| {
+        let graph = Graph::new();
+        let constraints = Constraints::new().method(Method::FewChannels);
+        let convolution = Convolution::new([Window::new()]).constrain(Pass::Forward, constraints);
+        let x = graph.input_with_shape::<f32>("x", &[1, 32, 9]);
+        let y = convolution.forward(x, graph.variable_with_shape::<f32>("w", &[columns, 32, 3], Init::uniform(0.3)));
+        let y = if has_small_integers { (y * 9.0).cast::<i16>().cast::<f32>() } else { y };
+        graph.program("convolve", sequence![upload(x), download::<f32, _>(y)]);
+        let [manifest, _] = write(name, Generator::new(&graph.build(&options()).unwrap()));
+        manifest
+    };
+    assert_mentions(&manifest("one-column", 1, false), &[r#"features = ["one-column"]"#]);
+    assert_mentions(&manifest("two-columns", 2, true), &["few-columns", "small-integers"]);
+}
+
+#[test]
 fn stored_programs_become_crates() {
     for name in ["control-flow", "decoder", "quantised", "training"] {
         let compiled = Compiled::load(format!("{CHECKOUT}/tests/stored/program-1-{name}.tw"), &options()).unwrap();

@@ -193,7 +193,8 @@ impl Job {
         &self.runs
     }
 
-    pub(super) fn panels(&self) -> &[Panel] {
+    /// The parts of B that it multiplies by.
+    pub fn panels(&self) -> &[Panel] {
         &self.panels
     }
 

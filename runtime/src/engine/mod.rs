@@ -194,7 +194,7 @@ impl Engine {
                 _ => None,
             };
             let Some(address) = address else {
-                fail!(Internal, "{used:?} of {bytes} bytes cannot be bound to {:?}", run.bindings.get(used.index));
+                fail!(Internal, "{used:?} of {bytes} bytes has no binding that suits it");
             };
             self.addresses[used.index] = Address(address);
         }

@@ -32,13 +32,7 @@ pub fn sweep<M: MultiplyAdd, const ROWS: usize, const WIDEST: usize>(cpu: Cpu, s
     let instruction = M::of(cpu);
     match sweep.rows.axis {
         VectorAxis::Columns => sweep.dispatch::<M, COLUMNS, ROWS, WIDEST>(instruction),
-        VectorAxis::Terms => {
-            if const { !cfg!(feature = "few-columns") } {
-                panic!("this build has no kernels for products with few columns");
-            } else {
-                sweep.dispatch::<M, TERMS, ROWS, WIDEST>(instruction);
-            }
-        }
+        VectorAxis::Terms => sweep.dispatch::<M, TERMS, ROWS, WIDEST>(instruction),
         VectorAxis::Channels => {
             if const { !cfg!(feature = "depthwise") } {
                 panic!("this build has no kernels for depthwise products");
@@ -74,7 +68,7 @@ impl<'a, 'b> Sweep<'a, 'b> {
         macro_rules! kernels {
             ($($vectors:literal)*) => {
                 match if AXIS == TERMS { self.panel.width } else { self.panel.width.div_ceil(M::Simd::LANES) } {
-                    $($vectors => if const { $vectors <= WIDEST || AXIS == COLUMNS || AXIS == TERMS && $vectors == ODD_TILE.vectors } {
+                    $($vectors => if const { has_width(AXIS, $vectors, WIDEST) } {
                         return instruction.enable(#[inline(always)] || {
                             self.run::<M, AXIS, ROWS, $vectors, WIDEST>(instruction)
                         });
@@ -84,7 +78,7 @@ impl<'a, 'b> Sweep<'a, 'b> {
             };
         }
         kernels!(1 2 3 4);
-        unreachable!("a panel has {} columns", self.panel.width);
+        panic!("this build has no kernels for a panel of {} columns", self.panel.width);
     }
 
     #[inline(always)]
@@ -242,6 +236,16 @@ pub const fn full_height(rows: usize, vectors: usize, widest: usize) -> usize {
         _ if vectors <= widest => rows,
         3 => ODD_TILE.rows,
         _ => FLAT_TILE.rows,
+    }
+}
+
+/// Whether [`Sweep::dispatch`] has code for a panel of so many `vectors`. Along the terms, each is a column.
+const fn has_width(axis: u8, vectors: usize, widest: usize) -> bool {
+    match axis {
+        COLUMNS => true,
+        TERMS if vectors == 1 => cfg!(feature = "one-column"),
+        TERMS => cfg!(feature = "few-columns") && (vectors <= widest || vectors == ODD_TILE.vectors),
+        _ => vectors <= widest,
     }
 }
 
