@@ -8,6 +8,8 @@ use crate::harness::{Any, every_isa};
 pub type Bytes = Vec<u8>;
 
 pub const FLOAT: i64 = 1;
+pub const UINT8: i64 = 2;
+pub const INT8: i64 = 3;
 pub const INT64: i64 = 7;
 pub const BOOL: i64 = 9;
 pub const DOUBLE: i64 = 11;

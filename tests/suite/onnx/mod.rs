@@ -17,6 +17,7 @@ mod rewrites;
 mod sampling;
 mod saving;
 mod stages;
+mod stored;
 mod support;
 mod training;
 mod wide_products;

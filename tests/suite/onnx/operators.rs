@@ -6,7 +6,6 @@ use tilewright::prelude::*;
 use super::builder::*;
 use crate::harness::{assert_close, assert_mentions, ramp, widen};
 
-const INT8: i64 = 3;
 const UINT4: i64 = 21;
 const INT4: i64 = 22;
 

@@ -12,9 +12,6 @@ use crate::harness::{assert_close, assert_mentions, every_isa, widen};
 use crate::quantised::reference::{WIDTHS, Width, linear};
 use crate::reference::Random;
 
-const UINT8: i64 = 2;
-const INT8: i64 = 3;
-
 fn bytes(name: &str, kind: i64, shape: &[i64], codes: impl IntoIterator<Item = u8>) -> Bytes {
     tensor(name, kind, shape, field(9, Vec::from_iter(codes)))
 }
