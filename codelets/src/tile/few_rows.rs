@@ -36,10 +36,6 @@ impl<T: Float> Product<'_, T> {
     fn all_rows<S: Simd>(&mut self, simd: S) {
         let mut row = 0;
         while row < self.left.rows() {
-            if const { !simd::is_common::<S>() } {
-                row += self.all_columns::<S, 1, 4>(simd, row);
-                continue;
-            }
             // Each shape has at least eight vectors of sums, where the columns allow, and fits sixteen registers.
             row += match self.left.rows() - row {
                 1 => self.all_columns::<S, 1, 4>(simd, row),

@@ -1,7 +1,7 @@
 //! The forward pass, which with reversed taps is also the input's gradient.
 
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::simd::{Simd, is_common};
+use tilewright_runtime::simd::Simd;
 use tilewright_runtime::{Cpu, Kernel, Operands, Result, View, with_simd};
 
 use super::{Block, Lines, PIXELS, Slide, instance, prefetch_vectors};
@@ -124,10 +124,9 @@ unsafe fn each_vector<S: Simd, const TAPS: usize, const STRIDE: usize, const GRO
         }
         // SAFETY: the caller's promise, and the column is one of the block's.
         unsafe {
-            let sums = if const { is_common::<S>() } && block.is_whole::<TAPS, STRIDE>() {
-                sum::<S, TAPS, STRIDE, GROUPS, true>(simd, block, work, column)
-            } else {
-                sum::<S, TAPS, STRIDE, GROUPS, false>(simd, block, work, column)
+            let sums = match block.is_whole::<TAPS, STRIDE>() {
+                true => sum::<S, TAPS, STRIDE, GROUPS, true>(simd, block, work, column),
+                false => sum::<S, TAPS, STRIDE, GROUPS, false>(simd, block, work, column),
             };
             work.writer.write(simd, sums, &targets, column);
         }

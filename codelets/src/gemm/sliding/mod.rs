@@ -229,7 +229,7 @@ impl Block<'_> {
                     if IS_WHOLE || self.present & (1 << $source) != 0 {
                         // SAFETY: `for_each_block` found the line, the pixel and the channels inside the sources.
                         let vector = unsafe { self.load::<S, GROUPS>(simd, at) };
-                        for tap in 0..const { if TAPS > $source { $source + 1 } else { TAPS } } {
+                        for tap in 0..TAPS.min($source + 1) {
                             if ($source - tap) % STRIDE == 0 && ($source - tap) / STRIDE < PIXELS {
                                 meet(($source - tap) / STRIDE, tap, vector);
                             }

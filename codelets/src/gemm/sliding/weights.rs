@@ -1,7 +1,7 @@
 //! The weights' gradient. Each block is summed from zero in registers, and then added to the totals.
 
 use serde::{Deserialize, Serialize};
-use tilewright_runtime::simd::{Simd, is_common};
+use tilewright_runtime::simd::Simd;
 use tilewright_runtime::{Cpu, Kernel, Operands, Result, View, with_simd};
 
 use super::{Block, Lines, PIXELS, instance, prefetch_vectors};
@@ -65,26 +65,12 @@ unsafe fn run<const TAPS: usize, const STRIDE: usize, const GROUPS: usize>(
     totals: &mut [f32],
 ) {
     // SAFETY: the caller's promise.
-    with_simd!(cpu, |simd| unsafe { add_any_block::<_, TAPS, STRIDE, GROUPS>(simd, block, seeds, totals) });
-}
-
-/// # Safety
-/// As for a [`Routine`].
-#[inline(always)]
-unsafe fn add_any_block<S: Simd, const TAPS: usize, const STRIDE: usize, const GROUPS: usize>(
-    simd: S,
-    block: &Block<'_>,
-    seeds: View<'_, f32>,
-    totals: &mut [f32],
-) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if const { is_common::<S>() } && block.is_whole::<TAPS, STRIDE>() {
-            add_block::<S, TAPS, STRIDE, GROUPS, true>(simd, block, seeds, totals);
-        } else {
-            add_block::<S, TAPS, STRIDE, GROUPS, false>(simd, block, seeds, totals);
+    with_simd!(cpu, |simd| unsafe {
+        match block.is_whole::<TAPS, STRIDE>() {
+            true => add_block::<_, TAPS, STRIDE, GROUPS, true>(simd, block, seeds, totals),
+            false => add_block::<_, TAPS, STRIDE, GROUPS, false>(simd, block, seeds, totals),
         }
-    }
+    });
 }
 
 /// # Safety
