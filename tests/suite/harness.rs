@@ -17,6 +17,11 @@ pub fn temporary_file() -> tempfile::TempPath {
     tempfile::NamedTempFile::new().unwrap().into_temp_path()
 }
 
+/// The elements of the tensor with this name.
+pub fn read<T: Element>(session: &mut Session, name: &str) -> Vec<T> {
+    session.read(session.compiled().tensor::<T, AnyShape>(name).unwrap()).unwrap().to_vec()
+}
+
 /// The bytes of a file in `tests/`.
 pub fn test_file(name: &str) -> Vec<u8> {
     let path = format!("{}/tests/{name}", env!("CARGO_MANIFEST_DIR"));

@@ -8,7 +8,7 @@ use tilewright::ErrorKind;
 use tilewright::onnx::Model;
 use tilewright::prelude::*;
 
-use crate::harness::{assert_mentions, ramp, temporary_file};
+use crate::harness::{assert_mentions, ramp, read, temporary_file};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SHARDS: [&str; 2] = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
@@ -37,10 +37,6 @@ fn session(head: Head) -> Session {
         Head::Unnamed => {}
     }
     graph.compile().unwrap()
-}
-
-fn read<T: Element>(session: &mut Session, name: &str) -> Vec<T> {
-    session.read(session.compiled().tensor::<T, AnyShape>(name).unwrap()).unwrap().to_vec()
 }
 
 #[track_caller]

@@ -7,7 +7,7 @@ use tilewright::prelude::*;
 use tilewright::{Compiled, Isa};
 
 use super::builder::*;
-use crate::harness::{assert_mentions, test_file};
+use crate::harness::{assert_mentions, read, test_file};
 
 /// Its input is one picture of 2 × 2 pixels.
 fn operators() -> Model {
@@ -39,10 +39,6 @@ fn operators() -> Model {
         ["scattered", "largest", "pooled", "squared", "convolved", "sums"].map(output).concat(),
     ];
     model(17, &parts)
-}
-
-fn read<T: Element>(session: &mut Session, name: &str) -> Vec<T> {
-    session.read(session.compiled().tensor::<T, AnyShape>(name).unwrap()).unwrap().to_vec()
 }
 
 /// The file stays as it is. With `WRITE_STORED_FILES` set, a missing one is written.
